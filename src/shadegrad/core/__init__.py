@@ -1,0 +1,1 @@
+"""Types, layouts, limits and the planner. Pure: nothing here knows a device."""

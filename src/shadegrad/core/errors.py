@@ -1,0 +1,49 @@
+"""Every error that shadegrad raises on purpose."""
+
+
+class Error(Exception):
+    """Base of all shadegrad errors."""
+
+
+class ArgumentError(Error, ValueError):
+    """An argument has a wrong shape, value or device."""
+
+
+class ArgumentTypeError(Error, TypeError):
+    """An argument has a wrong Python type or element type."""
+
+
+class OutOfRangeError(ArgumentError, IndexError):
+    """An index, target or position lies outside its axis."""
+
+
+class LimitError(Error):
+    """The work cannot be cut into launches that the device accepts."""
+
+
+class ShaderError(Error):
+    """A kernel is declared wrongly, or its template does not compile."""
+
+
+class CompilerError(Error):
+    """glslang is missing, too old or cannot be run."""
+
+
+class DeviceError(Error):
+    """The device or its driver failed."""
+
+
+class NoDeviceError(DeviceError):
+    """No usable device matches the request."""
+
+
+class OutOfMemoryError(DeviceError, MemoryError):
+    """The device has no room for an allocation."""
+
+
+class DeviceLostError(DeviceError):
+    """The driver dropped the device; its tensors are gone."""
+
+
+class ForkError(DeviceError):
+    """A forked child tried to use a driver that its parent had loaded."""

@@ -1,0 +1,66 @@
+"""What a device can do, as plain data."""
+
+from dataclasses import dataclass, replace
+
+UNLIMITED = 1 << 62
+STORAGE_BUFFER_FLOOR = 8
+
+FEATURES = {
+    "subgroups": "subgroup shuffles and broadcasts",
+    "vector_loads": "loads and stores of four elements at once",
+    "mask_skipping": "attention passes over hidden tiles",
+    "timestamps": "timing on the device",
+    "unbounded_loops": "WebGPU shaders without wgpu's forced loop counter",
+}
+# These need nothing from a driver, but can be switched off like the others.
+BASELINE_FEATURES = frozenset({"vector_loads", "mask_skipping"})
+
+CEILINGS = (
+    "invocations",
+    "shared_bytes",
+    "groups",
+    "binding_bytes",
+    "buffer_bytes",
+    "storage_buffers",
+    "dispatch_bytes",
+    "loop_steps",
+    "work",
+)
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The limits and features that plans are made for."""
+
+    invocations: int
+    """Lanes in one workgroup, which is always one-dimensional."""
+    shared_bytes: int
+    groups: int
+    """Workgroups in one dispatch, which only uses the X axis."""
+    binding_bytes: int
+    binding_alignment: int
+    buffer_bytes: int
+    storage_buffers: int
+    dispatch_bytes: int = UNLIMITED
+    """The sum of all bindings of one dispatch."""
+    loop_steps: int = UNLIMITED
+    """Loop iterations of one lane, over all its loops."""
+    work: int = UNLIMITED
+    """FLOPs in one submission, with memory traffic counted as the FLOPs that take as long."""
+    subgroup_size: int = 0
+    """How many consecutive lanes are sure to share a subgroup."""
+    features: frozenset[str] = BASELINE_FEATURES
+    software: bool = False
+    """The driver runs on the CPU: few groups fill it, and barriers are dear."""
+
+    def within(self, profile: "Limits") -> "Limits":
+        """The stricter of each limit. The subgroup size stays real, since kernels run on it."""
+        return replace(
+            self,
+            **{name: min(getattr(self, name), getattr(profile, name)) for name in CEILINGS},
+            binding_alignment=max(self.binding_alignment, profile.binding_alignment),
+            features=self.features & profile.features,
+        )
+
+    def without(self, *features: str) -> "Limits":
+        return replace(self, features=self.features.difference(features))

@@ -1,0 +1,1 @@
+"""Devices, tensors, the queue and the buffer pool."""

@@ -1,0 +1,1 @@
+"""One module or package per driver interface. A backend knows no op."""

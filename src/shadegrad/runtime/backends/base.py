@@ -1,0 +1,99 @@
+"""The contract between the runtime and a backend.
+
+A backend module has one function, `adapters() -> list[Adapter]`, which raises `NoDeviceError`, saying
+what to install, when it finds none. The runtime holds a lock round every call into a backend.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, NamedTuple
+
+from shadegrad.core.limits import Limits
+
+MAX_BATCH = 64
+"""Dispatches in one submission."""
+MAX_PARAMS_BYTES = 1024
+MAX_IN_FLIGHT = 4
+"""The runtime waits until fewer submissions than this are running before it submits another."""
+
+Kind = Literal["discrete", "integrated", "virtual", "other", "software"]
+Buffer = Any
+"""A backend's own handle; hashable by identity."""
+Pipeline = Any
+
+
+class Dispatch(NamedTuple):
+    pipeline: Pipeline
+    bindings: tuple[tuple[Buffer, int, int], ...]
+    """Buffer, offset and size in bytes of the storage bindings 0 to n-1."""
+    params: bytes
+    """The uniform block at binding n; a multiple of 16 bytes, the same for every use of a pipeline."""
+    groups: int
+    barrier: bool
+    """It conflicts with a dispatch since the last barrier of this submission."""
+
+
+class Backend(ABC):
+    """One open device. Writes, submissions and reads take effect in the order they are made.
+
+    Sizes and offsets are multiples of 4 and sizes are never 0. Any call may raise `DeviceLostError`.
+    """
+
+    language: ClassVar[Literal["spirv", "wgsl"]]
+    uniform_params: ClassVar[bool] = True
+    """False where the parameter block has to be one more storage buffer."""
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> Buffer:
+        """A buffer with any content, or `OutOfMemoryError`."""
+
+    @abstractmethod
+    def free(self, buffer: Buffer) -> None:
+        """Give back a buffer. The device is idle."""
+
+    @abstractmethod
+    def write(self, buffer: Buffer, offset: int, data: memoryview) -> None:
+        """Upload bytes, which the caller may change as soon as this returns."""
+
+    @abstractmethod
+    def read(self, buffer: Buffer, offset: int, into: memoryview) -> None:
+        """Download bytes. The device is idle."""
+
+    @abstractmethod
+    def compile(self, code: bytes | str, writable: Sequence[bool], params_bytes: int) -> Pipeline:
+        """A pipeline for the entry point `main`, with one storage binding per item of `writable`.
+
+        Raises `ShaderError` with the compiler's message, in which a line reads `wgsl:LINE:COLUMN`.
+        """
+
+    @abstractmethod
+    def submit(self, dispatches: Sequence[Dispatch], timed: bool = False) -> None:
+        """Start 1 to `MAX_BATCH` dispatches, after everything before them, and do not wait."""
+
+    @abstractmethod
+    def wait(self, timeout: float, running: int = 0) -> bool:
+        """Wait up to `timeout` seconds until at most `running` submissions are unfinished.
+
+        With `running` 0, true means that the device is idle, uploads included. A `KeyboardInterrupt`
+        anywhere in here leaves the backend usable.
+        """
+
+    @abstractmethod
+    def elapsed(self) -> float:
+        """Device seconds of the last timed submission. The device is idle and has `timestamps`."""
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """A device that a backend could open."""
+
+    name: str
+    kind: Kind
+    vendor_id: int
+    driver: str
+    """Name and version, such as "Mesa 22.3.6 (LLVM 15.0.6)"."""
+    limits: Limits
+    """As the driver reports them. The runtime adds known faults and measures the subgroup size."""
+    open: Callable[[Limits], Backend]
+    """Opens the device with just the features that these limits list."""

@@ -1,0 +1,1 @@
+"""From a template to WGSL, GLSL and SPIR-V."""
