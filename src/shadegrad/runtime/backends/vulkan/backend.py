@@ -1,0 +1,198 @@
+"""The backend contract on Vulkan."""
+
+import atexit
+import os
+import time
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
+
+from shadegrad.core.errors import DeviceError
+from shadegrad.core.limits import Limits
+from shadegrad.runtime.backends.base import MAX_IN_FLIGHT, Backend, Dispatch
+from shadegrad.runtime.backends.vulkan.api import NULL, VK, ffi, struct
+from shadegrad.runtime.backends.vulkan.device import Device
+from shadegrad.runtime.backends.vulkan.memory import Allocator, Buffer
+from shadegrad.runtime.backends.vulkan.physical import PhysicalDevice
+from shadegrad.runtime.backends.vulkan.pipelines import DescriptorCache, Layout, Pipeline, create_pipeline
+from shadegrad.runtime.backends.vulkan.ring import (
+    BEFORE_COPIES,
+    BEFORE_DISPATCHES,
+    BEFORE_HOST_READ,
+    BETWEEN_DISPATCHES,
+    PARAMS_BYTES,
+    SLOTS,
+    UPLOAD_BYTES,
+    Ring,
+)
+
+DOWNLOAD_BYTES = 4 << 20
+PARAMS_ALIGNMENT = 256
+"""The largest `minUniformBufferOffsetAlignment` that Vulkan allows."""
+TENSOR_USAGE = (
+    VK.BUFFER_USAGE_STORAGE_BUFFER_BIT | VK.BUFFER_USAGE_TRANSFER_SRC_BIT | VK.BUFFER_USAGE_TRANSFER_DST_BIT
+)
+PARAMS_USAGE = VK.BUFFER_USAGE_UNIFORM_BUFFER_BIT | VK.BUFFER_USAGE_TRANSFER_DST_BIT
+
+_DYNAMIC_OFFSETS = {
+    offset: ffi.new("uint32_t *", offset) for offset in range(0, PARAMS_BYTES, PARAMS_ALIGNMENT)
+}
+_open_backends: "weakref.WeakSet[VulkanBackend]" = weakref.WeakSet()
+
+
+class VulkanBackend(Backend):
+    language = "spirv"
+
+    def __init__(self, physical: PhysicalDevice, limits: Limits) -> None:
+        self._instance = physical.instance
+        self._device = device = Device(physical, limits)
+        self._pid = os.getpid()
+        self._close = weakref.finalize(self, _close, device, self._pid)
+        # Other exit handlers may still free tensors.
+        self._close.atexit = False
+        self._allocator = Allocator(device)
+        self._ring = Ring(device, self._allocator)
+        # Two halves: the device fills one while the host empties the other.
+        self._download = self._allocator.download_buffer(2 * DOWNLOAD_BYTES)
+        self._params = self._allocator.allocate(PARAMS_BYTES, PARAMS_USAGE)
+        self._layouts: dict[int, Layout] = {}
+        self._descriptors = DescriptorCache()
+        self._queries = NULL
+        if "timestamps" in limits.features:
+            info = struct("QueryPoolCreateInfo", queryType=VK.QUERY_TYPE_TIMESTAMP, queryCount=2 * SLOTS)
+            self._queries = device.create("QueryPool", info)
+        self._last_query: int | None = None
+        _open_backends.add(self)
+
+    def allocate(self, nbytes: int) -> Buffer:
+        self._device.raise_if_lost()
+        return self._allocator.allocate(nbytes, TENSOR_USAGE)
+
+    def free(self, buffer: Buffer) -> None:
+        # The garbage collector closes the device before it finalises tensors of the same cycle.
+        if not self._close.alive:
+            return
+        slot = self._ring.open_slot()
+        slot.uploads = [upload for upload in slot.uploads if upload[0] is not buffer]
+        self._descriptors.forget(buffer)
+        self._allocator.free(buffer)
+
+    def write(self, buffer: Buffer, offset: int, data: memoryview) -> None:
+        self._device.raise_if_lost()
+        self._ring.stage(buffer, offset, data.cast("B"))
+
+    def read(self, buffer: Buffer, offset: int, into: memoryview) -> None:
+        device, ring, download = self._device, self._ring, self._download
+        device.raise_if_lost()
+        into = into.cast("B")
+        self._start_download(buffer, offset, 0, len(into))
+        for start in range(0, len(into), DOWNLOAD_BYTES):
+            end = min(start + DOWNLOAD_BYTES, len(into))
+            more = end < len(into)
+            if more:
+                self._start_download(buffer, offset, end, len(into))
+            ring.block(running=int(more))
+            if download.incoherent_range is not None:
+                result = device.vk.InvalidateMappedMemoryRanges(device.handle, 1, download.incoherent_range)
+                device.check(result, "read memory")
+            half = start % (2 * DOWNLOAD_BYTES)
+            into[start:end] = download.view[half : half + end - start]
+        self._instance.raise_complaints()
+
+    def _start_download(self, buffer: Buffer, offset: int, start: int, total: int) -> None:
+        ring, barrier = self._ring, self._device.vk.CmdPipelineBarrier
+        slot = ring.begin()
+        if slot.uploads:
+            barrier(slot.commands, *BEFORE_COPIES)
+        half, nbytes = start % (2 * DOWNLOAD_BYTES), min(total - start, DOWNLOAD_BYTES)
+        ring.copy(slot, buffer.handle, offset + start, self._download.handle, half, nbytes)
+        barrier(slot.commands, *BEFORE_HOST_READ)
+        ring.submit(slot)
+
+    def compile(self, code: bytes | str, writable: Sequence[bool], params_bytes: int) -> Pipeline:
+        self._device.raise_if_lost()
+        count = len(writable)
+        if count not in self._layouts:
+            self._layouts[count] = Layout(self._device, count, self._params)
+        return create_pipeline(self._device, code, self._layouts[count])
+
+    def submit(self, dispatches: Sequence[Dispatch], timed: bool = False) -> None:
+        self._device.raise_if_lost()
+        ring, vk = self._ring, self._device.vk
+        slot = ring.begin()
+        commands, staging = slot.commands, ring.staging.view
+
+        params_start = slot.staging_start + UPLOAD_BYTES
+        offsets, used = [], 0
+        for dispatch in dispatches:
+            start, nbytes = params_start + used, len(dispatch.params)
+            staging[start : start + nbytes] = dispatch.params
+            offsets.append(_DYNAMIC_OFFSETS[used])
+            used += -(-nbytes // PARAMS_ALIGNMENT) * PARAMS_ALIGNMENT
+        if used:
+            ring.copy(slot, ring.staging.handle, params_start, self._params.handle, 0, used)
+        barrier, bind_set, launch = vk.CmdPipelineBarrier, vk.CmdBindDescriptorSets, vk.CmdDispatch
+        barrier(commands, *BEFORE_DISPATCHES)
+
+        query = 2 * slot.index if timed and self._queries else None
+        if query is not None:
+            vk.CmdResetQueryPool(commands, self._queries, query, 2)
+            # At the top of the pipe, the clock would start while earlier work is still running.
+            vk.CmdWriteTimestamp(commands, VK.PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, self._queries, query)
+        descriptor_set, compute, bound = self._descriptors.get, VK.PIPELINE_BIND_POINT_COMPUTE, None
+        for (pipeline, bindings, _, groups, conflicts), offset in zip(dispatches, offsets, strict=True):
+            if conflicts:
+                barrier(commands, *BETWEEN_DISPATCHES)
+            if pipeline is not bound:
+                vk.CmdBindPipeline(commands, compute, pipeline.handle)
+                bound = pipeline
+            layout = pipeline.layout
+            bind_set(commands, compute, layout.handle, 0, 1, descriptor_set(layout, bindings), 1, offset)
+            launch(commands, groups, 1, 1)
+        if query is not None:
+            vk.CmdWriteTimestamp(commands, VK.PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, self._queries, query + 1)
+        ring.submit(slot)
+        if query is not None:
+            self._last_query = query
+        self._instance.raise_complaints()
+
+    def wait(self, timeout: float, running: int = 0) -> bool:
+        self._device.raise_if_lost()
+        ring, deadline = self._ring, time.monotonic() + timeout
+        if running == 0 and ring.open_slot().uploads:
+            if not ring.wait(deadline, MAX_IN_FLIGHT - 1):
+                return False
+            ring.submit(ring.begin())
+        done = ring.wait(deadline, running)
+        self._instance.raise_complaints()
+        return done
+
+    def elapsed(self) -> float:
+        device = self._device
+        device.raise_if_lost()
+        if self._last_query is None:
+            raise DeviceError("No submission has been timed on this device")
+        ticks = ffi.new("uint64_t[2]")
+        flags = VK.QUERY_RESULT_64_BIT | VK.QUERY_RESULT_WAIT_BIT
+        result = device.vk.GetQueryPoolResults(
+            device.handle, self._queries, self._last_query, 2, ffi.sizeof(ticks), ticks, 8, flags
+        )
+        device.check(result, "read timestamps")
+        # The counter may have as few as 36 bits, and wraps.
+        count = (ticks[1] - ticks[0]) % (1 << device.physical.timestamp_bits)
+        return float(count * device.physical.properties.limits.timestampPeriod * 1e-9)
+
+
+def _close(device: Device, pid: int) -> None:
+    # A forked child has none of the driver's threads, and would wait for them for ever.
+    if pid == os.getpid():
+        device.close()
+
+
+@atexit.register
+def _finish_running_work() -> None:
+    """A software driver's threads crash if the libraries under them shut down while they run."""
+    for backend in list(_open_backends):
+        if backend._pid == os.getpid() and not backend._device.lost:
+            with suppress(DeviceError):
+                backend._ring.block(running=0)

@@ -1,0 +1,81 @@
+"""A logical device: its entry points, the objects it owns and whether it is lost."""
+
+from shadegrad.core.errors import DeviceLostError
+from shadegrad.core.limits import Limits
+from shadegrad.runtime.backends.vulkan.api import NULL, Functions, Handle, Struct, check, ffi, strings, struct
+from shadegrad.runtime.backends.vulkan.physical import SIZE_CONTROL, PhysicalDevice
+
+PORTABILITY_SUBSET = "VK_KHR_portability_subset"
+
+
+class Device:
+    def __init__(self, physical: PhysicalDevice, limits: Limits) -> None:
+        self.physical = physical
+        self.lost = ""
+        """Why the device cannot be used any more."""
+        self.pinned_subgroup_size = (
+            physical.pinnable_subgroup_size(limits.invocations) if "subgroups" in limits.features else 0
+        )
+        # The specification demands this extension of any device that lists it, as MoltenVK does.
+        extensions = [PORTABILITY_SUBSET] if PORTABILITY_SUBSET in physical.extensions else []
+        chain = NULL
+        if self.pinned_subgroup_size:
+            extensions.append(SIZE_CONTROL)
+            chain = struct("PhysicalDeviceSubgroupSizeControlFeatures", subgroupSizeControl=True)
+        instance = physical.instance
+        offered = struct("PhysicalDeviceFeatures")
+        instance.vk.GetPhysicalDeviceFeatures(physical.handle, offered)
+        info = struct(
+            "DeviceCreateInfo",
+            pNext=chain,
+            queueCreateInfoCount=1,
+            pQueueCreateInfos=struct(
+                "DeviceQueueCreateInfo",
+                queueFamilyIndex=physical.queue_family,
+                queueCount=1,
+                pQueuePriorities=ffi.new("float *", 1.0),
+            ),
+            enabledExtensionCount=len(extensions),
+            ppEnabledExtensionNames=strings(extensions),
+            pEnabledFeatures=struct("PhysicalDeviceFeatures", robustBufferAccess=offered.robustBufferAccess),
+        )
+        handle = ffi.new("VkDevice *")
+        check(instance.vk.CreateDevice(physical.handle, info, NULL, handle), "open the device")
+        self.handle = handle[0]
+        # Entry points of the device bypass the loader's dispatch.
+        self.vk = Functions(instance.vk.GetDeviceProcAddr, self.handle)
+        self._owned: dict[tuple[str, Handle], None] = {}
+
+    def check(self, result: int, action: str) -> None:
+        try:
+            check(result, action)
+        except DeviceLostError as error:
+            self.lost = str(error)
+            raise
+
+    def raise_if_lost(self) -> None:
+        if self.lost:
+            raise DeviceLostError(self.lost)
+
+    def create(self, kind: str, info: Struct) -> Handle:
+        """A new `Vk<kind>`, which goes with the device unless it is destroyed before."""
+        handle = ffi.new(f"Vk{kind} *")
+        self.check(getattr(self.vk, f"Create{kind}")(self.handle, info, NULL, handle), f"create a Vk{kind}")
+        return self.own(kind, handle[0])
+
+    def own(self, kind: str, handle: Handle) -> Handle:
+        self._owned[kind, handle] = None
+        return handle
+
+    def destroy(self, kind: str, handle: Handle) -> None:
+        del self._owned[kind, handle]
+        name = "FreeMemory" if kind == "DeviceMemory" else f"Destroy{kind}"
+        getattr(self.vk, name)(self.handle, handle, NULL)
+
+    def close(self) -> None:
+        self.lost = "The Vulkan device is closed."
+        self.vk.DeviceWaitIdle(self.handle)
+        # Memory goes last: some Android drivers crash if a buffer outlives it.
+        for kind, handle in sorted(self._owned, key=lambda item: item[0] == "DeviceMemory"):
+            self.destroy(kind, handle)
+        self.vk.DestroyDevice(self.handle, NULL)

@@ -1,0 +1,119 @@
+"""What the driver says about one physical device."""
+
+from shadegrad.core.limits import BASELINE_FEATURES, Limits
+from shadegrad.runtime.backends.base import Kind
+from shadegrad.runtime.backends.vulkan.api import NULL, VK, Handle, Struct, listed, struct, text
+from shadegrad.runtime.backends.vulkan.instance import Instance, extension_names
+
+SIZE_CONTROL = "VK_EXT_subgroup_size_control"
+KINDS: dict[int, Kind] = {
+    VK.PHYSICAL_DEVICE_TYPE_DISCRETE_GPU: "discrete",
+    VK.PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU: "integrated",
+    VK.PHYSICAL_DEVICE_TYPE_VIRTUAL_GPU: "virtual",
+    VK.PHYSICAL_DEVICE_TYPE_CPU: "software",
+}
+SUBGROUP_OPERATIONS = (
+    VK.SUBGROUP_FEATURE_BASIC_BIT
+    | VK.SUBGROUP_FEATURE_ARITHMETIC_BIT
+    | VK.SUBGROUP_FEATURE_BALLOT_BIT
+    | VK.SUBGROUP_FEATURE_SHUFFLE_BIT
+)
+
+
+class PhysicalDevice:
+    def __init__(self, instance: Instance, handle: Handle) -> None:
+        self.instance = instance
+        self.handle = handle
+        self.properties = struct("PhysicalDeviceProperties")
+        instance.vk.GetPhysicalDeviceProperties(handle, self.properties)
+        self.memory = struct("PhysicalDeviceMemoryProperties")
+        instance.vk.GetPhysicalDeviceMemoryProperties(handle, self.memory)
+        self.extensions = extension_names(instance.vk.EnumerateDeviceExtensionProperties, handle, NULL)
+        self.kind = KINDS.get(self.properties.deviceType, "other")
+
+        families = listed(
+            "VkQueueFamilyProperties", instance.vk.GetPhysicalDeviceQueueFamilyProperties, handle
+        )
+        # A queue without graphics leaves the desktop responsive during long work.
+        self.queue_family = min(
+            (index for index, family in enumerate(families) if family.queueFlags & VK.QUEUE_COMPUTE_BIT),
+            key=lambda index: (
+                not families[index].timestampValidBits,
+                families[index].queueFlags & VK.QUEUE_GRAPHICS_BIT,
+            ),
+            default=None,
+        )
+        self.timestamp_bits: int = (
+            0 if self.queue_family is None else families[self.queue_family].timestampValidBits
+        )
+
+    def limits(self) -> Limits:
+        reported = self.properties.limits
+        subgroups = self._query("PhysicalDeviceSubgroupProperties")
+        features = set(BASELINE_FEATURES)
+        if (
+            subgroups.supportedStages & VK.SHADER_STAGE_COMPUTE_BIT
+            and subgroups.supportedOperations & SUBGROUP_OPERATIONS == SUBGROUP_OPERATIONS
+        ):
+            features.add("subgroups")
+        if self.timestamp_bits and reported.timestampPeriod > 0:
+            features.add("timestamps")
+        return Limits(
+            invocations=min(reported.maxComputeWorkGroupInvocations, reported.maxComputeWorkGroupSize[0]),
+            shared_bytes=reported.maxComputeSharedMemorySize,
+            groups=reported.maxComputeWorkGroupCount[0],
+            binding_bytes=reported.maxStorageBufferRange,
+            binding_alignment=reported.minStorageBufferOffsetAlignment,
+            buffer_bytes=self.largest_buffer(),
+            storage_buffers=min(
+                reported.maxPerStageDescriptorStorageBuffers,
+                reported.maxDescriptorSetStorageBuffers,
+                reported.maxPerStageResources - 1,
+            ),
+            subgroup_size=subgroups.subgroupSize,
+            features=frozenset(features),
+            software=self.kind == "software",
+        )
+
+    def largest_buffer(self) -> int:
+        nbytes: int = self._query("PhysicalDeviceMaintenance3Properties").maxMemoryAllocationSize
+        if "VK_KHR_maintenance4" in self.extensions:
+            nbytes = min(nbytes, self._query("PhysicalDeviceMaintenance4Properties").maxBufferSize)
+        return nbytes
+
+    def driver(self) -> str:
+        if "VK_KHR_driver_properties" not in self.extensions:
+            version = self.properties.driverVersion
+            return f"{version >> 22}.{version >> 12 & 0x3FF}.{version & 0xFFF}"
+        driver = self._query("PhysicalDeviceDriverProperties")
+        details = text(driver.driverInfo)
+        return details if details.startswith("Mesa") else f"{text(driver.driverName)} {details}".strip()
+
+    def pinnable_subgroup_size(self, invocations: int) -> int:
+        """The size that every pipeline can be held to, or 0.
+
+        Left alone, Intel's compilers pick 8, 16 or 32 lanes for each shader, so that a size measured
+        with one shader says nothing about the next.
+        """
+        if SIZE_CONTROL not in self.extensions:
+            return 0
+        feature = struct("PhysicalDeviceSubgroupSizeControlFeatures")
+        self.instance.vk.GetPhysicalDeviceFeatures2(
+            self.handle, struct("PhysicalDeviceFeatures2", pNext=feature)
+        )
+        control = self._query("PhysicalDeviceSubgroupSizeControlProperties")
+        size: int = self._query("PhysicalDeviceSubgroupProperties").subgroupSize
+        usable = (
+            feature.subgroupSizeControl
+            and control.requiredSubgroupSizeStages & VK.SHADER_STAGE_COMPUTE_BIT
+            and control.minSubgroupSize <= size <= control.maxSubgroupSize
+            and invocations <= size * control.maxComputeWorkgroupSubgroups
+        )
+        return size if usable else 0
+
+    def _query(self, name: str) -> Struct:
+        properties = struct(name)
+        self.instance.vk.GetPhysicalDeviceProperties2(
+            self.handle, struct("PhysicalDeviceProperties2", pNext=properties)
+        )
+        return properties

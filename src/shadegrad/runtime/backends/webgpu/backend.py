@@ -1,0 +1,235 @@
+"""The backend contract on wgpu-native."""
+
+import atexit
+import math
+import os
+import time
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from shadegrad.core.errors import DeviceError, OutOfMemoryError
+from shadegrad.core.limits import Limits
+from shadegrad.runtime.backends.base import MAX_BATCH, MAX_IN_FLIGHT, MAX_PARAMS_BYTES, Backend, Dispatch
+from shadegrad.runtime.backends.webgpu.device import Device
+from shadegrad.runtime.backends.webgpu.native import Handle, Native
+from shadegrad.runtime.backends.webgpu.pipelines import (
+    BindGroupCache,
+    Buffer,
+    Layout,
+    Pipeline,
+    create_pipeline,
+)
+
+UPLOAD_BYTES = 4 << 20
+"""What one submission uploads at most. wgpu holds a copy of each write until its submission ends."""
+SMALLEST_UPLOAD = 4096
+"""What a write counts as at least, since each gets a staging buffer of its own."""
+DOWNLOAD_BYTES = 8 << 20
+PARAMS_BYTES = MAX_BATCH * MAX_PARAMS_BYTES
+PARAMS_ALIGNMENT = 256
+"""The largest `minUniformBufferOffsetAlignment` that WebGPU allows."""
+
+_open_backends: "weakref.WeakSet[WebGPUBackend]" = weakref.WeakSet()
+
+
+class WebGPUBackend(Backend):
+    language = "wgsl"
+
+    def __init__(self, native: Native, adapter: Handle, limits: Limits) -> None:
+        self._ffi, self._lib = ffi, lib = native.ffi, native.lib
+        self._limits = limits
+        self._device = device = Device(native, adapter, limits.features)
+        self._pid = os.getpid()
+        self._close = weakref.finalize(self, _close, device, self._pid)
+        # Other exit handlers may still free tensors.
+        self._close.atexit = False
+        self._layouts: dict[tuple[bool, ...], Layout] = {}
+        self._groups = BindGroupCache(device)
+        self._staged = 0
+
+        self._params = self._new_buffer(PARAMS_BYTES, "Uniform", "CopyDst")
+        self._host_params = ffi.new("char[]", PARAMS_BYTES)
+        self._host_params_view = memoryview(ffi.buffer(self._host_params))
+        self._dynamic_offsets = {
+            offset: ffi.new("uint32_t *", offset) for offset in range(0, PARAMS_BYTES, PARAMS_ALIGNMENT)
+        }
+
+        self._map_results: list[tuple[int, str]] = []
+        self._mapped = device.callback_info("BufferMap", partial(_record_map, native, self._map_results))
+        # Made now, so that results can still be read when memory has run out.
+        self._download: Handle | None = self._new_buffer(DOWNLOAD_BYTES, "MapRead", "CopyDst")
+
+        self._timed_pass = ffi.NULL
+        self._was_timed = False
+        if "timestamps" in limits.features:
+            descriptor = ffi.new(
+                "WGPUQuerySetDescriptor *", {"type": lib.WGPUQueryType_Timestamp, "count": 2}
+            )
+            self._queries = device.checked(
+                "QuerySet", lib.wgpuDeviceCreateQuerySet(device.handle, descriptor)
+            )
+            self._ticks = Buffer(self._new_buffer(16, "QueryResolve", "CopySrc"))
+            self._timestamp_writes = ffi.new("WGPUPassTimestampWrites *", (ffi.NULL, self._queries, 0, 1))
+            self._timed_pass = ffi.new(
+                "WGPUComputePassDescriptor *", {"timestampWrites": self._timestamp_writes}
+            )
+        _open_backends.add(self)
+
+    def _new_buffer(self, nbytes: int, *usages: str) -> Handle:
+        usage = sum(getattr(self._lib, f"WGPUBufferUsage_{name}") for name in usages)
+        descriptor = self._ffi.new("WGPUBufferDescriptor *", {"size": nbytes, "usage": usage})
+        device = self._device
+        return device.checked("Buffer", self._lib.wgpuDeviceCreateBuffer(device.handle, descriptor))
+
+    def allocate(self, nbytes: int) -> Buffer:
+        self._device.check()
+        if nbytes > self._device.largest_buffer:
+            raise OutOfMemoryError(
+                f"A buffer of {nbytes:,} bytes exceeds the device's largest, "
+                f"{self._device.largest_buffer:,} bytes"
+            )
+        return Buffer(self._new_buffer(nbytes, "Storage", "CopySrc", "CopyDst"))
+
+    def free(self, buffer: Buffer) -> None:
+        # The garbage collector closes the device before it finalises tensors of the same cycle.
+        if not self._close.alive:
+            return
+        self._groups.forget(buffer)
+        # The last reference frees the memory. Destroying would too, but a submit that met it would abort.
+        self._device.release("Buffer", buffer.handle)
+
+    def write(self, buffer: Buffer, offset: int, data: memoryview) -> None:
+        device = self._device
+        device.check()
+        data = data.cast("B")
+        for start in range(0, len(data), UPLOAD_BYTES):
+            part = data[start : start + UPLOAD_BYTES]
+            if self._staged + len(part) > UPLOAD_BYTES:
+                device.wait(math.inf, MAX_IN_FLIGHT - 1)
+                self._submit_writes()
+            self._staged += max(len(part), SMALLEST_UPLOAD)
+            with self._ffi.from_buffer(part) as source:
+                self._lib.wgpuQueueWriteBuffer(device.queue, buffer.handle, offset + start, source, len(part))
+            device.check()
+
+    def _submit_writes(self) -> None:
+        self._device.submit()
+        self._staged = 0
+
+    def read(self, buffer: Buffer, offset: int, into: memoryview) -> None:
+        into = into.cast("B")
+        # Taken out while in use: after an interrupt, nobody knows whether it is mapped.
+        download, self._download = self._download, None
+        if download is None:
+            download = self._new_buffer(DOWNLOAD_BYTES, "MapRead", "CopyDst")
+        try:
+            for start in range(0, len(into), DOWNLOAD_BYTES):
+                self._read_through(download, buffer, offset + start, into[start : start + DOWNLOAD_BYTES])
+        except BaseException:
+            self._device.release("Buffer", download)
+            raise
+        self._download = download
+
+    def _read_through(self, download: Handle, buffer: Buffer, offset: int, into: memoryview) -> None:
+        device, lib, nbytes = self._device, self._lib, len(into)
+        copy = lib.wgpuCommandEncoderCopyBufferToBuffer
+        device.submit(lambda encoder: copy(encoder, buffer.handle, offset, download, 0, nbytes))
+        self._staged = 0
+        lib.wgpuBufferMapAsync(download, lib.WGPUMapMode_Read, 0, nbytes, self._mapped)
+        device.poll(block=True)
+        # A mapping that an interrupted read asked for may have answered first.
+        status, message = self._map_results[-1] if self._map_results else (0, "no answer")
+        self._map_results.clear()
+        if status != lib.WGPUMapAsyncStatus_Success:
+            raise DeviceError(f"WebGPU could not map a buffer for reading: {message}")
+        self._ffi.memmove(into, lib.wgpuBufferGetConstMappedRange(download, 0, nbytes), nbytes)
+        lib.wgpuBufferUnmap(download)
+
+    def compile(self, code: bytes | str, writable: Sequence[bool], params_bytes: int) -> Pipeline:
+        self._device.check()
+        pattern = tuple(writable)
+        if pattern not in self._layouts:
+            self._layouts[pattern] = Layout(self._device, pattern, self._params)
+        unbounded_loops = "unbounded_loops" in self._limits.features
+        return create_pipeline(self._device, code, self._layouts[pattern], unbounded_loops)
+
+    def submit(self, dispatches: Sequence[Dispatch], timed: bool = False) -> None:
+        device, params, bind_group = self._device, self._host_params_view, self._groups.get
+        device.check()
+        steps, used = [], 0
+        for pipeline, bindings, block, groups, _ in dispatches:
+            params[used : used + len(block)] = block
+            steps.append(
+                (pipeline, bind_group(pipeline.layout, bindings), self._dynamic_offsets[used], groups)
+            )
+            used += -(-len(block) // PARAMS_ALIGNMENT) * PARAMS_ALIGNMENT
+        if used:
+            self._lib.wgpuQueueWriteBuffer(device.queue, self._params, 0, self._host_params, used)
+        timed = timed and bool(self._timed_pass)
+        device.submit(partial(self._record, steps, timed))
+        self._staged = 0
+        self._was_timed |= timed
+
+    def _record(self, steps: list[tuple[Pipeline, Handle, Any, int]], timed: bool, encoder: Handle) -> None:
+        """wgpu places the barriers itself."""
+        lib = self._lib
+        compute = lib.wgpuCommandEncoderBeginComputePass(
+            encoder, self._timed_pass if timed else self._ffi.NULL
+        )
+        set_group, launch = (
+            lib.wgpuComputePassEncoderSetBindGroup,
+            lib.wgpuComputePassEncoderDispatchWorkgroups,
+        )
+        bound = None
+        for pipeline, group, offset, groups in steps:
+            if pipeline is not bound:
+                lib.wgpuComputePassEncoderSetPipeline(compute, pipeline.handle)
+                bound = pipeline
+            set_group(compute, 0, group, 1, offset)
+            launch(compute, groups, 1, 1)
+        lib.wgpuComputePassEncoderEnd(compute)
+        lib.wgpuComputePassEncoderRelease(compute)
+
+    def wait(self, timeout: float, running: int = 0) -> bool:
+        if running == 0 and self._staged:
+            started = time.monotonic()
+            if not self._device.wait(timeout, MAX_IN_FLIGHT - 1):
+                return False
+            self._submit_writes()
+            timeout -= time.monotonic() - started
+        return self._device.wait(timeout, running)
+
+    def elapsed(self) -> float:
+        device, lib = self._device, self._lib
+        device.check()
+        if not self._was_timed:
+            raise DeviceError("No submission has been timed on this device")
+        # Resolved only now: in the submission of the pass itself, Metal may not have the values yet.
+        resolve = lib.wgpuCommandEncoderResolveQuerySet
+        device.submit(lambda encoder: resolve(encoder, self._queries, 0, 2, self._ticks.handle, 0))
+        ticks = memoryview(bytearray(16)).cast("Q")
+        self.read(self._ticks, 0, ticks)
+        return float(max(ticks[1] - ticks[0], 0) * lib.wgpuQueueGetTimestampPeriod(device.queue) * 1e-9)
+
+
+def _record_map(native: Native, results: list[tuple[int, str]], status: int, message: Any, *_: Any) -> None:
+    # Not a method: the device keeps its callbacks, and must not keep the backend.
+    results.append((status, native.text(message)))
+
+
+def _close(device: Device, pid: int) -> None:
+    # A forked child has none of the driver's threads, and would wait for them for ever.
+    if pid == os.getpid():
+        device.close()
+
+
+@atexit.register
+def _finish_running_work() -> None:
+    """A software driver's threads crash if the libraries under them shut down while they run."""
+    for backend in list(_open_backends):
+        if backend._pid == os.getpid():
+            with suppress(DeviceError):
+                backend._device.wait(math.inf, running=0)

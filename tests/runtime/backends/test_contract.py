@@ -1,0 +1,389 @@
+"""What every backend owes the runtime, checked with tiny shaders written for the purpose.
+
+Run as a script, this file plays one of the scenarios that need a process of their own.
+"""
+
+import functools
+import gc
+import importlib
+import itertools
+import os
+import shutil
+import struct
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from shadegrad.core.errors import DeviceError, NoDeviceError, OutOfMemoryError, ShaderError
+from shadegrad.core.limits import BASELINE_FEATURES, FEATURES
+from shadegrad.runtime.backends.base import MAX_BATCH, MAX_IN_FLIGHT, MAX_PARAMS_BYTES, Dispatch
+
+BACKENDS = ["vulkan", "webgpu"]
+LANES = 64
+ROW = 4 * LANES
+
+# out = step(a + b, rounds) + the block's last word, where one round is a linear congruential step.
+GLSL = """#version 450
+layout(local_size_x = 64) in;
+layout(binding = 0) readonly buffer A { uint a[]; };
+layout(binding = 1) readonly buffer B { uint b[]; };
+layout(binding = 2) writeonly buffer Out { uint result[]; };
+layout(binding = 3) uniform Params { uvec4 words[VECTORS]; } p;
+void main() {
+    uint i = gl_GlobalInvocationID.x;
+    uint value = a[i] + b[i];
+    for (uint n = 0u; n < p.words[0].x; n++) { value = value * 1664525u + n; }
+    result[i] = value + p.words[VECTORS - 1].w;
+}"""
+WGSL = """struct Params { words: array<vec4<u32>, VECTORS> }
+@group(0) @binding(0) var<storage, read> a: array<u32>;
+@group(0) @binding(1) var<storage, read> b: array<u32>;
+@group(0) @binding(2) var<storage, read_write> result: array<u32>;
+@group(0) @binding(3) var<uniform> p: Params;
+@compute @workgroup_size(64) fn main(@builtin(global_invocation_id) id: vec3<u32>) {
+    var value = a[id.x] + b[id.x];
+    for (var n = 0u; n < p.words[0].x; n++) { value = value * 1664525u + n; }
+    result[id.x] = value + p.words[VECTORS - 1].w;
+}"""
+
+
+@functools.cache
+def spirv(source):
+    compiler = shutil.which("glslang") or "glslangValidator"
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "shader.spv")
+        command = [compiler, "--stdin", "-S", "comp", "--target-env", "vulkan1.1", "-o", path]
+        subprocess.run(command, input=source.encode(), check=True, capture_output=True)
+        return path.read_bytes()
+
+
+def adapters(name):
+    return importlib.import_module(f"shadegrad.runtime.backends.{name}").adapters()
+
+
+class Rig:
+    """An open backend with the adding shader."""
+
+    def __init__(self, name, without=()):
+        self.adapter = adapters(name)[0]
+        self.backend = self.adapter.open(self.adapter.limits.without(*without))
+        self.pipelines = {}
+
+    def upload(self, values):
+        values = np.asarray(values, np.uint32)
+        buffer = self.backend.allocate(values.nbytes)
+        self.backend.write(buffer, 0, values.data)
+        return buffer
+
+    def filled(self, value, count=LANES):
+        return self.upload(np.full(count, value))
+
+    def download(self, buffer, count=LANES, offset=0):
+        assert self.backend.wait(60)
+        values = np.empty(count, np.uint32)
+        self.backend.read(buffer, offset, values.data)
+        return values
+
+    def add(self, a, b, out, constant=0, *, barrier=True, rounds=0, groups=1, params_bytes=16):
+        if params_bytes not in self.pipelines:
+            source = (WGSL if self.backend.language == "wgsl" else GLSL).replace(
+                "VECTORS", str(params_bytes // 16)
+            )
+            code = source if self.backend.language == "wgsl" else spirv(source)
+            self.pipelines[params_bytes] = self.backend.compile(code, [False, False, True], params_bytes)
+        bindings = tuple(item if isinstance(item, tuple) else (item, 0, groups * ROW) for item in (a, b, out))
+        params = struct.pack(f"<I{params_bytes - 8}xI", rounds, constant)
+        return Dispatch(self.pipelines[params_bytes], bindings, params, groups, barrier)
+
+    def submit(self, *dispatches, timed=False):
+        assert self.backend.wait(60, MAX_IN_FLIGHT - 1)
+        self.backend.submit(dispatches, timed)
+
+    def start_slow_work(self):
+        a, b = self.filled(1, 8 * LANES), self.filled(1, 8 * LANES)
+        pair = [self.add(x, x, y, rounds=30_000, groups=8) for x, y in ((a, b), (b, a))]
+        self.submit(*pair * (MAX_BATCH // 2))
+
+
+@pytest.fixture(params=BACKENDS)
+def name(request):
+    return request.param
+
+
+@pytest.fixture
+def rig(name):
+    rig = Rig(name)
+    yield rig
+    assert rig.backend.wait(60)
+
+
+def play(scenario, name, **environment):
+    command = [sys.executable, __file__, scenario.__name__, name]
+    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def test_adapters_describe_themselves(name):
+    for adapter in adapters(name):
+        limits = adapter.limits
+        assert adapter.name and adapter.driver
+        assert limits.software == (adapter.kind == "software")
+        assert BASELINE_FEATURES <= limits.features <= FEATURES.keys()
+        assert limits.invocations >= 128 and limits.shared_bytes >= 16384 and limits.groups >= 65535
+        assert min(limits.binding_bytes, limits.buffer_bytes) >= 1 << 27
+        assert 256 % limits.binding_alignment == 0
+
+
+@pytest.mark.parametrize("count", [1, 1023, (1 << 20) + 1, 7_000_001])
+def test_bytes_come_back(rig, count):
+    values = np.random.default_rng(count).integers(1 << 32, size=count + 3, dtype=np.uint32)
+    buffer = rig.backend.allocate(values.nbytes + 8)
+    rig.backend.write(buffer, 8, values.data)
+    assert np.array_equal(rig.download(buffer, count, offset=20), values[3:])
+
+
+def test_write_takes_a_copy(rig):
+    values = np.arange(LANES, dtype=np.uint32)
+    buffer = rig.upload(values)
+    values[:] = 0
+    assert rig.download(buffer).tolist() == list(range(LANES))
+
+
+def test_the_last_of_many_overlapping_writes_wins(rig):
+    rng, expected = np.random.default_rng(0), np.zeros(LANES, np.uint32)
+    buffer = rig.upload(expected)
+    for value in range(5000):
+        start = int(rng.integers(LANES - 4))
+        expected[start : start + 4] = value
+        rig.backend.write(buffer, 4 * start, expected[start : start + 4].data)
+    assert np.array_equal(rig.download(buffer), expected)
+
+
+def test_bindings_have_offsets_and_may_share_a_buffer(rig):
+    source, out = rig.upload(np.arange(3 * LANES)), rig.filled(7, 3 * LANES)
+    rig.submit(rig.add((source, ROW, ROW), (source, 2 * ROW, ROW), (out, ROW, ROW), 5))
+    sums = [2 * lane + 3 * LANES + 5 for lane in range(LANES)]
+    assert rig.download(out, 3 * LANES).tolist() == [7] * LANES + sums + [7] * LANES
+
+
+@pytest.mark.parametrize("sizes", [[16], [MAX_PARAMS_BYTES], [16, 272, MAX_PARAMS_BYTES, 256]])
+def test_each_dispatch_of_a_full_batch_has_its_own_parameters(rig, sizes):
+    zero, pair = rig.filled(0), [rig.filled(0), rig.filled(0)]
+    chain = [
+        rig.add(pair[n % 2], zero, pair[1 - n % 2], n * n, params_bytes=sizes[n % len(sizes)])
+        for n in range(MAX_BATCH)
+    ]
+    rig.submit(*chain)
+    assert set(rig.download(pair[0])) == {sum(n * n for n in range(MAX_BATCH))}
+
+
+def test_writes_and_submissions_keep_their_order(rig):
+    source, out = rig.filled(0), rig.filled(0, 50 * LANES)
+    for n in range(50):
+        rig.backend.write(source, 0, np.full(LANES, n, np.uint32).data)
+        rig.submit(rig.add(source, source, (out, n * ROW, ROW), 1000 * n, barrier=False))
+    rig.backend.write(out, 49 * ROW, np.zeros(LANES, np.uint32).data)
+    assert rig.download(out, 50 * LANES)[::LANES].tolist() == [1002 * n for n in range(49)] + [0]
+
+
+def test_a_freed_buffer_leaves_no_binding_behind(rig):
+    out = rig.filled(0)
+    for value in range(20):
+        source = rig.filled(value)
+        rig.submit(rig.add(source, source, out))
+        assert set(rig.download(out)) == {2 * value}
+        rig.backend.free(source)
+
+
+def test_the_binding_cache_is_bounded(rig, name, monkeypatch):
+    constant, cache = {"vulkan": ("CACHED_SETS", "_descriptors"), "webgpu": ("CACHED_GROUPS", "_groups")}[
+        name
+    ]
+    monkeypatch.setattr(f"shadegrad.runtime.backends.{name}.pipelines.{constant}", 400)
+    rows = 16 * MAX_BATCH
+    one, out = rig.filled(1), rig.filled(0, rows * LANES)
+    for first in range(0, rows, MAX_BATCH):
+        batch = range(first, first + MAX_BATCH)
+        rig.submit(*(rig.add(one, one, (out, n * ROW, ROW), n, barrier=False) for n in batch))
+    assert rig.download(out, rows * LANES)[::LANES].tolist() == [n + 2 for n in range(rows)]
+    assert len(getattr(rig.backend, cache)) == 400
+    rig.backend.free(out)
+    assert len(getattr(rig.backend, cache)) == 0
+
+
+def test_more_buffers_than_a_driver_has_allocations(rig):
+    buffers = [rig.filled(value, 4) for value in range(5000)]
+    assert [rig.download(buffer, 4)[0] for buffer in buffers[::499]] == list(range(0, 5000, 499))
+
+
+def test_an_impossible_buffer_is_out_of_memory(rig):
+    with pytest.raises(OutOfMemoryError):
+        rig.backend.allocate(rig.adapter.limits.buffer_bytes + 4)
+    assert set(rig.download(rig.filled(3))) == {3}
+
+
+def test_bad_code_is_a_shader_error(rig):
+    with pytest.raises(ShaderError):
+        rig.backend.compile("nonsense" if rig.backend.language == "wgsl" else b"nonsense", [True], 16)
+    assert set(rig.download(rig.filled(3))) == {3}
+
+
+def test_wait_gives_up_at_its_timeout(rig):
+    assert rig.backend.wait(0)
+    rig.start_slow_work()
+    assert rig.backend.wait(0, running=1)
+    assert not rig.backend.wait(0)
+
+
+def test_timestamps_belong_to_the_last_timed_submission(rig):
+    assert "timestamps" in rig.adapter.limits.features
+    with pytest.raises(DeviceError, match="timed"):
+        rig.backend.elapsed()
+    one, out = rig.filled(1), rig.filled(0)
+    rig.submit(rig.add(one, one, out, rounds=10_000), timed=True)
+    assert rig.backend.wait(60)
+    seconds = rig.backend.elapsed()
+    assert 0 < seconds < 600
+    for _ in range(2 * MAX_IN_FLIGHT):
+        rig.submit(rig.add(one, one, out))
+    assert rig.backend.wait(60)
+    assert rig.backend.elapsed() == seconds
+
+
+def test_a_device_opens_without_optional_features(name):
+    rig = Rig(name, without=FEATURES)
+    one, out = rig.filled(1), rig.filled(0)
+    rig.submit(rig.add(one, one, out), timed=True)
+    assert set(rig.download(out)) == {2}
+
+
+def interrupted(action, at):
+    """Run `action`, with Ctrl-C at the `at`-th entry to or return from a function."""
+    events = itertools.count()
+
+    def interrupt(frame, event, argument):
+        if event != "c_call" and "shadegrad" in frame.f_globals["__name__"] and next(events) == at:
+            raise KeyboardInterrupt
+
+    sys.setprofile(interrupt)
+    try:
+        action()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.setprofile(None)
+    return False
+
+
+@pytest.mark.parametrize("call", ["wait", "read"])
+def test_an_interrupt_anywhere_leaves_the_backend_usable(rig, call):
+    source, out, scratch = rig.filled(0), rig.filled(0), np.empty(LANES, np.uint32)
+    interrupts = 0
+    for at in range(150):
+        rig.submit(rig.add(source, source, out, 1))
+        rig.backend.write(source, 0, np.full(LANES, at + 1, np.uint32).data)
+        if call == "wait":
+            interrupts += interrupted(lambda: rig.backend.wait(60), at)
+        else:
+            assert rig.backend.wait(60)
+            interrupts += interrupted(lambda: rig.backend.read(source, 0, scratch.data), at)
+        assert set(rig.download(out)) == {2 * at + 1}
+        assert set(rig.download(source)) == {at + 1}
+    assert interrupts > 10
+
+
+def leave_with_work_running(name):
+    global survivor
+    survivor = Rig(name)
+    survivor.start_slow_work()
+    survivor.filled(1)
+
+
+def drop_a_device_with_work_running(name):
+    Rig(name).start_slow_work()
+    gc.collect()
+
+
+def leave_a_forked_child(name):
+    leave_with_work_running(name)
+    if hasattr(os, "fork") and (child := os.fork()):
+        assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.parametrize(
+    "scenario", [leave_with_work_running, drop_a_device_with_work_running, leave_a_forked_child]
+)
+def test_the_process_exits_cleanly(name, scenario):
+    assert "Traceback" not in play(scenario, name).stderr
+
+
+def find_no_driver(name):
+    with pytest.raises(NoDeviceError, match=r"(?s)Linux.*Windows.*macOS.*Android"):
+        adapters(name)
+
+
+def test_without_a_driver_the_error_says_what_to_install(name):
+    nothing = dict.fromkeys(
+        ["VK_DRIVER_FILES", "VK_ICD_FILENAMES", "__EGL_VENDOR_LIBRARY_FILENAMES"], "missing.json"
+    )
+    play(find_no_driver, name, **nothing)
+
+
+def memory_in_use(field):
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) << 10 for line in lines if line.startswith(field))
+
+
+def run_out_of_memory(name):
+    rig = Rig(name)
+    one, out = rig.filled(1), rig.filled(0)
+    rig.submit(rig.add(one, one, out))
+    assert rig.backend.wait(60)
+    # A software driver's memory is the process's, so a cap on that stands in for a full GPU.
+    resource = importlib.import_module("resource")
+    cap = memory_in_use("VmSize") + (1 << 30)
+    resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
+    counts = []
+    for _ in range(3):
+        buffers = []
+        with suppress(OutOfMemoryError):
+            while len(buffers) < 8:
+                buffers.append(rig.backend.allocate(300 << 20))
+        counts.append(len(buffers))
+        assert set(rig.download(out)) == {2}
+        for buffer in buffers:
+            rig.backend.free(buffer)
+    assert 0 < counts[0] == counts[1] == counts[2] < 8, counts
+
+
+@pytest.mark.heavy
+def test_running_out_of_memory_leaks_nothing(name):
+    play(run_out_of_memory, name)
+
+
+def submit_many_times(name):
+    rig = Rig(name)
+    one, out = rig.filled(1), rig.filled(0)
+    dispatch, word, resident = rig.add(one, one, out), memoryview(bytes(4)), []
+    for _ in range(10):
+        for _ in range(10_000):
+            rig.backend.write(one, 0, word)
+            rig.submit(dispatch)
+        rig.download(out)
+        resident.append(memory_in_use("VmRSS"))
+    assert resident[-1] - resident[0] < 2 << 20, resident
+
+
+@pytest.mark.heavy
+def test_memory_stays_flat_over_many_submissions(name):
+    play(submit_many_times, name)
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](sys.argv[2])
