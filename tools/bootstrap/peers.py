@@ -1,0 +1,37 @@
+"""What only `tools/bench` needs. The benchmark runs without a peer that cannot be fetched."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from .components import LAVAPIPE
+from .managers import conda_install
+from .process import SetupError, say
+from .virtualenv import Virtualenv
+from .vulkan import driver_override
+from .vulkan_probe import probe
+
+
+def provide(venv: Virtualenv) -> None:
+    if not driver_override() and all(device.kind == "software" for device in probe().devices):
+        # ONNX Runtime refuses older lavapipes, and the targets are set for this one.
+        with _optional("lavapipe 26.2"):
+            LAVAPIPE.fetch_from_conda()
+    if not os.environ.get("GGML_LIBDIR"):
+        # The "cpu" build is the one without CUDA; it does include the Vulkan backend.
+        with _optional("ggml"):
+            os.environ["GGML_LIBDIR"] = str(conda_install("llama.cpp=*=cpu*") / "lib")
+    with _optional("ONNX Runtime"):
+        venv.install("onnx", "onnxruntime>=1.32", "onnxruntime-ep-webgpu>=0.4")
+    if shutil.which("nvidia-smi"):
+        with _optional("PyTorch"):
+            venv.install("torch==2.13.0")
+
+
+@contextmanager
+def _optional(name: str) -> Iterator[None]:
+    try:
+        yield
+    except SetupError as error:
+        say(f"{error} Going on without {name}.")

@@ -1,0 +1,73 @@
+"""What tools/run, test, bench and dev each need, and the command that each then becomes."""
+
+import os
+import sys
+
+from bootstrap import heavy_tests, peers, vulkan
+from bootstrap.process import ROOT, SetupError, say
+from bootstrap.virtualenv import Virtualenv
+
+VENV = Virtualenv(ROOT / ".venv")
+
+
+def prepare(*extras: str) -> None:
+    VENV.install_project(*extras)
+    vulkan.provide_missing()
+    os.environ["PATH"] = f"{VENV.python.parent}{os.pathsep}{os.environ['PATH']}"
+
+
+def run(args: list[str]) -> list[str]:
+    prepare()
+    return [str(VENV.python.with_name("shadegrad")), *args]
+
+
+def test(args: list[str]) -> list[str]:
+    prepare("dev")
+    selection = ["-m", "not heavy"]
+    if "--all" in args:
+        args = [arg for arg in args if arg != "--all"]
+        selection = []
+        heavy_tests.provide(VENV)
+    args = with_absolute_paths(args)
+    os.chdir(ROOT)
+    # -P: otherwise the top-level links `ops`, `runtime` and `shaders` would be importable.
+    return [str(VENV.python), "-P", "-m", "pytest", "-n", "2", *selection, *args]
+
+
+def with_absolute_paths(args: list[str]) -> list[str]:
+    """Keep the caller's test paths valid once the working directory is the checkout."""
+    return [
+        os.path.abspath(arg) if option not in ("-k", "-m") and os.path.exists(arg.split("::")[0]) else arg
+        for option, arg in zip(["", *args], args, strict=False)
+    ]
+
+
+def bench(args: list[str]) -> list[str]:
+    prepare()
+    if not {"-h", "--help", "--list"} & set(args):
+        peers.provide(VENV)
+    os.chdir(ROOT)
+    return [str(VENV.python), "-m", "tools.benchmarks", *args]
+
+
+def dev(args: list[str]) -> list[str]:
+    if not args:
+        raise SetupError("usage: tools/dev COMMAND [ARGS]")
+    prepare("dev")
+    return args
+
+
+def main() -> int:
+    os.environ.setdefault("PATH", os.defpath)
+    try:
+        command = {"run": run, "test": test, "bench": bench, "dev": dev}[sys.argv[1]](sys.argv[2:])
+        os.execvp(command[0], command)
+    except (SetupError, OSError) as error:
+        say(str(error))
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+if __name__ == "__main__":
+    sys.exit(main())
