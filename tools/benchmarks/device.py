@@ -1,0 +1,52 @@
+"""Chooses the one physical device that every contender must use."""
+
+import os
+import re
+from dataclasses import dataclass
+
+from ..bootstrap.vulkan_probe import probe
+
+BEST_FIRST = ("discrete", "integrated", "virtual", "other", "software")
+LOADER_LOG = {"VK_LOADER_DEBUG": "driver"}
+"""Makes the loader name each manifest that it reads and each device that a program opens."""
+
+
+@dataclass(frozen=True)
+class PhysicalDevice:
+    name: str
+    kind: str
+    driver_version: int
+    manifest: str
+    index: int
+    """Among the devices of its driver."""
+
+    @property
+    def driver(self) -> str:
+        """NVIDIA packs its version in its own way, and Mesa as Vulkan does."""
+        packed = self.driver_version
+        if "NVIDIA" in self.name:
+            return f"{packed >> 22}.{packed >> 14 & 255}.{packed >> 6 & 255:02}"
+        return f"{packed >> 22}.{packed >> 12 & 1023}.{packed & 4095}"
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """Hides the other drivers, since ONNX Runtime cannot be told which device to take."""
+        return {"VK_DRIVER_FILES": self.manifest, "VK_ICD_FILENAMES": self.manifest, **LOADER_LOG}
+
+
+def choose(pattern: re.Pattern[str]) -> PhysicalDevice | None:
+    """The best device whose name matches: a real GPU first, then the newest lavapipe."""
+    log = probe(os.environ | LOADER_LOG).log
+    devices = [
+        PhysicalDevice(*found, manifest, index)
+        for manifest in dict.fromkeys(re.findall(r"Found ICD manifest file (.+), version", log))
+        for index, found in enumerate(
+            probe(os.environ | {"VK_DRIVER_FILES": manifest, "VK_ICD_FILENAMES": manifest}).devices
+        )
+        if pattern.search(found.name)
+    ]
+    return min(devices, key=lambda found: (BEST_FIRST.index(found.kind), -found.driver_version), default=None)
+
+
+def opened_in(log: str) -> set[str]:
+    return set(re.findall(r'Using "(.+)" with driver', log))
