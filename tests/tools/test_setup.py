@@ -40,11 +40,15 @@ PROGRAMS = {
 }
 
 PRETEND_PROBE = """
-import os, types
+import os
+import types
+
+Device = types.SimpleNamespace
 
 def probe():
     loader, driver = (os.path.exists(f"{os.environ['MACHINE']}/{name}") for name in ("loader", "driver"))
-    return types.SimpleNamespace(has_loader=loader, devices=["GPU"] * (loader and driver))
+    device = Device(kind=os.environ.get("DEVICE_KIND", "discrete"))
+    return types.SimpleNamespace(has_loader=loader, devices=[device] * (loader and driver))
 """
 
 
@@ -177,6 +181,16 @@ def test_a_bare_machine_gets_everything_from_conda_and_nothing_is_hidden(bare):
 
     assert bare.run().stderr == ""
     assert bare.environment() == env
+
+
+@pytest.mark.parametrize(("kind", "position"), [("software", 0), ("discrete", -1)])
+def test_the_fetched_driver_loads_before_software_but_after_a_gpu(equipped, kind, position):
+    (equipped.folder / "driver").unlink()
+    equipped.run()
+    equipped.run(DEVICE_KIND=kind, XDG_DATA_DIRS="/theirs")
+    folders = equipped.environment()["XDG_DATA_DIRS"].split(":")
+    assert folders.pop(position) == str(equipped.checkout / ".tools/share")
+    assert folders == ["/theirs"]
 
 
 def test_a_driver_without_a_loader_gets_only_the_loader(equipped):

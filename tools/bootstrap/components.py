@@ -13,6 +13,9 @@ from pathlib import Path
 from .managers import apt_install, conda_install
 from .process import FETCHED, SetupError, say
 
+SYSTEM_DATA = "/usr/local/share:/usr/share"
+"""What an unset XDG_DATA_DIRS stands for."""
+
 INSTALL_COMMANDS = {
     "apt-get": "sudo apt-get install libvulkan1 mesa-vulkan-drivers glslang-tools",
     "dnf": "sudo dnf install vulkan-loader mesa-vulkan-drivers glslang",
@@ -80,15 +83,21 @@ def expose_published() -> None:
     _search("LD_LIBRARY_PATH", FETCHED / "lib")
     # The loader adds these drivers and layers to the system's, and ignores the drivers if the user set
     # VK_DRIVER_FILES. VK_ADD_DRIVER_FILES would do the same, but Ubuntu 22.04's loader predates it.
-    _search("XDG_DATA_DIRS", FETCHED / "share", default="/usr/local/share:/usr/share")
+    _search("XDG_DATA_DIRS", FETCHED / "share", default=SYSTEM_DATA)
+    if VALIDATION_LAYER.published.exists():
+        # Debian 12's loader refuses the layer's VK_EXT_layer_settings, which is newer than itself.
+        os.environ.setdefault("VK_LOADER_DISABLE_INST_EXT_FILTER", "1")
+
+
+def load_published_drivers_first() -> None:
+    _search("XDG_DATA_DIRS", FETCHED / "share", first=True, default=SYSTEM_DATA)
 
 
 def _search(variable: str, folder: Path, *, first: bool = False, default: str = "") -> None:
-    value = os.environ.get(variable) or default
-    folders = value.split(os.pathsep) if value else []
-    if folder.is_dir() and str(folder) not in folders:
-        folders.insert(0 if first else len(folders), str(folder))
-        os.environ[variable] = os.pathsep.join(folders)
+    if folder.is_dir():
+        listed = (os.environ.get(variable) or default).split(os.pathsep)
+        others = [entry for entry in listed if entry not in ("", str(folder))]
+        os.environ[variable] = os.pathsep.join([str(folder), *others] if first else [*others, str(folder)])
 
 
 def install_advice() -> str:

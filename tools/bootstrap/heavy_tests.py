@@ -8,6 +8,8 @@ from .components import GLSLANG, LAVAPIPE, SPIRV_VAL, VALIDATION_LAYER
 from .managers import apt_install
 from .process import FETCHED, SetupError, output_of, say
 from .virtualenv import Virtualenv
+from .vulkan import order_drivers
+from .vulkan_probe import probe
 
 KOMPUTE = "kp==0.9.0"
 KOMPUTE_NUMPY = "numpy<2"
@@ -21,6 +23,7 @@ def provide(venv: Virtualenv) -> None:
     SPIRV_VAL.fetch()
     VALIDATION_LAYER.fetch()
     apt_install("mesa-vulkan-drivers", "chromium")
+    order_drivers(probe().devices)
     os.environ.update(
         SHADEGRAD_TEST_LAVAPIPE=str(LAVAPIPE.published),
         SHADEGRAD_TEST_OLD_LAVAPIPE=_driver_manifest("/usr/share/vulkan/icd.d", "lvp_icd*.json"),

@@ -4,9 +4,17 @@ import os
 import re
 import shutil
 
-from .components import GLSLANG, LAVAPIPE, LOADER, Component, expose_published, install_advice
+from .components import (
+    GLSLANG,
+    LAVAPIPE,
+    LOADER,
+    Component,
+    expose_published,
+    install_advice,
+    load_published_drivers_first,
+)
 from .process import SetupError, output_of, say
-from .vulkan_probe import probe
+from .vulkan_probe import Device, probe
 
 OLDEST_GLSLANG = 11
 
@@ -14,8 +22,21 @@ OLDEST_GLSLANG = 11
 def provide_missing() -> None:
     """What cannot be fetched is only reported: WebGPU needs no glslang, and on Metal no Vulkan."""
     expose_published()
-    if not all([_provide_driver(), _provide_glslang()]):
+    devices = _provide_driver()
+    has_glslang = _provide_glslang()
+    if not has_glslang or not (devices or driver_override()):
         say(install_advice())
+    order_drivers(devices)
+
+
+def order_drivers(devices: list[Device]) -> None:
+    """Load the fetched lavapipe first, unless there is a real GPU. Call this after any fetch.
+
+    All drivers share the libxcb and libdrm of the one that loads first. Behind Debian 12's Mesa,
+    lavapipe 26.2 lacks a symbol and is dropped; ahead of a GPU's driver, it could do the same to that.
+    """
+    if all(device.kind == "software" for device in devices):
+        load_published_drivers_first()
 
 
 def driver_override() -> str | None:
@@ -23,23 +44,22 @@ def driver_override() -> str | None:
     return next(filter(os.environ.get, ("VK_DRIVER_FILES", "VK_ICD_FILENAMES")), None)
 
 
-def _provide_driver() -> bool:
+def _provide_driver() -> list[Device]:
     found = probe()
-    if not found.has_loader:
-        # A GPU's driver may be there already, and only a loader can tell.
-        if not _fetch(LOADER, "the Vulkan loader is missing"):
-            return False
+    # A GPU's driver may be there already, and only a loader can tell.
+    if not found.has_loader and _fetch(LOADER, "the Vulkan loader is missing"):
         found = probe()
-    if found.devices:
-        return True
+    if found.devices or not found.has_loader:
+        return found.devices
     if variable := driver_override():
         say(f"{variable} names no working Vulkan driver; unset it to have one found or fetched")
-        return True
-    if not _fetch(LAVAPIPE, "no Vulkan driver offers a device; lavapipe, a software driver, can stand in"):
-        return False
-    if not probe().devices:
+        return []
+    if not LAVAPIPE.published.exists() and not _fetch(LAVAPIPE, "no Vulkan driver offers a device"):
+        return []
+    load_published_drivers_first()
+    if not (devices := probe().devices):
         say("lavapipe is installed but offers no device; run with VK_LOADER_DEBUG=error to see why")
-    return True
+    return devices
 
 
 def _provide_glslang() -> bool:
