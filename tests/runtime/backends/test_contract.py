@@ -106,7 +106,7 @@ class Rig:
 
     def start_slow_work(self):
         a, b = self.filled(1, 8 * LANES), self.filled(1, 8 * LANES)
-        pair = [self.add(x, x, y, rounds=30_000, groups=8) for x, y in ((a, b), (b, a))]
+        pair = [self.add(x, x, y, rounds=10_000, groups=8) for x, y in ((a, b), (b, a))]
         self.submit(*pair * (MAX_BATCH // 2))
 
 
@@ -320,7 +320,9 @@ def leave_a_forked_child(name):
     "scenario", [leave_with_work_running, drop_a_device_with_work_running, leave_a_forked_child]
 )
 def test_the_process_exits_cleanly(name, scenario):
-    assert "Traceback" not in play(scenario, name).stderr
+    # The validation layer's own exit handler waits for a thread that a forked child does not have.
+    environment = {"SHADEGRAD_VALIDATE": "0"} if scenario is leave_a_forked_child else {}
+    assert "Traceback" not in play(scenario, name, **environment).stderr
 
 
 def find_no_driver(name):

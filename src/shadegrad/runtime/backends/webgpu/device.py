@@ -166,7 +166,8 @@ class Device:
     def poll(self, block: bool = False) -> None:
         """Run the callbacks that are due. Blocking has no timeout, so it suits only short work."""
         self.check()
-        if self.native.lib.wgpuDevicePoll(self.handle, block, self.native.ffi.NULL):
+        # The header promises 32 bits, but the library returns a one-byte bool under leftover bits.
+        if self.native.lib.wgpuDevicePoll(self.handle, block, self.native.ffi.NULL) & 0xFF:
             self._finished = self._submitted
         self.check()
 
