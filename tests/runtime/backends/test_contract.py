@@ -110,6 +110,17 @@ class Rig:
         self.submit(*pair * (MAX_BATCH // 2))
 
 
+def every_call(backend, buffer, dispatch):
+    return [
+        lambda: backend.allocate(4),
+        lambda: backend.write(buffer, 0, memoryview(bytes(4))),
+        lambda: backend.read(buffer, 0, memoryview(bytearray(4))),
+        lambda: backend.compile("", [True], 16),
+        lambda: backend.submit([dispatch]),
+        lambda: backend.wait(60),
+    ]
+
+
 @pytest.fixture(params=BACKENDS)
 def name(request):
     return request.param
