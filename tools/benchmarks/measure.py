@@ -18,7 +18,7 @@ class Trial:
     expected: list[Array]
     timer: Timer | None
     with_memory: bool = False
-    """Only ours can tell."""
+    """For ours only: the peers do not report their memory."""
 
     @classmethod
     def of(cls, workload: Workload, timer: Timer | None, with_memory: bool = False) -> "Trial":

@@ -1,5 +1,6 @@
 """shadegrad, through its public interface."""
 
+import tomllib
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib import metadata
@@ -7,6 +8,7 @@ from typing import Any
 
 import shadegrad as sg
 
+from ..bootstrap.process import ROOT
 from . import workloads as w
 from .contender import MissingError, Prepared
 from .device import PhysicalDevice
@@ -20,7 +22,9 @@ class Shadegrad:
         if not specs:
             raise MissingError(f"`shadegrad devices` lists no {device.name} for {backend}")
         self.device = sg.device(specs[0])
-        self.version = f"shadegrad {sg.__version__} on {self.device.spec}"
+        # From the file, since the checkout may be on PYTHONPATH without being installed.
+        project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+        self.version = f"shadegrad {project['version']} on {self.device.spec}"
         if backend == "webgpu":
             self.version += f", wgpu {metadata.version('wgpu')}"
 

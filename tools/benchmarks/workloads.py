@@ -21,7 +21,7 @@ def normal(rng: np.random.Generator, *shape: int) -> Array:
 
 
 def softmax(x: Array) -> Array:
-    weights = np.exp(x - x.max(-1, keepdims=True), dtype=np.float64)
+    weights = np.exp(x - x.max(-1, keepdims=True).astype(np.float64))
     return weights / weights.sum(-1, keepdims=True)
 
 
