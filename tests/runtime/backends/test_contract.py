@@ -13,7 +13,6 @@ import struct
 import subprocess
 import sys
 import tempfile
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -295,6 +294,7 @@ def interrupted(action, at):
 @pytest.mark.parametrize("call", ["wait", "read"])
 def test_an_interrupt_anywhere_leaves_the_backend_usable(rig, call):
     source, out, scratch = rig.filled(0), rig.filled(0), np.empty(LANES, np.uint32)
+    gc.collect()  # Or the interrupt may land in the closing of an earlier test's device.
     interrupts = 0
     for at in range(150):
         rig.submit(rig.add(source, source, out, 1))
@@ -348,36 +348,9 @@ def test_without_a_driver_the_error_says_what_to_install(name):
     play(find_no_driver, name, **nothing)
 
 
-def memory_in_use(field):
+def resident_bytes():
     lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) << 10 for line in lines if line.startswith(field))
-
-
-def run_out_of_memory(name):
-    rig = Rig(name)
-    one, out = rig.filled(1), rig.filled(0)
-    rig.submit(rig.add(one, one, out))
-    assert rig.backend.wait(60)
-    # A software driver's memory is the process's, so a cap on that stands in for a full GPU.
-    resource = importlib.import_module("resource")
-    cap = memory_in_use("VmSize") + (1 << 30)
-    resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
-    counts = []
-    for _ in range(3):
-        buffers = []
-        with suppress(OutOfMemoryError):
-            while len(buffers) < 8:
-                buffers.append(rig.backend.allocate(300 << 20))
-        counts.append(len(buffers))
-        assert set(rig.download(out)) == {2}
-        for buffer in buffers:
-            rig.backend.free(buffer)
-    assert 0 < counts[0] == counts[1] == counts[2] < 8, counts
-
-
-@pytest.mark.heavy
-def test_running_out_of_memory_leaks_nothing(name):
-    play(run_out_of_memory, name)
+    return next(int(line.split()[1]) << 10 for line in lines if line.startswith("VmRSS"))
 
 
 def submit_many_times(name):
@@ -389,7 +362,7 @@ def submit_many_times(name):
             rig.backend.write(one, 0, word)
             rig.submit(dispatch)
         rig.download(out)
-        resident.append(memory_in_use("VmRSS"))
+        resident.append(resident_bytes())
     assert resident[-1] - resident[0] < 2 << 20, resident
 
 

@@ -1,6 +1,7 @@
 """What is particular to the Vulkan backend: its loader, memory, error codes and validation."""
 
 import importlib.util
+import json
 import os
 import random
 import subprocess
@@ -204,7 +205,18 @@ def test_timestamps_wrap_at_their_valid_bits(rig, monkeypatch):
     assert rig.backend.elapsed() == pytest.approx(4e-6)
 
 
-def test_a_missing_validation_layer_is_an_error(tmp_path):
+@pytest.mark.parametrize("manifest", [False, True])
+def test_a_missing_validation_layer_is_an_error(tmp_path, manifest):
+    if manifest:
+        layer = {
+            "name": instance.VALIDATION_LAYER,
+            "type": "GLOBAL",
+            "library_path": "no-such-layer",
+            "api_version": "1.3.0",
+            "implementation_version": "1",
+            "description": "",
+        }
+        (tmp_path / "layer.json").write_text(json.dumps({"file_format_version": "1.2.0", "layer": layer}))
     code = "import shadegrad.runtime.backends.vulkan as v; v.adapters()"
     done = run_python(code, SHADEGRAD_VALIDATE="1", VK_LAYER_PATH=str(tmp_path))
     assert "errors.DeviceError: SHADEGRAD_VALIDATE is set" in done.stderr

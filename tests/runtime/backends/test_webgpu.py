@@ -5,10 +5,11 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
-from shadegrad.core.errors import DeviceError, DeviceLostError, NoDeviceError, ShaderError
+from shadegrad.core.errors import DeviceError, DeviceLostError, NoDeviceError, OutOfMemoryError, ShaderError
 from shadegrad.runtime.backends.base import Adapter
 from shadegrad.runtime.backends.webgpu import native
 from shadegrad.runtime.backends.webgpu.discovery import Candidate, without_duplicates
@@ -51,6 +52,17 @@ def test_a_missing_library_is_no_device(monkeypatch):
         native.load.__wrapped__()
 
 
+def list_adapters():
+    before = dict(os.environ)
+    contract.adapters("webgpu")
+    assert os.environ == before
+
+
+def test_listing_adapters_is_silent(monkeypatch):
+    monkeypatch.delenv("XDG_RUNTIME_DIR", raising=False)
+    assert play(list_adapters).stderr == ""
+
+
 def add_on_opengl():
     rig = contract.Rig("webgpu")
     assert "subgroups" not in rig.adapter.limits.features
@@ -89,6 +101,24 @@ def test_unbounded_loops_keep_bounds_checks(rig):
     one, out = rig.filled(1, 2 * contract.LANES), rig.filled(0, 2 * contract.LANES)
     rig.submit(rig.add(one, one, (out, 0, contract.ROW), groups=2))
     assert set(rig.download(out, offset=contract.ROW)) == {0}
+
+
+def test_a_failed_allocation_is_out_of_memory_and_leaves_nothing_behind(rig, monkeypatch):
+    device, ffi, lib = rig.backend._device, rig.backend._ffi, rig.backend._lib
+    before, create = dict(device._owned), lib.wgpuDeviceCreateBuffer
+    # What wgpu-native says when its driver is out of memory.
+    said = b"Validation Error\n\nCaused by:\n  In wgpuDeviceCreateBuffer\n    Not enough memory left.\n"
+
+    def full(*arguments):
+        message = SimpleNamespace(data=ffi.new("char[]", said), length=len(said))
+        device._on_error(None, lib.WGPUErrorType_Validation, message)
+        return create(*arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(OutOfMemoryError):
+        patch.setitem(vars(lib), "wgpuDeviceCreateBuffer", full)
+        rig.backend.allocate(4)
+    assert device._owned == before
+    assert set(rig.download(rig.filled(3))) == {3}
 
 
 def misuse():

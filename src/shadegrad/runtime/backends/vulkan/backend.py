@@ -72,6 +72,9 @@ class VulkanBackend(Backend):
         # The garbage collector closes the device before it finalises tensors of the same cycle.
         if not self._close.alive:
             return
+        if not self._device.lost:
+            # An interrupted read leaves its copy running, unknown to the caller.
+            self._ring.block(running=0)
         slot = self._ring.open_slot()
         slot.uploads = [upload for upload in slot.uploads if upload[0] is not buffer]
         self._descriptors.forget(buffer)

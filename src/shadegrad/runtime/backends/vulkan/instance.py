@@ -95,7 +95,8 @@ class Instance:
         )
         handle = ffi.new("VkInstance *")
         result = loader.CreateInstance(info, NULL, handle)
-        if result == VK.ERROR_LAYER_NOT_PRESENT:
+        # A layer with a manifest and no loadable library shows as either, by the loader's version.
+        if validate and result in (VK.ERROR_LAYER_NOT_PRESENT, VK.ERROR_EXTENSION_NOT_PRESENT):
             raise _missing_layer()
         try:
             check(result, "start a driver")

@@ -2,6 +2,7 @@
 
 wgpu-native reports most failures through callbacks, but aborts the process if a submit, a poll or a
 look at a mapping fails. So each of those comes after a check that nothing has gone wrong so far.
+A loss that the driver first reports inside a submit or a poll still ends the process.
 """
 
 import os

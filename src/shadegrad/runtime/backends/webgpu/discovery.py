@@ -1,7 +1,10 @@
 """Lists wgpu's adapters, each device once."""
 
 import functools
-from collections.abc import Sequence
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -59,6 +62,20 @@ def without_duplicates(found: Sequence[Candidate]) -> list[Adapter]:
     return [item.adapter for item in found if not any(outranks(other, item) for other in found)]
 
 
+@contextmanager
+def _without_wayland_noise() -> Iterator[None]:
+    """Outside a desktop session, Mesa's device-selection layer prints errors as it looks for Wayland."""
+    wanted = ("XDG_RUNTIME_DIR", "MESA_VK_DEVICE_SELECT", "DRI_PRIME", "NODEVICE_SELECT")
+    if sys.platform != "linux" or any(name in os.environ for name in wanted):
+        yield
+        return
+    os.environ["NODEVICE_SELECT"] = "1"
+    try:
+        yield
+    finally:
+        del os.environ["NODEVICE_SELECT"]
+
+
 @functools.cache
 def _candidates(native: Native, apis: int) -> tuple[Candidate, ...]:
     """The adapters of a new instance, which lives as long as the process."""
@@ -68,7 +85,8 @@ def _candidates(native: Native, apis: int) -> tuple[Candidate, ...]:
     extras.backends = apis
     extras.flags = DISCARD_LABELS
     descriptor = ffi.new("WGPUInstanceDescriptor *", {"nextInChain": ffi.addressof(extras.chain)})
-    instance = lib.wgpuCreateInstance(descriptor)
+    with _without_wayland_noise():
+        instance = lib.wgpuCreateInstance(descriptor)
     handles = ffi.new("WGPUAdapter[]", lib.wgpuInstanceEnumerateAdapters(instance, ffi.NULL, ffi.NULL))
     if len(handles):
         lib.wgpuInstanceEnumerateAdapters(instance, ffi.NULL, handles)
