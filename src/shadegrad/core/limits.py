@@ -47,19 +47,30 @@ class Limits:
     """Loop iterations of one lane, over all its loops."""
     work: int = UNLIMITED
     """FLOPs in one submission, with memory traffic counted as the FLOPs that take as long."""
+    launches: int = 1 << 16
+    """Launches of one kernel. More would take long to plan, so it is refused."""
     subgroup_size: int = 0
     """How many consecutive lanes are sure to share a subgroup."""
     features: frozenset[str] = BASELINE_FEATURES
     software: bool = False
     """The driver runs on the CPU: few groups fill it, and barriers are dear."""
 
+    @property
+    def busy_groups(self) -> int:
+        """About how many workgroups it takes to occupy the device."""
+        return 8 if self.software else 256
+
     def within(self, profile: "Limits") -> "Limits":
-        """The stricter of each limit. The subgroup size stays real, since kernels run on it."""
+        """The stricter of each limit. The subgroup size stays real, since kernels run on it.
+
+        A software driver held to a GPU's profile gets that GPU's tilings, so that they can be tested.
+        """
         return replace(
             self,
             **{name: min(getattr(self, name), getattr(profile, name)) for name in CEILINGS},
             binding_alignment=max(self.binding_alignment, profile.binding_alignment),
             features=self.features & profile.features,
+            software=self.software and profile.software,
         )
 
     def without(self, *features: str) -> "Limits":

@@ -1,0 +1,108 @@
+"""What an op declares: a template, a tiling, and operands whose axes have names.
+
+Axis lengths come from the operands and the grid comes from the tiling, so neither is written by hand.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from shadegrad.core.limits import UNLIMITED
+from shadegrad.core.view import View
+
+Access = Literal["read", "write", "update", "scatter"]
+Constant = bool | int | float | str
+
+SHARED_TYPE_BYTES = {"f32": 4, "u32": 4, "i32": 4, "vec2<f32>": 8, "vec4<f32>": 16}
+
+
+def ceil_div(count: int, size: int) -> int:
+    return (count + size - 1) // size
+
+
+def ceil_pow2(count: int) -> int:
+    return 1 << max(count - 1, 0).bit_length()
+
+
+def floor_pow2(count: int) -> int:
+    return 1 << max(count, 1).bit_length() - 1
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """The one source of a shader's sizes and of its launches' grids."""
+
+    workgroup: int
+    tile: Mapping[str, int]
+    """The parallel axes, outermost first, with the length of one workgroup's tile on each."""
+    shared: Mapping[str, tuple[str, int]] = field(default_factory=dict)
+    """Workgroup arrays: element type and length."""
+
+    @property
+    def shared_bytes(self) -> int:
+        return sum(ceil_div(SHARED_TYPE_BYTES[kind] * n, 16) * 16 for kind, n in self.shared.values())
+
+    def count(self, axis: str, length: int) -> int:
+        """How many tiles cover a stretch of an axis. Batch axes have a tile per index."""
+        return ceil_div(length, self.tile.get(axis, 1))
+
+
+class Operand(NamedTuple):
+    view: View
+    axes: str
+    """A name per axis. A leading `...` stands for batch axes, which the body never sees."""
+    access: Access
+    vector: bool
+    """The body uses `load4_` or `store4_`, which become single accesses where the layout allows."""
+
+
+def read(view: View, axes: str, *, vector: bool = False) -> Operand:
+    """An input. Its axes of length 1 broadcast."""
+    return Operand(view, axes, "read", vector)
+
+
+def write(view: View, axes: str, *, vector: bool = False) -> Operand:
+    """An output: the kernel stores each element exactly once."""
+    return Operand(view, axes, "write", vector)
+
+
+def update(view: View, axes: str, *, vector: bool = False) -> Operand:
+    """State that a launch may load, and stores exactly once. It lets the reduced axis be cut."""
+    return Operand(view, axes, "update", vector)
+
+
+def scatter(view: View, axes: str, *, vector: bool = False) -> Operand:
+    """An output of which data decides what is stored; only its bounds are audited."""
+    return Operand(view, axes, "scatter", vector)
+
+
+class Reduction(NamedTuple):
+    """The axis that each workgroup loops over."""
+
+    axis: str
+    steps: Callable[[int], int]
+    """At most how many loop iterations a lane runs over that many elements, in all its loops."""
+    reach: int = UNLIMITED
+    """At most how many of its elements one workgroup visits."""
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One shader over some operands. An axis that is neither tiled nor reduced is never cut."""
+
+    template: str | Path
+    """A file of ours, or the absolute path of another."""
+    tiling: Tiling
+    operands: Mapping[str, Operand]
+    reduction: Reduction | None = None
+    constants: Mapping[str, Constant] = field(default_factory=dict)
+    """Template variables; each set of values is compiled apart. Upper-case ones are declared as `const`."""
+    params: Mapping[str, int | float] = field(default_factory=dict)
+    """Fields of `p`, set at each launch: an int is an i32 and a float an f32."""
+    positions: tuple[str, ...] = ()
+    """Axes on which the body needs to know where its launch starts, as `p.AXIS_base`."""
+    flops: float = 0
+    subgroups: bool = False
+    may_idle: bool = False
+    """Data on the device decides whether a workgroup stores anything."""

@@ -1,0 +1,90 @@
+"""What the planner makes: shaders to build and launches to run."""
+
+import struct
+from functools import lru_cache
+from typing import NamedTuple
+
+from shadegrad.core.dtypes import DType
+from shadegrad.core.kernel import Access, Constant, Kernel
+from shadegrad.core.view import View
+
+Box = tuple[tuple[int, int], ...]
+"""A start and a length on each axis of a kernel."""
+
+
+class Binding(NamedTuple):
+    """An operand as its shader sees it."""
+
+    name: str
+    dtype: DType
+    access: Access
+    batch: tuple[str, ...]
+    axes: tuple[str, ...]
+    wide: bool
+    """Four neighbours on the last axis are one aligned access."""
+
+
+class Shader(NamedTuple):
+    """Everything that decides a shader's text. No tensor size is part of it."""
+
+    template: str
+    workgroup: int
+    axes: tuple[str, ...]
+    """The parallel axes come first."""
+    tile: tuple[int, ...]
+    """A length per parallel axis."""
+    batch: int
+    """How many of the parallel axes are batch axes."""
+    positions: tuple[str, ...]
+    shared: tuple[tuple[str, tuple[str, int]], ...]
+    bindings: tuple[Binding, ...]
+    constants: tuple[tuple[str, Constant], ...]
+    params: tuple[tuple[str, str], ...]
+    subgroups: bool
+    audit: bool = False
+    """The accessors check and count what the body does, in one more binding."""
+
+
+@lru_cache(maxsize=4096)
+def param_fields(shader: Shader) -> tuple[tuple[str, str], ...]:
+    """The name and type of each field of the parameter block `p`, in order."""
+    names = [*shader.axes, *(f"{axis}_tiles" for axis in shader.axes[: len(shader.tile)])]
+    names += [*(f"{axis}_base" for axis in shader.positions), "resume"]
+    for binding in shader.bindings:
+        names.append(f"{binding.name}_offset")
+        names += [f"{binding.name}_{axis}_stride" for axis in binding.batch + binding.axes]
+    return (*((name, "u32") for name in names), *shader.params)
+
+
+@lru_cache(maxsize=4096)
+def param_format(shader: Shader) -> struct.Struct:
+    codes = [{"u32": "I", "i32": "i", "f32": "f"}[kind] for _, kind in param_fields(shader)]
+    return struct.Struct(f"<{''.join(codes)}{-len(codes) % 4 * 4}x")
+
+
+class Window(NamedTuple):
+    """The bytes of one buffer that a launch binds."""
+
+    slot: int
+    buffer: int
+    offset: int
+    size: int
+
+
+class Launch(NamedTuple):
+    box: Box
+    groups: int
+    windows: tuple[Window, ...]
+    params: bytes
+    work: float
+
+
+class Stage(NamedTuple):
+    """One kernel, cut into launches."""
+
+    kernel: Kernel
+    shader: Shader
+    lengths: tuple[int, ...]
+    views: tuple[View, ...]
+    """Per binding, with an axis for each of its batch axes and named axes."""
+    launches: tuple[Launch, ...]

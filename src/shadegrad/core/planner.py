@@ -1,0 +1,141 @@
+"""Collects an op's storages and kernels into a plan. Pure: the same call always gives the same plan."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
+
+from shadegrad.core.dtypes import F32, I32, DType
+from shadegrad.core.errors import LimitError
+from shadegrad.core.kernel import Kernel, ceil_div
+from shadegrad.core.launch import Stage
+from shadegrad.core.limits import UNLIMITED, Limits
+from shadegrad.core.space import Space, resolve
+from shadegrad.core.splitting import LayoutError, Splitter
+from shadegrad.core.view import Shape, View, fresh_view
+
+SCHEDULES = ("portable", "subgroup")
+_MAX_PARTS = 1024
+
+
+class Target(NamedTuple):
+    """Everything besides its arguments that a plan depends on."""
+
+    limits: Limits
+    precision: str = "exact"
+    schedule: str | None = None
+    """Forces a schedule on the ops that have it."""
+
+
+class Slot(NamedTuple):
+    """Storage that a plan needs besides its inputs."""
+
+    view: View
+    derived_from: int = -1
+    """The input with whose storage this is kept, under `key`, until that storage changes."""
+    key: Hashable = None
+    alarm: str = ""
+    """What to raise, with `{}` for the second word, if a kernel sets the first."""
+
+
+class Plan(NamedTuple):
+    slots: tuple[Slot, ...]
+    """They are numbered on from the inputs."""
+    stages: tuple[Stage, ...]
+    outputs: tuple[View | None, ...]
+
+
+class Planner:
+    """What an op's `plan` method adds its storages and kernels to."""
+
+    def __init__(self, target: Target, inputs: int) -> None:
+        self.limits, self.precision, self._schedule = target
+        self._inputs = inputs
+        self._slots: list[Slot] = []
+        self._stages: list[Stage] = []
+
+    def finish(self, outputs: tuple[View | None, ...]) -> Plan:
+        return Plan(tuple(self._slots), tuple(self._stages), outputs)
+
+    def new(self, shape: Shape, dtype: DType = F32) -> View:
+        """Contiguous storage, for a result or for scratch."""
+        view = fresh_view(shape, dtype, self.limits, self._inputs + len(self._slots))
+        self._slots.append(Slot(view))
+        return view
+
+    def derived(self, source: View, label: str, shape: Shape, dtype: DType) -> View:
+        """Storage computed from `source` alone. Later calls reuse it and skip the kernel that writes it."""
+        view = self.new(shape, dtype)
+        if source.slot < self._inputs:
+            self._slots[-1] = Slot(view, source.slot, (label, source._replace(slot=-1)))
+        return view
+
+    def alarm(self, message: str) -> View:
+        """Two i32 words for reporting bad data: a flag, and the value to put in place of `{}`."""
+        view = self.new((2,), I32)
+        self._slots[-1] = Slot(view, alarm=message)
+        return view
+
+    def use_subgroups(self, *, preferred: bool = True) -> bool:
+        """Whether to take the subgroup schedule, given the op's own preference."""
+        available = "subgroups" in self.limits.features and self.limits.subgroup_size >= 4
+        if self._schedule == "subgroup" and not available:
+            raise LimitError("the subgroup schedule needs subgroups of 4 or more, which the device lacks")
+        return available and (preferred if self._schedule is None else self._schedule == "subgroup")
+
+    def add(self, *kernels: Kernel) -> None:
+        """Runs kernels after those added before, each in as many launches as the limits call for."""
+        for kernel in kernels:
+            self._stages.append(self._split(self._resolve(kernel)))
+
+    def add_reduction(
+        self,
+        whole: Kernel,
+        in_parts: Callable[[int], Sequence[Kernel]],
+        *,
+        shortest: int,
+        state_bytes: int,
+        longest: int = UNLIMITED,
+    ) -> None:
+        """Runs `whole` if its reduced axis can stay in one piece, else the kernels of `in_parts(n)`.
+
+        Those keep `n` partial states, each over a share of the axis, and then merge them. A share is
+        between `shortest` and `longest` elements where it can be. `state_bytes` is what the merge reads
+        of each part for one result.
+        """
+        assert whole.reduction is not None
+        space = self._resolve(whole)
+        length = min(space.length(whole.reduction.axis), whole.reduction.reach)
+        parts = self.parts(space.groups, length, shortest, state_bytes, longest)
+        starved = whole.flops * min(space.groups, self.limits.busy_groups) > self.limits.work * space.groups
+        if parts == 1 and not starved:
+            try:
+                self._stages.append(self._split(space, narrow_too=False))
+                return
+            except LimitError:
+                pass
+        self.add(*in_parts(parts))
+
+    def parts(
+        self, groups: int, length: int, shortest: int, state_bytes: int, longest: int = UNLIMITED
+    ) -> int:
+        """Into how many shares to divide a reduced axis so that the device is occupied."""
+        if groups == 0:
+            return 1
+        limits = self.limits
+        wanted = max(min(limits.busy_groups // groups, length // shortest), ceil_div(length, longest))
+        # The merge takes all parts of a result in one launch.
+        room = (
+            min(limits.binding_bytes, limits.buffer_bytes, limits.dispatch_bytes) // 4 // max(1, state_bytes)
+        )
+        return max(1, min(wanted, room, limits.loop_steps // 64, _MAX_PARTS))
+
+    def _resolve(self, kernel: Kernel) -> Space:
+        return resolve(kernel, vectors="vector_loads" in self.limits.features)
+
+    def _split(self, space: Space, narrow_too: bool = True) -> Stage:
+        try:
+            return Splitter(space, self.limits).stage()
+        except LayoutError:
+            if not narrow_too or not any(binding.wide for binding in space.shader.bindings):
+                raise
+        # Wide accesses allow cuts only between groups of four elements.
+        return Splitter(resolve(space.kernel, vectors=False), self.limits).stage()

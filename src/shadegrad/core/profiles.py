@@ -1,0 +1,77 @@
+"""Named limits of real devices and of the standards' minimums. docs/devices.md credits the sources."""
+
+from dataclasses import replace
+
+from shadegrad.core.errors import ArgumentError
+from shadegrad.core.limits import FEATURES, UNLIMITED, Limits
+
+KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+
+# A quarter of a two-second watchdog, at 40 GFLOP/s and at 400 GFLOP/s.
+SLOW_DEVICE_WORK = 20 * 10**9
+DISCRETE_GPU_WORK = 200 * 10**9
+ADRENO_DISPATCH_BYTES = 128 * MIB
+"""Adreno 830 reports a 2 GiB range, and loses the device when one dispatch binds more than this."""
+OLD_LAVAPIPE_LOOP_STEPS = 65535
+"""Lavapipe 22.3 silently leaves every loop once a lane has run this many iterations."""
+
+
+def _profile(
+    invocations: int,
+    shared_kib: int,
+    groups: int,
+    binding_bytes: int,
+    alignment: int,
+    buffer_bytes: int,
+    storage_buffers: int,
+    subgroup_size: int,
+    *,
+    work: int = SLOW_DEVICE_WORK,
+    dispatch_bytes: int = UNLIMITED,
+) -> Limits:
+    return Limits(
+        invocations=invocations,
+        shared_bytes=shared_kib * KIB,
+        groups=groups,
+        binding_bytes=binding_bytes,
+        binding_alignment=alignment,
+        buffer_bytes=buffer_bytes,
+        storage_buffers=storage_buffers,
+        dispatch_bytes=dispatch_bytes,
+        work=work,
+        subgroup_size=subgroup_size,
+        features=frozenset(FEATURES),
+    )
+
+
+_U32_MAX = (1 << 32) - 1
+_LAVAPIPE = replace(_profile(1024, 32, 65535, 128 * MIB, 16, 2 * GIB, 1000000, 8), software=True)
+
+PROFILES = {
+    "webgpu-default": _profile(256, 16, 65535, 128 * MIB, 256, 256 * MIB, 8, 0),
+    "webgpu-compat": _profile(128, 16, 65535, 128 * MIB, 256, 256 * MIB, 8, 0),
+    "vulkan-minimum": _profile(128, 16, 65535, 128 * MIB, 256, GIB, 8, 0),
+    "adreno-750": _profile(1024, 32, 65535, 128 * MIB, 64, GIB, 524288, 64),
+    "adreno-830": _profile(
+        1024, 32, 65535, 2 * GIB - 1, 64, GIB, 16777216, 64, dispatch_bytes=ADRENO_DISPATCH_BYTES
+    ).without("vector_loads"),
+    "adreno-turnip": _profile(2048, 32, 65535, 128 * MIB, 4, _U32_MAX, 16777216, 128),
+    "mali-g715": _profile(1024, 32, _U32_MAX, 256 * MIB, 64, 7_400_000_000, 500000, 16),
+    "mali-g78": _profile(512, 32, _U32_MAX, 256 * MIB, 64, 5_800_000_000, 500000, 16),
+    "mali-g76": _profile(384, 32, _U32_MAX, 256 * MIB, 64, 5_200_000_000, 35, 8),
+    "mali-g72": _profile(384, 32, _U32_MAX, 256 * MIB, 64, 5_200_000_000, 35, 4),
+    "apple-m": _profile(1024, 32, GIB, _U32_MAX, 16, 4 * GIB, 31, 32),
+    "intel-arc": _profile(1024, 48, 65536, 1073741820, 64, 4294901760, 33554432, 8, work=DISCRETE_GPU_WORK),
+    "intel-uhd": _profile(1024, 32, 65536, 1073741820, 64, 4294901760, 200, 8),
+    "amd-rdna": _profile(1024, 32, 65535, _U32_MAX, 4, 2 * GIB, 8388606, 32, work=DISCRETE_GPU_WORK),
+    "nvidia": _profile(1024, 48, 2 * GIB - 1, _U32_MAX, 16, 4292870144, 1048576, 32, work=DISCRETE_GPU_WORK),
+    "lavapipe": _LAVAPIPE,
+    "lavapipe-22": replace(_LAVAPIPE, loop_steps=OLD_LAVAPIPE_LOOP_STEPS),
+    "swiftshader": replace(_profile(256, 32, 65535, GIB, 256, GIB, 30, 4), software=True),
+}
+
+
+def profile(name: str) -> Limits:
+    if not isinstance(name, str) or name.lower() not in PROFILES:
+        raise ArgumentError(f"limits: there is no profile {name!r}; choose from {', '.join(PROFILES)}")
+    return PROFILES[name.lower()]

@@ -1,0 +1,136 @@
+"""Resolves a kernel's declaration into its iteration space and its shader."""
+
+import math
+from typing import NamedTuple
+
+from shadegrad.core.errors import ShaderError
+from shadegrad.core.kernel import Kernel, Operand
+from shadegrad.core.launch import Binding, Shader
+from shadegrad.core.view import View, broadcast_shapes, merge_axes
+
+# Most calls have at most this many batch axes, and so share one shader.
+_USUAL_BATCH_AXES = 2
+
+
+class Space(NamedTuple):
+    kernel: Kernel
+    shader: Shader
+    lengths: tuple[int, ...]
+    views: tuple[View, ...]
+
+    @property
+    def groups(self) -> int:
+        parallel = zip(self.shader.axes, self.lengths[: len(self.shader.tile)], strict=False)
+        return math.prod(self.kernel.tiling.count(axis, length) for axis, length in parallel)
+
+    def length(self, axis: str) -> int:
+        return self.lengths[self.shader.axes.index(axis)]
+
+
+def resolve(kernel: Kernel, vectors: bool) -> Space:
+    """`vectors` says whether aligned operands may use four-element accesses."""
+    named = {name: _named_axes(kernel, name, operand) for name, operand in kernel.operands.items()}
+    batch_shape, batched = _merge_batch(kernel, named)
+    batch = tuple(f"batch{i}" for i in range(len(batch_shape)))
+    lengths = dict(zip(batch, batch_shape, strict=True)) | _named_lengths(kernel, named)
+
+    bindings, views = [], []
+    for name, operand in kernel.operands.items():
+        own_batch = batch if name in batched else ()
+        shape = tuple([lengths[axis] for axis in own_batch + named[name]])
+        view = batched.get(name, operand.view)
+        if operand.access in ("write", "update"):
+            _check_exclusive(
+                kernel, name, view, shape, {*batch, *kernel.tiling.tile} - {*own_batch, *named[name]}
+            )
+        view = view.broadcast(shape)
+        wide = vectors and operand.vector and bool(named[name]) and _aligned(view)
+        bindings.append(Binding(name, view.dtype, operand.access, own_batch, named[name], wide))
+        views.append(view)
+
+    tiling = kernel.tiling
+    shader = Shader(
+        template=str(kernel.template),
+        workgroup=tiling.workgroup,
+        axes=tuple(lengths),
+        tile=(1,) * len(batch) + tuple(tiling.tile.values()),
+        batch=len(batch),
+        positions=kernel.positions,
+        shared=tuple(tiling.shared.items()),
+        bindings=tuple(bindings),
+        constants=tuple(kernel.constants.items()),
+        params=tuple((k, "f32" if isinstance(v, float) else "i32") for k, v in kernel.params.items()),
+        subgroups=kernel.subgroups,
+    )
+    return Space(kernel, shader, tuple(lengths.values()), tuple(views))
+
+
+def _named_axes(kernel: Kernel, name: str, operand: Operand) -> tuple[str, ...]:
+    axes = operand.axes.split()
+    batched = axes[:1] == ["..."]
+    named = tuple(axes[batched:])
+    if operand.view.ndim < len(named) or (operand.view.ndim > len(named) and not batched):
+        raise ShaderError(
+            f"{kernel.template}: {name} has shape {operand.view.shape} but axes {operand.axes!r}"
+        )
+    return named
+
+
+def _named_lengths(kernel: Kernel, named: dict[str, tuple[str, ...]]) -> dict[str, int]:
+    found: dict[str, int] = {}
+    for name, axes in named.items():
+        shape = kernel.operands[name].view.shape
+        for axis, length in zip(axes, shape[len(shape) - len(axes) :], strict=True):
+            if found.get(axis, 1) == 1:
+                found[axis] = length
+            elif length not in (1, found[axis]):
+                raise ShaderError(
+                    f"{kernel.template}: axis {axis!r} is {length} long in {name} but {found[axis]} elsewhere"
+                )
+    declared = [
+        *kernel.tiling.tile,
+        *kernel.positions,
+        *([kernel.reduction.axis] if kernel.reduction else []),
+    ]
+    if unknown := [axis for axis in declared if axis not in found]:
+        raise ShaderError(f"{kernel.template}: no operand has the axis {unknown[0]!r}")
+    return {axis: found[axis] for axis in kernel.tiling.tile} | found
+
+
+def _merge_batch(
+    kernel: Kernel, named: dict[str, tuple[str, ...]]
+) -> tuple[tuple[int, ...], dict[str, View]]:
+    """The lengths of the batch axes, and the views that have them."""
+    views = {
+        name: operand.view for name, operand in kernel.operands.items() if operand.axes.startswith("...")
+    }
+    if not views:
+        return (), {}
+    outer = {name: view.ndim - len(named[name]) for name, view in views.items()}
+    heads = [
+        view.restride(view.shape[: outer[name]], view.strides[: outer[name]]) for name, view in views.items()
+    ]
+    shape = broadcast_shapes(*(head.shape for head in heads))
+    if shape is None:
+        raise ShaderError(f"{kernel.template}: batch axes disagree: {[head.shape for head in heads]}")
+    merged = [head.pad(_USUAL_BATCH_AXES) for head in merge_axes([head.broadcast(shape) for head in heads])]
+    return merged[0].shape, {
+        name: view.restride(
+            head.shape + view.shape[outer[name] :], head.strides + view.strides[outer[name] :]
+        )
+        for (name, view), head in zip(views.items(), merged, strict=True)
+    }
+
+
+def _check_exclusive(kernel: Kernel, name: str, view: View, shape: tuple[int, ...], lacks: set[str]) -> None:
+    repeats = any(n > 1 and stride == 0 for n, stride in zip(view.shape, view.strides, strict=True))
+    if lacks or (0 not in shape and (view.shape != shape or repeats)):
+        raise ShaderError(
+            f"{kernel.template}: {name} lacks or broadcasts an axis, so workgroups would store the same element"
+        )
+
+
+def _aligned(view: View) -> bool:
+    if view.strides[-1] != 1 or view.shape[-1] % 4 or view.offset % 4 or view.cut % 4:
+        return False
+    return not any(stride % 4 for stride in view.strides[:-1])

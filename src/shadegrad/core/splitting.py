@@ -1,0 +1,227 @@
+"""Cuts a kernel's iteration space into launches that a device accepts. Every limit is applied here."""
+
+import math
+
+from shadegrad.core.errors import LimitError
+from shadegrad.core.kernel import ceil_div
+from shadegrad.core.launch import Box, Launch, Stage, Window, param_format
+from shadegrad.core.limits import Limits
+from shadegrad.core.space import Space
+
+MAX_INDEX = 1 << 30
+"""Elements in a binding or along an axis of one launch; leaves kernels room to add in 32 bits."""
+MAX_POSITION = (1 << 31) - 1
+FLOPS_PER_BYTE = 8
+"""What moving a byte adds to a launch's work."""
+
+Cut = tuple[int, int]
+"""An axis, and the length of the first half."""
+
+
+class LayoutError(LimitError):
+    """No cut brings one operand's elements into a single binding."""
+
+    def __init__(self, message: str, slot: int | None) -> None:
+        super().__init__(message)
+        self.slot = slot
+        """The storage, if it is only read, so that a contiguous copy could stand in for it."""
+
+
+class _Addressing:
+    """How one operand's addresses follow from a box."""
+
+    def __init__(self, space: Space, index: int, limits: Limits) -> None:
+        binding, view = space.shader.bindings[index], space.views[index]
+        self.name, self.view, self.empty = binding.name, view, 0 in view.shape
+        axes = [space.shader.axes.index(axis) for axis in binding.batch + binding.axes]
+        self.moving = [(axis, stride) for axis, stride in zip(axes, view.strides, strict=True) if stride]
+        self.read_slot = view.slot if binding.access == "read" else None
+        self.wide_axis = axes[-1] if binding.wide else None
+        # A binding starts where both the device's alignment and a block do.
+        block, self.block_bytes = view.dtype.block, view.dtype.block_bytes
+        self.block = block
+        self.grain = math.lcm(max(16, limits.binding_alignment), self.block_bytes) // self.block_bytes * block
+
+    def locate(self, box: Box) -> tuple[int, int, int, int]:
+        """The box's first, lowest and highest address, and how many elements it holds."""
+        if self.empty:
+            return 0, 0, 0, 0
+        first, below, above, count = self.view.offset, 0, 0, 1
+        for axis, stride in self.moving:
+            start, length = box[axis]
+            first += start * stride
+            count *= length
+            if stride > 0:
+                above += (length - 1) * stride
+            else:
+                below += (length - 1) * stride
+        return first, first + below, first + above, count
+
+
+class Splitter:
+    def __init__(self, space: Space, limits: Limits) -> None:
+        self.space, self.limits = space, limits
+        self.kernel, self.shader = space.kernel, space.shader
+        self.operands = [_Addressing(space, i, limits) for i in range(len(space.views))]
+        self.parallel = len(self.shader.tile)
+        reduction = self.kernel.reduction
+        self.reduced = self.shader.axes.index(reduction.axis) if reduction else -1
+        self.resumable = all(binding.access != "write" for binding in self.shader.bindings)
+        wide = {operand.wide_axis for operand in self.operands}
+        self.steps = [4 if axis in wide else 1 for axis in range(len(space.lengths))]
+        self.whole: Box = tuple([(0, length) for length in space.lengths])
+
+    def stage(self) -> Stage:
+        launches: list[Launch] = []
+        outputs = zip(self.operands, self.shader.bindings, strict=True)
+        empty = [operand.empty for operand, binding in outputs if binding.access in ("write", "update")]
+        if 0 not in self.space.lengths[: self.parallel] and not (empty and all(empty)):
+            self._refuse_hopeless()
+            # First halves go first, so a reduced axis is resumed in order.
+            waiting = [self.whole]
+            while waiting:
+                box = waiting.pop()
+                found = self._fit(box)
+                if isinstance(found, Launch):
+                    launches.append(found)
+                    continue
+                axis, at = found
+                start, length = box[axis]
+                waiting.append((*box[:axis], (start + at, length - at), *box[axis + 1 :]))
+                waiting.append((*box[:axis], (start, at), *box[axis + 1 :]))
+                if len(launches) + len(waiting) > self.limits.launches:
+                    raise self._too_many("bindings")
+        return Stage(self.kernel, self.shader, self.space.lengths, self.space.views, tuple(launches))
+
+    def _refuse_hopeless(self) -> None:
+        limits, tiling = self.limits, self.kernel.tiling
+        for need, have, what in (
+            (tiling.workgroup, limits.invocations, "invocations in a workgroup"),
+            (tiling.shared_bytes, limits.shared_bytes, "bytes of shared memory"),
+            (len(self.operands), limits.storage_buffers, "storage buffers"),
+        ):
+            if need > have:
+                raise LimitError(f"needs {need} {what}; the limit is {have}")
+        for axis in self.shader.positions:
+            if self.space.length(axis) > MAX_POSITION:
+                raise LimitError(
+                    f"has {self.space.length(axis)} {axis}; 32-bit indices end at {MAX_POSITION}"
+                )
+        largest = max(o.locate(self.whole)[3] // o.block * o.block_bytes for o in self.operands)
+        for need_all, have, what in (
+            (self.space.groups, limits.groups, "group count"),
+            (self.kernel.flops, limits.work, "work budget"),
+            (largest, min(limits.binding_bytes, limits.dispatch_bytes), "bindings"),
+        ):
+            if need_all > have * (limits.launches // 2):
+                raise self._too_many(what)
+
+    def _too_many(self, limit: str) -> LimitError:
+        return LimitError(
+            f"is too large for the device's {limit}: one kernel makes at most {self.limits.launches} launches; "
+            "call it on slices"
+        )
+
+    def _fit(self, box: Box) -> Launch | Cut:
+        """The launch for a box, or where to cut it for the first limit that it passes."""
+        limits, reduction = self.limits, self.kernel.reduction
+        windows, addresses, moved = [], [], 0
+        for operand in self.operands:
+            first, low, high, count = operand.locate(box)
+            buffer, cut = 0, operand.view.cut
+            if cut:
+                buffer = low // cut
+                if high // cut != buffer:
+                    return self._cut_at_buffer(operand, box, (buffer + 1) * cut - low, high - low)
+                first, low, high = first - buffer * cut, low - buffer * cut, high - buffer * cut
+            start = low - low % operand.grain
+            size = ceil_div(ceil_div(high + 1 - start, operand.block) * operand.block_bytes, 16) * 16
+            if size > limits.binding_bytes or high - start >= MAX_INDEX:
+                return self._shrink(operand, box, f"the binding limit of {limits.binding_bytes} bytes")
+            windows.append(
+                Window(operand.view.slot, buffer, start // operand.block * operand.block_bytes, size)
+            )
+            addresses.append(first - start)
+            moved += count * operand.block_bytes // operand.block
+
+        if sum([window.size for window in windows]) > limits.dispatch_bytes:
+            largest = max(range(len(windows)), key=lambda i: windows[i].size)
+            limit = f"the limit of {limits.dispatch_bytes} bytes per dispatch"
+            return self._shrink(self.operands[largest], box, limit)
+
+        counts = [self.kernel.tiling.count(self.shader.axes[i], box[i][1]) for i in range(self.parallel)]
+        groups = math.prod(counts)
+        if groups > limits.groups:
+            return self._halve_grid(box, counts)
+        for axis, (_, length) in enumerate(box):
+            if length > MAX_INDEX:
+                return self._halve_or_refuse(box, axis, "32-bit indices")
+
+        flops, reach = self.kernel.flops, 0
+        for axis in range(self.parallel):
+            flops *= box[axis][1] / self.space.lengths[axis]
+        if reduction:
+            reach = min(box[self.reduced][1], reduction.reach)
+            if reduction.steps(reach) > limits.loop_steps:
+                limit = f"the driver's limit of {limits.loop_steps} loop iterations"
+                return self._halve_or_refuse(box, self.reduced, limit)
+            flops *= reach / max(1, min(self.space.lengths[self.reduced], reduction.reach))
+        work = flops + moved * FLOPS_PER_BYTE
+        if work > limits.work:
+            # Shorter loops keep the device occupied, where fewer groups would not.
+            shorten = groups < 2 * limits.busy_groups and reach > 1024 and reach == box[self.reduced][1]
+            if groups > 1 and not (shorten and self._can_cut(box, self.reduced)):
+                return self._halve_grid(box, counts)
+            return self._halve_or_refuse(box, self.reduced, f"the work budget of {limits.work} FLOPs")
+        return Launch(box, groups, tuple(windows), self._params(box, counts, addresses), work)
+
+    def _params(self, box: Box, counts: list[int], addresses: list[int]) -> bytes:
+        values: list[float] = [*[length for _, length in box], *counts]
+        values += [box[self.shader.axes.index(axis)][0] for axis in self.shader.positions]
+        values.append(self.reduced >= 0 and box[self.reduced][0] > 0)
+        for operand, address in zip(self.operands, addresses, strict=True):
+            values.append(address)
+            # Negative strides work as their unsigned complements.
+            values += [stride & 0xFFFFFFFF for stride in operand.view.strides]
+        return param_format(self.shader).pack(*values, *self.kernel.params.values())
+
+    def _can_cut(self, box: Box, axis: int) -> bool:
+        allowed = 0 <= axis < self.parallel or (axis >= 0 and axis == self.reduced and self.resumable)
+        return allowed and box[axis][1] > self.steps[axis]
+
+    def _halve(self, box: Box, axis: int) -> Cut:
+        length, step = box[axis][1], self.steps[axis]
+        tile = math.lcm(self.shader.tile[axis] if axis < self.parallel else 64, step)
+        unit = tile if length > tile else step
+        return axis, ceil_div(length, unit) // 2 * unit
+
+    def _halve_or_refuse(self, box: Box, axis: int, limit: str) -> Cut:
+        if not self._can_cut(box, axis):
+            raise LimitError(f"cannot be cut to fit {limit}")
+        return self._halve(box, axis)
+
+    def _halve_grid(self, box: Box, counts: list[int]) -> Cut:
+        axis = next((axis for axis, count in enumerate(counts) if count > 1 and self._can_cut(box, axis)), -1)
+        return self._halve_or_refuse(box, axis, f"the limit of {self.limits.groups} workgroups")
+
+    def _shrink(self, operand: _Addressing, box: Box, limit: str) -> Cut:
+        """Halves the axis that stretches an operand's window most."""
+        spans = [
+            (abs(s) * (box[axis][1] - 1), axis) for axis, s in operand.moving if self._can_cut(box, axis)
+        ]
+        if not spans:
+            raise LayoutError(f"cannot cut {operand.name} to fit {limit}", operand.read_slot)
+        return self._halve(box, max(spans)[1])
+
+    def _cut_at_buffer(self, operand: _Addressing, box: Box, room: int, span: int) -> Cut:
+        """Cuts before the first slice that reaches `room` elements past the lowest address."""
+        pitch, axis, stride = max((abs(s), axis, s) for axis, s in operand.moving if box[axis][1] > 1)
+        if not self._can_cut(box, axis):
+            raise LayoutError(
+                f"cannot cut {operand.name} to fit the buffer limit of {self.limits.buffer_bytes} bytes",
+                operand.read_slot,
+            )
+        length, step = box[axis][1], self.steps[axis]
+        below = max(1, ceil_div(room - (span - pitch * (length - 1)), pitch))
+        at = below if stride > 0 else length - below
+        return axis, min(max(step, at // step * step), length - step)

@@ -1,0 +1,218 @@
+"""Strided views of storage, and how storage is cut into buffers."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from shadegrad.core.dtypes import RAW16, DType
+from shadegrad.core.errors import ArgumentError, ArgumentTypeError, OutOfRangeError
+from shadegrad.core.limits import Limits
+
+Shape = tuple[int, ...]
+MAX_AXES = 16
+BUFFER_GRAIN = 256
+"""Buffers are a multiple of this many bytes, so a binding can always be rounded up."""
+
+
+class View(NamedTuple):
+    """Where a tensor's elements lie in its storage. Strides and offsets count elements."""
+
+    dtype: DType
+    shape: Shape
+    strides: Shape
+    offset: int = 0
+    cut: int = 0
+    """Elements per buffer, or 0 when the storage is one buffer."""
+    slot: int = -1
+    """Inside a plan, which of its storages this looks at."""
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def contiguous(self) -> bool:
+        dense = dense_strides(self.shape)
+        return all(n == 1 or s == d for n, s, d in zip(self.shape, self.strides, dense, strict=True))
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """The lowest address, and one past the highest, of a view that is not empty."""
+        reach = [stride * (n - 1) for n, stride in zip(self.shape, self.strides, strict=True)]
+        return self.offset + sum(r for r in reach if r < 0), self.offset + sum(r for r in reach if r > 0) + 1
+
+    def restride(self, shape: Sequence[int], strides: Sequence[int]) -> "View":
+        return View(self.dtype, tuple(shape), tuple(strides), self.offset, self.cut, self.slot)
+
+    def permute(self, order: Sequence[int]) -> "View":
+        return self.restride([self.shape[i] for i in order], [self.strides[i] for i in order])
+
+    def transpose(self, a: int, b: int) -> "View":
+        order = list(range(self.ndim))
+        order[a], order[b] = order[b], order[a]
+        return self.permute(order)
+
+    def insert(self, axis: int) -> "View":
+        """With a new axis of length 1, which is `axis` of the result."""
+        at = axis if axis >= 0 else self.ndim + 1 + axis
+        shape, strides = self.shape, self.strides
+        return self.restride((*shape[:at], 1, *shape[at:]), (*strides[:at], 0, *strides[at:]))
+
+    def unflatten(self, axis: int, outer: int, inner: int) -> "View":
+        """With one axis as two. An axis of length 1 stays a broadcast."""
+        at = axis % self.ndim
+        stride = self.strides[at]
+        lengths = (1, 1) if self.shape[at] == 1 else (outer, inner)
+        return self.restride(
+            (*self.shape[:at], *lengths, *self.shape[at + 1 :]),
+            (*self.strides[:at], stride * inner, stride, *self.strides[at + 1 :]),
+        )
+
+    def pad(self, ndim: int) -> "View":
+        """With leading axes of length 1, up to `ndim`."""
+        extra = ndim - self.ndim
+        return self.restride((1,) * extra + self.shape, (0,) * extra + self.strides) if extra > 0 else self
+
+    def broadcast(self, shape: Shape) -> "View":
+        padded = self.pad(len(shape))
+        pairs = zip(padded.shape, padded.strides, strict=True)
+        return self.restride(shape, [0 if n == 1 else stride for n, stride in pairs])
+
+    def reshape(self, shape: Shape) -> "View | None":
+        """The same elements in another shape of the same size, or None when that takes a copy."""
+        if self.size == 0:
+            return self.restride(shape, dense_strides(shape))
+        (merged,) = merge_axes([self])
+        runs = list(zip(merged.shape, merged.strides, strict=True))
+        strides = []
+        left, stride = 1, 1
+        for length in reversed(shape):
+            if left == 1 and length != 1:
+                left, stride = runs.pop()
+            if left % length:
+                return None
+            strides.append(stride)
+            left, stride = left // length, stride * length
+        return self.restride(shape, strides[::-1])
+
+    def index(self, key: Any) -> "View":  # type: ignore[override]
+        """NumPy's basic indexing."""
+        items = _expand_ellipsis(key if isinstance(key, tuple) else (key,), self.ndim)
+        shape: list[int] = []
+        strides: list[int] = []
+        offset, axis = self.offset, 0
+        for item in items:
+            if item is None:
+                shape.append(1)
+                strides.append(0)
+                continue
+            chosen = _choose(item, self.shape[axis], axis)
+            if isinstance(chosen, range):
+                shape.append(len(chosen))
+                strides.append(self.strides[axis] * (chosen.step if len(chosen) > 1 else 1))
+                offset += self.strides[axis] * chosen.start if chosen else 0
+            else:
+                offset += self.strides[axis] * chosen
+            axis += 1
+        return View(self.dtype, tuple(shape), tuple(strides), offset, self.cut, self.slot)
+
+    def raw(self) -> "View | None":
+        """Whole blocks as `[..., blocks, 16-bit words]`, or None when the view cuts through blocks."""
+        block, words = self.dtype.block, self.dtype.block_bytes // 2
+        if not self.shape or self.shape[-1] % block or self.offset % block or self.strides[-1] != 1:
+            return None
+        outer = [0 if n == 1 else s for n, s in zip(self.shape[:-1], self.strides[:-1], strict=True)]
+        if any(stride % block for stride in outer):
+            return None
+        shape = (*self.shape[:-1], self.shape[-1] // block, words)
+        strides = (*(stride // block * words for stride in outer), words, 1)
+        return View(RAW16, shape, strides, self.offset // block * words, self.cut // block * words, self.slot)
+
+
+def _expand_ellipsis(items: tuple[Any, ...], ndim: int) -> tuple[Any, ...]:
+    dots = [at for at, item in enumerate(items) if item is Ellipsis]
+    spare = ndim - sum(item is not None and item is not Ellipsis for item in items)
+    if spare < 0 or len(dots) > 1:
+        raise OutOfRangeError(f"index: got {items!r}; give at most {ndim} indices and one '...'")
+    at = dots[0] if dots else len(items)
+    return (*items[:at], *[slice(None)] * spare, *items[at + 1 :])
+
+
+def _choose(item: Any, length: int, axis: int) -> range | int:
+    try:
+        if isinstance(item, bool):
+            raise TypeError
+        return range(length)[item] if isinstance(item, slice) else range(length)[operator.index(item)]
+    except IndexError:
+        raise OutOfRangeError(f"index: {item} is outside axis {axis}, whose length is {length}") from None
+    except ValueError:
+        raise ArgumentError(f"index: got {item!r}; a step cannot be 0") from None
+    except TypeError:
+        raise ArgumentTypeError(f"index: got {item!r}; use integers, slices of them, None or '...'") from None
+
+
+def dense_strides(shape: Shape) -> Shape:
+    strides, stride = [], 1
+    for length in reversed(shape):
+        strides.append(stride)
+        stride *= length or 1
+    return tuple(reversed(strides))
+
+
+def merge_axes(views: Sequence[View], keep: int = 0) -> list[View]:
+    """Views with as few axes as all their strides allow. The last `keep` axes stay as they are.
+
+    The other axes have the same lengths in every view.
+    """
+    outer = views[0].ndim - keep
+    lengths: list[int] = []
+    columns: list[list[int]] = []
+    for axis, length in enumerate(views[0].shape[:outer]):
+        if length == 1:
+            continue
+        column = [view.strides[axis] for view in views]
+        if columns and columns[-1] == [stride * length for stride in column]:
+            lengths[-1] *= length
+            columns[-1] = column
+        else:
+            lengths.append(length)
+            columns.append(column)
+    return [
+        view.restride((*lengths, *view.shape[outer:]), (*[c[i] for c in columns], *view.strides[outer:]))
+        for i, view in enumerate(views)
+    ]
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape | None:
+    """NumPy's rule, without its limit on sizes; None when the shapes disagree."""
+    result = [1] * max(map(len, shapes))
+    for shape in shapes:
+        for axis, length in enumerate(shape, len(result) - len(shape)):
+            if result[axis] == 1:
+                result[axis] = length
+            elif length not in (1, result[axis]):
+                return None
+    return tuple(result)
+
+
+def fresh_view(shape: Shape, dtype: DType, limits: Limits, slot: int = -1) -> View:
+    """The view of new storage. What one buffer cannot hold is cut between the largest slices that fit."""
+    strides = dense_strides(shape)
+    capacity = limits.buffer_bytes // BUFFER_GRAIN * BUFFER_GRAIN // dtype.block_bytes * dtype.block
+    if math.prod(shape) <= capacity:
+        return View(dtype, shape, strides, 0, 0, slot)
+    unit = next((stride for stride in strides[:-1] if stride <= capacity), 256)
+    count = capacity // unit
+    # A round count lets launches end on a tile's edge.
+    return View(dtype, shape, strides, 0, unit * (count // 256 * 256 if count >= 1024 else count), slot)
+
+
+def buffer_sizes(view: View) -> list[int]:
+    """The bytes in each buffer of a fresh view's storage. Empty storage has one buffer too."""
+    full, rest = divmod(view.size, view.cut) if view.cut else (0, view.size)
+    return [view.dtype.nbytes(view.cut)] * full + ([view.dtype.nbytes(rest)] if rest or not full else [])
