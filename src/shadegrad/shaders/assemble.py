@@ -1,0 +1,119 @@
+"""Puts a shader together: a language's prelude round the library, the accessors and the body."""
+
+import re
+from typing import Any, Literal
+
+from shadegrad.core.dtypes import BOOL, F32, I32
+from shadegrad.core.errors import ShaderError
+from shadegrad.core.launch import Binding, Shader, param_fields
+from shadegrad.shaders import audit as auditing
+from shadegrad.shaders.source import Source, join
+from shadegrad.shaders.templating import render_lines
+from shadegrad.shaders.translate import glsl_name, glsl_type, to_glsl
+
+Language = Literal["wgsl", "glsl"]
+Lines = list[tuple[str, str]]
+
+_NAME = re.compile(r"[A-Za-z]\w*", re.ASCII)
+_CALL = re.compile(r"(\w+)\s*\(")
+_FUNCTION = re.compile(r"fn (\w+)")
+
+
+def assemble(
+    shader: Shader,
+    language: Language,
+    *,
+    uniform_params: bool = True,
+    browser: bool = False,
+) -> Source:
+    """`browser` adds the `enable subgroups;` that browsers require and wgpu refuses."""
+    audit = shader.audit
+    variables = _variables(shader) | {"audit": audit, "uniform_params": uniform_params, "browser": browser}
+    if audit:
+        variables |= auditing.VARIABLES
+    parts = ["library.wgsl.j2", *(["audit.wgsl.j2"] if audit else []), "accessors.wgsl.j2"]
+    lines = [line for part in parts for line in render_lines(part, variables)]
+    lines += render_lines(shader.template, variables) + render_lines("entry.wgsl.j2", variables)
+    body = join(_drop_unused(lines, {"enter", *(auditing.HOOKS if audit else ())}))
+    if audit:
+        body = auditing.watch_shared_memory(body, [name for name, _ in shader.shared])
+
+    # Translating is also the check of the subset, so that both languages refuse the same bodies.
+    buffers = {f"{binding.name}_data" for binding in shader.bindings}
+    translated = to_glsl(body, dict(param_fields(shader)), buffers)
+    if language == "glsl":
+        body = translated
+    prelude = render_lines(f"prelude.{language}.j2", variables)
+    at = [text for text, _ in prelude].index("BODY")
+    return join([*prelude[:at], *zip(body.text.splitlines(), body.origins, strict=True), *prelude[at + 1 :]])
+
+
+def _variables(shader: Shader) -> dict[str, Any]:
+    tile = dict(zip(shader.axes, shader.tile, strict=False))
+    named_tile = dict(list(tile.items())[shader.batch :])
+    constants = {"WORKGROUP": shader.workgroup} | {
+        f"TILE_{axis.upper()}": n for axis, n in named_tile.items()
+    }
+    constants |= dict(shader.constants)
+    fields = param_fields(shader)
+    texts = [value for value in constants.values() if isinstance(value, str)]
+    for name in [*constants, *texts, *dict(fields), *dict(shader.shared)]:
+        # They are pasted into code, so they must not be code.
+        if not _NAME.fullmatch(name):
+            raise ShaderError(f"{shader.template}: {name!r} must be a plain name: letters, digits and '_'")
+    if len(dict(fields)) < len(fields):
+        raise ShaderError(
+            f"{shader.template}: a parameter shares its name with an axis or another field of p"
+        )
+    return constants | {
+        "shader": shader,
+        "subgroups": shader.subgroups,
+        "operands": {binding.name: binding for binding in shader.bindings},
+        "declared": {name: value for name, value in constants.items() if name.isupper()},
+        "grid": tile,
+        "tiled": named_tile,
+        "fields": fields,
+        "word_type": _word_type,
+        "glsl_name": glsl_name,
+        "glsl_type": glsl_type,
+    }
+
+
+def _word_type(binding: Binding) -> str:
+    """The element type of a binding's array. Nothing narrower than 32 bits is asked of a device."""
+    if binding.dtype in (F32, I32):
+        return f"vec4<{binding.dtype}>" if binding.wide else binding.dtype
+    if binding.dtype.quantized:
+        return "u32"
+    if binding.wide:
+        return "u32" if binding.dtype == BOOL else "vec2<u32>"
+    # Neighbours share a word, and other lanes may be storing them.
+    return "u32" if binding.access == "read" else "atomic<u32>"
+
+
+def _drop_unused(lines: Lines, roots: set[str]) -> Lines:
+    """Leaves out each function, with its comment, that the roots never reach."""
+    spans: dict[str, list[range]] = {}
+    calls: dict[str, set[str]] = {}
+    name, start, depth = "", 0, 0
+    for at, (text, _) in enumerate(lines):
+        code = text.partition("//")[0]
+        if depth == 0 and not name:
+            if found := _FUNCTION.match(code.lstrip()):
+                name = found[1]
+            elif not text.lstrip().startswith("//"):
+                start = at + 1
+        depth += code.count("{") - code.count("}")
+        if name:
+            calls.setdefault(name, set()).update(_CALL.findall(code))
+            if depth == 0 and "}" in code:
+                end = at + 1 + (at + 1 < len(lines) and not lines[at + 1][0])
+                spans.setdefault(name, []).append(range(start, end))
+                name, start = "", at + 1
+    waiting = list(roots)
+    while waiting:
+        reached = waiting.pop()
+        spans.pop(reached, None)
+        waiting += calls.pop(reached, ())
+    unused = {at for found_spans in spans.values() for span in found_spans for at in span}
+    return [line for at, line in enumerate(lines) if at not in unused]

@@ -1,0 +1,33 @@
+"""The layout of the audit buffer, and the rewrite that lets it watch shared memory.
+
+An audited launch binds one more buffer of zeroed words: the faults, a flag per workgroup that stored
+something, a store count per element of each output, and the shadows of the shared arrays.
+"""
+
+from collections.abc import Sequence
+
+from shadegrad.shaders.source import Source
+from shadegrad.shaders.tokens import Tokens
+
+FAULTS = ("load", "store", "shared_range", "shared_race", "shared_unset")
+"""A word each, with a bit per binding or per shared array."""
+WATCHED_GROUPS = 16
+"""Workgroups whose shared memory has a shadow. All run the same code, and shadows are large."""
+SHADOW_WORDS = 3
+HOOKS = ("audit_shared", "audit_barrier")
+VARIABLES = {"faults": FAULTS, "watched_groups": WATCHED_GROUPS, "shadow_words": SHADOW_WORDS}
+
+
+def watch_shared_memory(source: Source, arrays: Sequence[str]) -> Source:
+    """Sends each index into a shared array through `audit_shared`, and counts barriers."""
+    tokens = Tokens(source)
+    for at, word in enumerate(tokens.words):
+        if word == "workgroupBarrier" and not tokens.origin(at).startswith("audit.wgsl.j2:"):
+            tokens.output[at] = "audit_barrier"
+        elif word in arrays and tokens[at + 1] == "[":
+            close = tokens.closing(at + 1)
+            after = tokens[close + 3 if tokens[close + 1] == "." else close + 1]
+            stores = after in ("++", "--") or (after.endswith("=") and after not in ("==", "!=", "<="))
+            tokens.output[at + 1] = f"[audit_shared({arrays.index(word)}u, {str(stores).lower()}, u32("
+            tokens.output[close] = "))]"
+    return tokens.rewritten()

@@ -1,0 +1,66 @@
+"""Compiles GLSL to SPIR-V with glslang, in a subprocess."""
+
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
+
+from shadegrad.core.errors import CompilerError, ShaderError
+from shadegrad.shaders import cache as disk
+
+OLDEST = 11
+_FLAGS = ("--target-env", "vulkan1.1", "--stdin", "-S", "comp")
+_ADVICE = (
+    f"install glslang {OLDEST} or later (`apt install glslang-tools`, `brew install glslang`, "
+    "`conda install -c conda-forge glslang` or the Vulkan SDK), name it in SHADEGRAD_GLSLANG, "
+    "or use the webgpu backend, which needs no compiler"
+)
+
+
+def find() -> tuple[str, str]:
+    """The path and version of a usable glslang."""
+    chosen = os.environ.get("SHADEGRAD_GLSLANG")
+    names = [chosen] if chosen else ["glslang", "glslangValidator"]
+    path = next(filter(None, map(shutil.which, names)), None)
+    if path is None:
+        raise CompilerError(f"{names[0]} was not found: {_ADVICE}")
+    return path, _version(path)
+
+
+@cache
+def _version(path: str) -> str:
+    # Some releases put the SPIR-V generator's number and a colon first.
+    found = re.search(r"Glslang Version: (?:\d+:)?((\d+)[\w.]*)", _run([path, "--version"]).stdout)
+    if not found or int(found[2]) < OLDEST:
+        raise CompilerError(f"{path} is {f'version {found[1]}' if found else 'not glslang'}: {_ADVICE}")
+    return found[1]
+
+
+def _run(command: list[str], text: str = "") -> "subprocess.CompletedProcess[str]":
+    try:
+        return subprocess.run(command, input=text, capture_output=True, encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise CompilerError(f"cannot run {command[0]} ({error}): {_ADVICE}") from None
+
+
+def compile_glsl(text: str) -> bytes:
+    """SPIR-V from the disk cache or the compiler. A `ShaderError` holds glslang's own message."""
+    path, version = find()
+    key = "\n".join([version, *_FLAGS, text])
+    if (spirv := disk.load(key)) is not None:
+        return spirv
+    with tempfile.TemporaryDirectory() as folder:
+        output = Path(folder, "shader.spv")
+        result = _run([path, *_FLAGS, "-o", str(output)], text)
+        log = (result.stdout + result.stderr).removeprefix("stdin\n").strip()
+        if result.returncode and "ERROR" in log:
+            # What follows the first error only repeats that there was one.
+            raise ShaderError(log[log.index("ERROR") :].splitlines()[0])
+        if result.returncode or not output.exists():
+            raise CompilerError(f"{path} ended with status {result.returncode}: {log}")
+        spirv = output.read_bytes()
+    disk.store(key, spirv)
+    return spirv

@@ -1,0 +1,94 @@
+"""Runs Jinja so that every rendered line knows its template and line number."""
+
+import math
+import struct
+import traceback
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from jinja2.ext import Extension
+from jinja2.lexer import Token, TokenStream
+
+from shadegrad.core.errors import ShaderError
+
+TEMPLATES = Path(__file__).parent / "templates"
+_MARK = "\0"
+
+
+def _short(template: str) -> str:
+    path = TEMPLATES / template
+    return path.relative_to(TEMPLATES).as_posix() if path.is_relative_to(TEMPLATES) else path.name
+
+
+class _Origins(Extension):
+    """Ends each line of template text with a mark and its origin, which survive loops and macros."""
+
+    def filter_stream(self, stream: TokenStream) -> Iterable[Token]:
+        name = _short(stream.name or "")
+        for token in stream:
+            if token.type == "data":
+                *lines, rest = token.value.split("\n")
+                marked = [f"{line}{_MARK}{name}:{token.lineno + i}\n" for i, line in enumerate(lines)]
+                yield Token(token.lineno, "data", "".join(marked) + rest)
+            else:
+                yield token
+
+
+def literal(value: Any) -> Any:
+    """How a Python value is spelled in a shader."""
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    if not isinstance(value, float):
+        return value
+    if abs(value) <= 3.4028234663852886e38:
+        return repr(value)
+    # WGSL refuses infinities and NaN as constants, so they are made at run time.
+    bits = struct.unpack("<I", struct.pack("<f", value * math.inf))[0]
+    return f"from_bits({bits:#x}u)"
+
+
+def _load(name: str) -> tuple[str, str, None]:
+    path = TEMPLATES / name
+    try:
+        return path.read_text(encoding="utf-8-sig"), str(path), None
+    except (OSError, UnicodeDecodeError) as error:
+        raise ShaderError(f"cannot read the template {path} as UTF-8 text: {error}") from None
+
+
+_environment = jinja2.Environment(
+    loader=jinja2.FunctionLoader(_load),
+    extensions=[_Origins],
+    undefined=jinja2.StrictUndefined,
+    finalize=literal,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    keep_trailing_newline=True,
+)
+
+
+def render_lines(template: str, variables: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """Each line of a rendered template, with its origin."""
+    try:
+        text = _environment.get_template(template).render(variables)
+    except ShaderError:
+        raise
+    except jinja2.TemplateSyntaxError as error:
+        raise ShaderError(f"{_short(error.filename or template)}:{error.lineno}: {error.message}") from None
+    except Exception as error:
+        # Jinja puts the template's lines into the traceback.
+        frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.endswith(".py")]
+        where = f"{_short(frames[-1].filename)}:{frames[-1].lineno}" if frames else template
+        raise ShaderError(f"{where}: {error}") from error
+    return list(_split(text, _short(template)))
+
+
+def _split(text: str, origin: str) -> Iterator[tuple[str, str]]:
+    blank = False
+    for marked in text.split("\n"):
+        line, _, found = marked.partition(_MARK)
+        origin = found or origin
+        if line.strip() or not blank:
+            yield line.rstrip(), origin
+        blank = not line.strip()
