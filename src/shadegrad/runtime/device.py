@@ -1,0 +1,162 @@
+"""A device: an adapter under a set of limits, on which plans run."""
+
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shadegrad.core.cases import Array
+from shadegrad.core.errors import ArgumentTypeError, OutOfRangeError
+from shadegrad.core.limits import Limits
+from shadegrad.core.planner import Plan
+from shadegrad.core.view import buffer_sizes
+from shadegrad.runtime.backends.base import Adapter
+from shadegrad.runtime.connection import Connection
+from shadegrad.runtime.pool import Memory
+from shadegrad.runtime.process import refuse_if_forked
+from shadegrad.runtime.queue import Step
+from shadegrad.runtime.storage import Storage
+
+_CACHED_PLANS = 2048
+_DERIVED_PER_STORAGE = 8
+_opening = threading.RLock()
+
+
+class Prepared(NamedTuple):
+    """A plan with its pipelines."""
+
+    plan: Plan
+    sizes: tuple[list[int], ...]
+    """The buffers of each of the plan's slots."""
+    stages: tuple[tuple[frozenset[int], list[Step]], ...]
+    """The slots that each stage writes, and its steps."""
+    changed_inputs: tuple[int, ...]
+
+
+class Device:
+    """Get one from `shadegrad.device`."""
+
+    def __init__(
+        self, spec: str, adapter: Adapter, base: "Device | None" = None, held_to: Limits | None = None
+    ):
+        self.spec = spec
+        self.backend = spec.partition(":")[0]
+        self.name, self.kind, self.driver = adapter.name, adapter.kind, adapter.driver
+        self._adapter, self._base, self._held_to = adapter, base, held_to
+        self._opened: Connection | None = None
+        self._plans: dict[Hashable, Prepared] = {}
+        self._alarms: dict[str, Storage] = {}
+        self._armed: set[str] = set()
+
+    def __repr__(self) -> str:
+        return f"<shadegrad device {self.spec}: {self.name}>"
+
+    def __reduce__(self) -> Any:
+        raise ArgumentTypeError("a device and its tensors cannot be pickled; send device.spec and x.numpy()")
+
+    @cached_property
+    def limits(self) -> Limits:
+        """What plans are made for. Opens the device."""
+        real = self._connection.limits
+        return real.within(self._held_to) if self._held_to else real
+
+    def synchronize(self) -> None:
+        """Waits for all queued work, and raises if a kernel met an index out of range."""
+        queue = self._connection.queue
+        with queue.lock:
+            queue.finish()
+            raised = []
+            while self._armed:
+                message = next(iter(self._armed))
+                flag, value = self._alarms[message].download(queue, 0, 8).view(np.int32)
+                if flag:
+                    raised.append(message.format(value))
+                    del self._alarms[message]
+                self._armed.remove(message)
+            if raised:
+                raise OutOfRangeError("; ".join(raised))
+
+    def memory(self) -> Memory:
+        """Bytes that tensors hold now and at most, and that idle in the pool."""
+        return self._connection.pool.memory()
+
+    def reset_peak_memory(self) -> None:
+        self._connection.pool.reset_peak()
+
+    def empty_pool(self) -> None:
+        """Gives idle buffers back to the driver."""
+        self._connection.pool.empty()
+
+    @cached_property
+    def _connection(self) -> Connection:
+        if self._base:
+            return self._base._connection
+        refuse_if_forked()
+        with _opening:
+            self._opened = self._opened or Connection(self._adapter)
+        return self._opened
+
+    def _hold_to(self, label: str, limits: Limits) -> "Device":
+        """Another device on the same connection, under stricter limits."""
+        base = self._base or self
+        return Device(f"{base.spec}@{label}", self._adapter, base, limits)
+
+    def _upload(self, sizes: Sequence[int], data: Array) -> Storage:
+        connection = self._connection
+        with connection.queue.lock:
+            storage = Storage(connection.pool, sizes)
+            storage.upload(connection.queue, data)
+        return storage
+
+    def _prepare(self, plan: Plan, inputs: int, key: Hashable = None) -> Prepared:
+        stages = []
+        for stage in plan.stages:
+            pairs = zip(stage.views, stage.shader.bindings, strict=True)
+            written = frozenset(view.slot for view, binding in pairs if binding.access != "read")
+            stages.append((written, self._connection.steps(stage)))
+        changed = tuple({slot for written, _ in stages for slot in written if slot < inputs})
+        prepared = Prepared(
+            plan, tuple(buffer_sizes(slot.view) for slot in plan.slots), tuple(stages), changed
+        )
+        if key is not None:
+            with self._connection.queue.lock:
+                if len(self._plans) >= _CACHED_PLANS:
+                    del self._plans[next(iter(self._plans))]
+                self._plans[key] = prepared
+        return prepared
+
+    def _execute(
+        self, prepared: Prepared, storages: list[Storage], allocate: Callable[[int], Storage] | None = None
+    ) -> None:
+        """Queues a plan. `storages` has the inputs', and gets those of the plan's slots."""
+        queue, pool = self._connection.queue, self._connection.pool
+        with queue.lock:
+            reused, fresh = set(), []
+            for slot, sizes in zip(prepared.plan.slots, prepared.sizes, strict=True):
+                storage = None
+                if slot.alarm:
+                    storage = self._arm(slot.alarm)
+                elif slot.key and (storage := storages[slot.derived_from].derived.get(slot.key)):
+                    reused.add(slot.view.slot)
+                elif slot.key:
+                    fresh.append(slot)
+                storages.append(storage or (allocate(slot.view.slot) if allocate else Storage(pool, sizes)))
+            for changed in prepared.changed_inputs:
+                storages[changed].derived.clear()
+            buffers = [storage.buffers for storage in storages]
+            for written, steps in prepared.stages:
+                if written.isdisjoint(reused):
+                    queue.record(steps, buffers, self.limits.work)
+            for slot in fresh:
+                derived = storages[slot.derived_from].derived
+                if len(derived) >= _DERIVED_PER_STORAGE:
+                    del derived[next(iter(derived))]
+                derived[slot.key] = storages[slot.view.slot]
+
+    def _arm(self, message: str) -> Storage:
+        if message not in self._alarms:
+            self._alarms[message] = self._upload([8], np.zeros(8, np.uint8))
+        self._armed.add(message)
+        return self._alarms[message]

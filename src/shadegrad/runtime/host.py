@@ -1,0 +1,79 @@
+"""Turns host values into the bytes that a device stores, and back."""
+
+from typing import Any
+
+import gguf
+import numpy as np
+
+from shadegrad.core.cases import Array
+from shadegrad.core.dtypes import BF16, I32, DType, as_dtype
+from shadegrad.core.errors import ArgumentError, ArgumentTypeError
+from shadegrad.core.view import MAX_AXES, View
+
+
+def as_array(values: Any, what: str) -> Array:
+    try:
+        array = np.asarray(values)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ArgumentTypeError(f"{what} cannot be read as an array of numbers: {error}") from None
+    if array.dtype.kind not in "fiub" and array.dtype != BF16.numpy:
+        came = array.dtype if isinstance(values, np.ndarray) else type(values).__name__
+        raise ArgumentTypeError(f"{what} is {came}; give a tensor or an array of real numbers")
+    if array.ndim > MAX_AXES:
+        raise ArgumentError(f"{what} has {array.ndim} axes; the limit is {MAX_AXES}")
+    return array
+
+
+def encode(array: Array, dtype: DType | None, what: str) -> tuple[DType, Array]:
+    """The stored type, and the array's values as a flat run of bytes."""
+    dtype = dtype or as_dtype(array.dtype)
+    if dtype == I32 and array.size and not np.can_cast(array.dtype, np.int32):
+        for extreme in (array.min(), array.max()):
+            if not -(2**31) <= float(extreme) < 2**31:
+                raise ArgumentError(
+                    f"{what} holds {extreme}, which does not fit i32; convert it to a float type"
+                )
+    with np.errstate(over="ignore"):
+        values = np.ascontiguousarray(array, dtype.numpy)
+    if dtype.quantized:
+        check_blocks(array.shape, dtype, what)
+        values = _quantize(values, dtype, what)
+    return dtype, values.reshape(-1).view(np.uint8)
+
+
+def check_blocks(shape: tuple[int, ...], dtype: DType, what: str) -> None:
+    if not shape or shape[-1] % dtype.block:
+        raise ArgumentError(
+            f"{what} has shape {shape}; {dtype} needs a last axis that is a multiple of {dtype.block}"
+        )
+
+
+def _quantize(values: Array, dtype: DType, what: str) -> Array:
+    if values.size == 0:
+        return np.empty(0, np.uint8)
+    with np.errstate(all="ignore"):
+        blocks: Array = gguf.quants.quantize(values, gguf.GGMLQuantizationType[dtype.upper()])
+    # One bad value would spoil its whole block.
+    if not np.isfinite(blocks.reshape(-1, dtype.block_bytes).view(np.float16)[:, 0]).all():
+        raise ArgumentError(f"{what} holds NaN, infinity or a value too large for the f16 scales of {dtype}")
+    return blocks
+
+
+def byte_range(view: View) -> tuple[int, int]:
+    """The bytes of storage that hold a view which is not empty."""
+    low, high = view.span
+    return low // view.dtype.block * view.dtype.block_bytes, view.dtype.nbytes(high)
+
+
+def decode(data: Array, view: View) -> Array:
+    """A view's values, from the bytes of its `byte_range`."""
+    dtype = view.dtype
+    if dtype.quantized:
+        blocks = data.reshape(-1, dtype.block_bytes)
+        flat = gguf.quants.dequantize(blocks, gguf.GGMLQuantizationType[dtype.upper()]).reshape(-1)
+    else:
+        flat = data.view(dtype.numpy)
+    first = view.offset - view.span[0] // dtype.block * dtype.block
+    strides = [stride * flat.itemsize for stride in view.strides]
+    values: Array = np.ndarray(view.shape, flat.dtype, flat.view(np.uint8), first * flat.itemsize, strides)
+    return values if values.flags.c_contiguous else values.copy()

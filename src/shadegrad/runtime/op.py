@@ -1,0 +1,157 @@
+"""The base of every op, and the path of one call: arguments, a cached plan, the queue."""
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+
+from shadegrad.core.cases import Array, Case, Draw
+from shadegrad.core.errors import ArgumentError, ArgumentTypeError, LimitError
+from shadegrad.core.planner import Plan, Planner, Target
+from shadegrad.core.splitting import LayoutError
+from shadegrad.core.view import View
+from shadegrad.runtime import discovery
+from shadegrad.runtime.creation import upload
+from shadegrad.runtime.device import Device
+from shadegrad.runtime.registry import OPS
+from shadegrad.runtime.settings import current_precision, current_schedule
+from shadegrad.runtime.storage import Storage
+from shadegrad.runtime.tensor import Tensor
+
+TOLERANCE = {"f32": 1e-9, "f16": 1e-6, "bf16": 2e-5, "i32": 0.0, "bool": 0.0, "q8_0": 1e-6, "q4_0": 1e-6}
+"""NMSE against the float64 reference, by the result's type."""
+
+_NUMBERS = (int, float, np.number, np.bool_)
+
+AnyOp = TypeVar("AnyOp", bound="Op")
+
+
+class Op(ABC):
+    """An operation: how to plan it, and how to check it."""
+
+    name: str
+    aliases: tuple[str, ...] = ()
+    """Other names for `-o`, such as ggml's."""
+    schedules: tuple[str, ...] = ("portable",)
+    numbers: tuple[str, ...] = ()
+    """Inputs that may be plain numbers, which then reach `plan` as such."""
+
+    plan: Callable[..., Any]
+    """`plan(planner, **arguments)` checks the arguments, adds kernels and returns the results' views."""
+    reference: Callable[..., Any]
+    """`reference(**arguments)` computes the results from NumPy arrays, in float64."""
+    gradient: Callable[..., Mapping[str, Tensor]] | None = None
+    """`gradient(grad, **arguments)` gives, by input name, the gradients of the first result."""
+
+    @abstractmethod
+    def cases(self) -> Iterable[Case]:
+        """What `test-ops` checks."""
+
+    @abstractmethod
+    def draw(self, draw: Draw) -> Case:
+        """A case for the fuzzer."""
+
+    def grad_cases(self) -> Iterable[Case]:
+        """Cases small enough for finite differences."""
+        return ()
+
+    def perf_cases(self) -> Iterable[Case]:
+        return self.cases()
+
+    def dependent_inputs(self, **arguments: Any) -> Mapping[str, Array]:
+        """Values for the inputs of a case that must agree with the others, such as a forward pass's results."""
+        return {}
+
+    def tolerance(self, dtype: str) -> float:
+        return TOLERANCE[dtype]
+
+    def run(self, inputs: Mapping[str, Any], **options: Any) -> Any:
+        """Calls the op on tensors or arrays; an input may be None. Gives a tensor, or a tuple of them."""
+        for name in self.numbers:
+            if isinstance(inputs.get(name), _NUMBERS):
+                options[name] = inputs[name]
+                inputs = {**inputs, name: None}
+        device, tensors = self._on_one_device(inputs)
+        precision, schedule = current_precision.get(), current_schedule.get()
+        # repr tells 1 from 1.0 and True, and 0.0 from -0.0.
+        key = (self, precision, schedule, repr(options), *tensors, *[t._view for t in tensors.values()])
+        prepared = device._plans.get(key)
+        if prepared is None:
+            views = {name: tensor._view for name, tensor in tensors.items()}
+            plan = self.make_plan(Target(device.limits, precision, schedule), views, options)
+            prepared = device._prepare(plan, len(tensors), key)
+        storages = [tensor._storage for tensor in tensors.values()]
+        for changed in prepared.changed_inputs:
+            for slot, (name, tensor) in enumerate(tensors.items()):
+                if slot != changed and tensor._storage is storages[changed]:
+                    # Kernels would race on it, and WebGPU refuses to bind it twice.
+                    return self.run({**tensors, name: tensor.clone()}, **options)
+        device._execute(prepared, storages)
+        results = wrap_outputs(device, prepared.plan, storages)
+        return results[0] if len(results) == 1 else results
+
+    def make_plan(self, target: Target, views: Mapping[str, View], options: Mapping[str, Any]) -> Plan:
+        """The plan for a call. Needs no device."""
+        names: dict[int | None, str] = dict(enumerate(views))
+        relaid: list[str] = []
+        while True:
+            planner = Planner(target, len(views))
+            slotted = {name: View(*view[:5], slot) for slot, (name, view) in enumerate(views.items())}
+            try:
+                for name in relaid:
+                    slotted[name] = OPS["copy"].plan(planner, source=slotted[name])
+                outputs = self.plan(planner, **slotted, **options)
+                return planner.finish((outputs,) if isinstance(outputs, View) else tuple(outputs))
+            except LimitError as error:
+                # A view that spreads an axis which cannot be cut over too much memory is gathered first.
+                culprit = names.get(error.slot) if isinstance(error, LayoutError) else None
+                if culprit is None or culprit in relaid:
+                    raise LimitError(f"{self.name}: {error}") from None
+                relaid.append(culprit)
+            except (ArgumentError, ArgumentTypeError) as error:
+                raise type(error)(f"{self.name}: {error}") from None
+            except TypeError:
+                try:
+                    inspect.signature(self.plan).bind(planner, **views, **options)
+                except TypeError as error:
+                    raise ArgumentTypeError(f"{self.name}: {error}; a tensor cannot be None") from None
+                raise
+
+    def _on_one_device(self, inputs: Mapping[str, Any]) -> tuple[Device, dict[str, Tensor]]:
+        device, first, on_host = None, "", False
+        tensors = {}
+        for name, value in inputs.items():
+            if value is None:
+                continue
+            tensors[name] = value
+            if not isinstance(value, Tensor):
+                on_host = True
+            elif device is None:
+                device, first = value._device, name
+            elif value._device is not device:
+                raise ArgumentError(
+                    f"{self.name}: {name} is on {value._device.spec} but {first} is on {device.spec}; "
+                    f"move one with shadegrad.tensor({name}, device=...)"
+                )
+        device = device or discovery.device()
+        if on_host:
+            for name, value in tensors.items():
+                if not isinstance(value, Tensor):
+                    tensors[name] = upload(value, None, device, f"{self.name}: {name}")
+        return device, tensors
+
+
+def wrap_outputs(device: Device, plan: Plan, storages: list[Storage]) -> tuple[Tensor | None, ...]:
+    return tuple([view and Tensor(device, storages[view.slot], View(*view[:5])) for view in plan.outputs])
+
+
+def register(op: AnyOp) -> AnyOp:
+    """Makes an op known to `test-ops`, `fuzz` and `emit`, and returns it."""
+    if not (op.name.isascii() and op.name.isidentifier()):
+        raise ArgumentError(f"register: the name {op.name!r} must be letters, digits and '_'")
+    if op.name in OPS:
+        raise ArgumentError(f"register: there is an op named {op.name!r} already; choose another name")
+    OPS[op.name] = op
+    return op

@@ -1,0 +1,114 @@
+"""Reuses buffers. One queue orders all work, so a buffer can be handed out again while still in flight."""
+
+import os
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from shadegrad.core.errors import OutOfMemoryError
+from shadegrad.core.limits import UNLIMITED
+from shadegrad.core.view import BUFFER_GRAIN
+from shadegrad.runtime.backends.base import Adapter, Buffer
+from shadegrad.runtime.queue import Queue
+
+_SPARE_BYTES = 256 << 20
+"""Idle buffers may always take this much, or as much as was ever in use."""
+
+
+class Memory(NamedTuple):
+    """Bytes of device memory."""
+
+    in_use: int
+    peak: int
+    pooled: int
+
+
+def _capacity(adapter: Adapter) -> int:
+    # A driver that takes host memory is promised more than exists, and the process is killed on use.
+    if adapter.kind == "discrete" or not hasattr(os, "sysconf"):
+        return UNLIMITED
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") * 7 // 8
+
+
+class Pool:
+    def __init__(self, queue: Queue, adapter: Adapter) -> None:
+        self._queue = queue
+        self._largest = adapter.limits.buffer_bytes // BUFFER_GRAIN * BUFFER_GRAIN
+        self.capacity = _capacity(adapter)
+        self._idle: defaultdict[int, list[Buffer]] = defaultdict(list)
+        self._sizes: dict[Buffer, int] = {}
+        self.returned: deque[Sequence[Buffer]] = deque()
+        """Destructors append here. They can run at any point of any thread, so they take no lock."""
+        self._in_use = self._peak = self._pooled = 0
+
+    def take(self, sizes: Sequence[int]) -> list[Buffer]:
+        """Buffers of at least these sizes. The caller holds the queue's lock."""
+        self._collect()
+        wanted = sum(sizes)
+        if self._in_use + wanted > self.capacity:
+            raise self._out_of_memory(wanted)
+        taken: list[Buffer] = []
+        try:
+            for size in sizes:
+                # Eight sizes to an octave: little is wasted, and a growing tensor often fits again.
+                grain = max(BUFFER_GRAIN, 1 << max(size.bit_length() - 4, 0))
+                size = min(max(-(-size // grain), 1) * grain, self._largest)
+                if idle := self._idle[size]:
+                    taken.append(idle.pop())
+                    self._pooled -= size
+                else:
+                    taken.append(self._allocate(size, wanted))
+                self._in_use += size
+        except BaseException:
+            self.returned.append(taken)
+            raise
+        self._peak = max(self._peak, self._in_use)
+        return taken
+
+    def _allocate(self, size: int, wanted: int) -> Buffer:
+        if self._pooled > min(max(_SPARE_BYTES, self._peak), self.capacity - self._in_use - size):
+            self.empty()
+        try:
+            buffer = self._queue.backend.allocate(size)
+        except OutOfMemoryError:
+            self.empty()
+            try:
+                buffer = self._queue.backend.allocate(size)
+            except OutOfMemoryError as error:
+                raise self._out_of_memory(wanted) from error
+        self._sizes[buffer] = size
+        return buffer
+
+    def _out_of_memory(self, wanted: int) -> OutOfMemoryError:
+        return OutOfMemoryError(
+            f"the device has no room for {wanted:,} more bytes beside the {self._in_use:,} that tensors hold; "
+            "delete tensors, use a smaller batch, or store weights as f16 or quantised"
+        )
+
+    def _collect(self) -> None:
+        while self.returned:
+            for buffer in self.returned.popleft():
+                size = self._sizes[buffer]
+                self._idle[size].append(buffer)
+                self._in_use -= size
+                self._pooled += size
+
+    def empty(self) -> None:
+        """Gives every idle buffer back to the driver."""
+        with self._queue.lock:
+            self._collect()
+            self._queue.finish()
+            for size, idle in self._idle.items():
+                while idle:
+                    buffer = idle.pop()
+                    self._pooled -= size
+                    del self._sizes[buffer]
+                    self._queue.backend.free(buffer)
+
+    def memory(self) -> Memory:
+        with self._queue.lock:
+            self._collect()
+            return Memory(self._in_use, self._peak, self._pooled)
+
+    def reset_peak(self) -> None:
+        self._peak = self.memory().in_use

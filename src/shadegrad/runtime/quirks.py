@@ -1,0 +1,43 @@
+"""What drivers do that their reported limits do not show."""
+
+import re
+from dataclasses import replace
+
+from shadegrad.core.limits import Limits
+from shadegrad.core.profiles import (
+    ADRENO_DISPATCH_BYTES,
+    DISCRETE_GPU_WORK,
+    OLD_LAVAPIPE_LOOP_STEPS,
+    SLOW_DEVICE_WORK,
+)
+from shadegrad.runtime.backends.base import Adapter
+
+_INTEL, _QUALCOMM = 0x8086, 0x5143
+
+
+def mesa_version(adapter: Adapter) -> tuple[int, ...]:
+    """Major and minor, or () for another driver."""
+    found = re.search(r"Mesa (\d+)\.(\d+)", adapter.driver)
+    return tuple(map(int, found.groups())) if found else ()
+
+
+def with_known_faults(adapter: Adapter) -> Limits:
+    limits = replace(
+        adapter.limits, work=DISCRETE_GPU_WORK if adapter.kind == "discrete" else SLOW_DEVICE_WORK
+    )
+    # 22.3 has the loop limit and 26.2 does not; assuming it in between only costs a few launches.
+    if "llvmpipe" in adapter.name and mesa_version(adapter) < (26, 2):
+        limits = replace(limits, loop_steps=OLD_LAVAPIPE_LOOP_STEPS)
+    if adapter.vendor_id == _QUALCOMM and not mesa_version(adapter):
+        limits = replace(limits, dispatch_bytes=ADRENO_DISPATCH_BYTES)
+        if "830" in adapter.name:
+            limits = limits.without("vector_loads")
+    return limits
+
+
+def surest_subgroup(adapter: Adapter, measured: int) -> int:
+    """Intel's compiler picks 8, 16 or 32 lanes shader by shader, so a probe proves only the least.
+
+    AMD's and Adreno's pick too, but never below 32, which is the most that kernels rely on.
+    """
+    return min(measured, 8) if adapter.vendor_id == _INTEL else measured

@@ -1,0 +1,46 @@
+"""Switches that plans depend on: per thread or task for precision and schedule, per process for features."""
+
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from shadegrad.core.errors import ArgumentError
+from shadegrad.core.limits import FEATURES
+from shadegrad.core.planner import SCHEDULES
+
+PRECISIONS = ("exact", "fast")
+
+current_precision: ContextVar[str] = ContextVar("precision", default="exact")
+current_schedule: ContextVar[str | None] = ContextVar("schedule", default=None)
+
+
+@contextmanager
+def _set(variable: ContextVar[Any], value: str, allowed: tuple[str, ...]) -> Iterator[None]:
+    if value not in allowed:
+        raise ArgumentError(f"{variable.name}: got {value!r}; use {' or '.join(map(repr, allowed))}")
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+def precision(mode: str) -> AbstractContextManager[None]:
+    """Inside `with precision("fast"):` kernels may round f32 activations; "exact" never does."""
+    return _set(current_precision, mode, PRECISIONS)
+
+
+def schedule(name: str) -> AbstractContextManager[None]:
+    """Inside `with schedule("portable"):` or `"subgroup"`, ops that have that schedule take it."""
+    return _set(current_schedule, name, SCHEDULES)
+
+
+def disabled_features() -> list[str]:
+    names = os.environ.get("SHADEGRAD_DISABLE", "").replace(",", " ").replace("-", "_").lower().split()
+    if unknown := [name for name in names if name not in FEATURES]:
+        raise ArgumentError(
+            f"SHADEGRAD_DISABLE: there is no feature {unknown[0]!r}; use {', '.join(FEATURES)}"
+        )
+    return names

@@ -1,0 +1,54 @@
+"""The buffers behind a tensor and its views, addressed as one run of bytes."""
+
+from collections.abc import Hashable, Iterator, Sequence
+
+import numpy as np
+
+from shadegrad.core.cases import Array
+from shadegrad.runtime.backends.base import Buffer
+from shadegrad.runtime.pool import Pool
+from shadegrad.runtime.queue import Queue
+
+
+class Storage:
+    __slots__ = ("_pool", "buffers", "derived", "sizes")
+
+    def __init__(self, pool: Pool, sizes: Sequence[int]) -> None:
+        """The caller holds the queue's lock."""
+        self.buffers: Sequence[Buffer] = ()
+        self._pool, self.sizes = pool, sizes
+        self.derived: dict[Hashable, Storage] = {}
+        """What kernels have computed from these bytes; emptied when they change."""
+        self.buffers = pool.take(sizes)
+
+    def __del__(self) -> None:
+        self._pool.returned.append(self.buffers)
+
+    def _pieces(self, start: int, end: int) -> Iterator[tuple[Buffer, int, int, int]]:
+        """Each buffer that holds part of a range: with the part's offset in it and in the range, and its size."""
+        base = 0
+        for buffer, size in zip(self.buffers, self.sizes, strict=True):
+            low, high = max(start, base), min(end, base + size)
+            if low < high:
+                yield buffer, low - base, low - start, high - low
+            base += size
+
+    def upload(self, queue: Queue, data: Array) -> None:
+        """Fills the storage from a flat array of bytes."""
+        for buffer, _, at, size in self._pieces(0, len(data)):
+            whole = size - size % 4
+            if whole:
+                queue.write(buffer, 0, data[at : at + whole].data)
+            if whole < size:
+                queue.write(buffer, whole, memoryview(data[at + whole : at + size].tobytes().ljust(4, b"\0")))
+
+    def download(self, queue: Queue, start: int, end: int) -> Array:
+        data = np.empty(end - start, np.uint8)
+        for buffer, offset, at, size in self._pieces(start, end):
+            if offset % 4 == 0 and size % 4 == 0:
+                queue.read(buffer, offset, data[at : at + size].data)
+            else:
+                words = np.empty((offset % 4 + size + 3) // 4 * 4, np.uint8)
+                queue.read(buffer, offset - offset % 4, words.data)
+                data[at : at + size] = words[offset % 4 :][:size]
+        return data
