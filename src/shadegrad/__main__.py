@@ -1,0 +1,5 @@
+import sys
+
+from shadegrad.cli import main
+
+sys.exit(main())

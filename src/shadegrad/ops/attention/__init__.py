@@ -1,0 +1,1 @@
+"""Flash attention: forward, backward, and the cache that decoding reads."""

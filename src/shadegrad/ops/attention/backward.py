@@ -1,0 +1,186 @@
+"""Flash attention, backward. Weights are recomputed from lse, and every sum has one owner: no atomics."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from shadegrad.core.cases import Array, Case, Draw, Input
+from shadegrad.core.dtypes import F32
+from shadegrad.core.errors import LimitError
+from shadegrad.core.kernel import Kernel, Operand, Reduction, Tiling, ceil_div, read, update, write
+from shadegrad.core.planner import SCHEDULES, Planner
+from shadegrad.core.view import View
+from shadegrad.ops import checks
+from shadegrad.ops.attention import cases, reference
+from shadegrad.ops.attention.problem import Problem, describe
+from shadegrad.ops.attention.teams import ROWS, Teams
+from shadegrad.ops.copy import reshaped
+from shadegrad.ops.frames.elementwise import sum_parts
+from shadegrad.ops.frames.rows import Rows, total
+from shadegrad.runtime.op import Op, register
+from shadegrad.runtime.tensor import Tensor
+
+_EXACT_IN_F32 = 1 << 24
+
+
+def attention_backward(
+    grad: Any,
+    q: Any,
+    k: Any,
+    v: Any,
+    out: Any,
+    lse: Any,
+    *,
+    scale: float | None = None,
+    mask: Any = None,
+    causal: bool = False,
+    window: int | None = None,
+    sinks: Any = None,
+    softcap: float | None = None,
+    alibi_max_bias: float = 0.0,
+    kv_length: Any = None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """dq, dk and dv in the type of `q`, and dsinks in f32 or None. `out` and `lse` are the forward's."""
+    tensors = {"grad": grad, "q": q, "k": k, "v": v, "out": out, "lse": lse}
+    gradients: tuple[Tensor, Tensor, Tensor, Tensor | None] = BACKWARD.run(
+        tensors | {"mask": mask, "sinks": sinks, "kv_length": kv_length},
+        scale=scale,
+        causal=causal,
+        window=window,
+        softcap=softcap,
+        alibi_max_bias=alibi_max_bias,
+    )
+    return gradients
+
+
+def _padded(dims: int) -> int:
+    return ceil_div(dims, 4) * 4
+
+
+def _row_facts(planner: Planner, problem: Problem, grad: View, out: View, lse: View) -> View:
+    """Four numbers per query, so that the large kernels stay within eight bindings."""
+    facts = planner.new((*lse.shape, 4))
+    row_inputs = {"lse": lse.insert(-1)}
+    if problem.sinks:
+        row_inputs["sinks"] = problem.sinks.insert(-1).insert(-1)
+    if problem.lengths:
+        row_inputs["lengths"] = problem.lengths.pad(5).transpose(0, -1)
+    inputs = {"grad": grad, "result": out}
+    Rows("attention/backward_rows.wgsl.j2", out.shape, inputs, {}, row_inputs, {"facts": facts}).add_to(
+        planner
+    )
+    return facts
+
+
+def _inputs(grad: View, facts: View) -> dict[str, Operand]:
+    return {"grad": read(grad, f"{ROWS} dv", vector=True), "facts": read(facts, f"{ROWS} fact", vector=True)}
+
+
+def _add_queries(
+    planner: Planner, problem: Problem, grad: View, facts: View, dq: View, d_sinks: View | None
+) -> View:
+    """Computes dq and each row's part of dsinks; gives the facts again, with each row's true sum."""
+    teams, slots = Teams(planner, problem, "backward_queries"), _padded(dq.shape[-1]) + 4
+    parts = teams.parts(planner, 4 * slots)
+    sums, settled = planner.new((*dq.shape[:-1], parts, slots)), planner.new(facts.shape)
+    partial = _inputs(grad, facts) | {"sums": update(sums, f"{ROWS} parts slots", vector=True)}
+    merge = {
+        "sums": read(sums, "... rows parts slots", vector=True),
+        "facts": read(facts, "... rows fact", vector=True),
+        "settled": write(settled, "... rows fact", vector=True),
+        "dq": write(dq, "... rows dk", vector=True),
+    }
+    if d_sinks:
+        merge["d_sinks"] = write(d_sinks, "... rows")
+    reduction = Reduction("parts", lambda n: 5 * (n + 2))
+    planner.add(
+        teams.kernel(partial, parts, has_lengths=bool(problem.lengths)),
+        Kernel("attention/backward_merge.wgsl.j2", Tiling(64, {"rows": 4}), merge, reduction, {"ACROSS": 16}),
+    )
+    return settled
+
+
+def _add_keys(planner: Planner, problem: Problem, grad: View, facts: View, dk: View, dv: View) -> None:
+    (batch, kv_heads, group, queries, _), length = problem.q.shape, problem.length
+    teams, split = Teams(planner, problem, "backward_keys"), _padded(dk.shape[-1])
+    slots = split + _padded(dv.shape[-1])
+    parts = teams.parts(planner, 4 * group * slots)
+    # Each query head sums for itself, which keeps a GPU busy when KV heads are few.
+    sums = planner.new((batch, kv_heads, length, group * parts, slots))
+    state = update(sums.unflatten(3, group, parts), "batch kv_heads keys heads parts slots", vector=True)
+    if group:
+        has_lengths = bool(problem.lengths and queries)
+        planner.add(teams.kernel(_inputs(grad, facts) | {"sums": state}, parts, has_lengths=has_lengths))
+    for result, start in ((dk, 0), (dv, split)):
+        columns = sums.index((..., slice(start, start + result.shape[-1])))
+        planner.add(sum_parts(columns, result.index((..., slice(length), slice(None)))))
+        if length < result.shape[2]:
+            # The keys past an integer kv_length get a sum of no parts.
+            unused = result.index((..., slice(length, None), slice(None)))
+            planner.add(sum_parts(planner.new((*unused.shape[:-1], 0, unused.shape[-1])), unused))
+
+
+class AttentionBackward(Op):
+    name = "attention_backward"
+    aliases = ("FLASH_ATTN_BACK", "FLASH_ATTN_EXT_BACK")
+    schedules = SCHEDULES
+    numbers = ("kv_length",)
+
+    def plan(
+        self, planner: Planner, grad: View, q: View, k: View, v: View, out: View, lse: View, **options: Any
+    ) -> list[View | None]:
+        problem = describe(planner, q, k, v, **options)
+        batch, heads, queries, _ = q.shape
+        for name, view in (("grad", grad), ("out", out)):
+            checks.typed(name, view)
+            checks.shaped(
+                name, view, (batch, heads, queries, v.shape[3]), "the shape of the forward's result"
+            )
+        checks.typed("lse", lse, [F32])
+        checks.shaped("lse", lse, (batch, heads, queries), "as return_lse gives it")
+        if problem.lengths and problem.length > _EXACT_IN_F32:
+            raise LimitError(
+                f"has {problem.length} keys; with kv_length as a tensor the limit is {_EXACT_IN_F32}"
+            )
+
+        dq, dk, dv = (planner.new(view.shape, q.dtype) for view in (q, k, v))
+        # Heads first, so that each head's sum runs along one row.
+        by_head = planner.new((heads, batch, queries)) if problem.sinks else None
+        grad, out, lse = (problem.by_group(view) for view in (grad, out, lse))
+        facts = _row_facts(planner, problem, grad, out, lse)
+        sink_rows = by_head and problem.by_group(by_head.transpose(0, 1))
+        settled = _add_queries(planner, problem, grad, facts, problem.by_group(dq), sink_rows)
+        _add_keys(planner, problem, grad, settled, dk, dv)
+        if not by_head:
+            return [dq, dk, dv, None]
+        d_sinks = planner.new((heads,))
+        total(planner, d_sinks, reshaped(planner, by_head, (heads, batch * queries)))
+        return [dq, dk, dv, d_sinks]
+
+    def reference(self, lse: Array, **arguments: Any) -> tuple[Array | None, ...]:
+        return reference.backward(**arguments)
+
+    def dependent_inputs(self, grad: Array, out: Array, lse: Array, **arguments: Any) -> dict[str, Array]:
+        return dict(zip(("out", "lse"), reference.forward(**arguments), strict=True)) | cases.spoil_unused(
+            **arguments
+        )
+
+    def _case(self, forward: Case, draw: Draw | None = None) -> Case:
+        q, v = forward.inputs["q"], forward.inputs["v"]
+        shape = (*q.shape[:3], v.shape[3])
+        grad, out = (
+            draw.tensor(name, shape, [q.dtype]) if draw else Input(shape, q.dtype) for name in ("grad", "out")
+        )
+        lse = draw.tensor("lse", shape[:3], [F32]) if draw else Input(shape[:3])
+        return Case(grad=grad, **forward.inputs, out=out, lse=lse, **forward.options)
+
+    def cases(self) -> Iterator[Case]:
+        return map(self._case, cases.backward())
+
+    def perf_cases(self) -> Iterator[Case]:
+        return map(self._case, cases.prefill_timings())
+
+    def draw(self, draw: Draw) -> Case:
+        return self._case(cases.draw(draw), draw)
+
+
+BACKWARD = register(AttentionBackward())

@@ -1,0 +1,129 @@
+"""Writes new rows into a KV cache, converting or quantising them on the way."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from shadegrad.core.cases import LAYOUTS, Array, Case, Draw, Input, integers
+from shadegrad.core.dtypes import F32, FLOATS, I32, QUANTIZED
+from shadegrad.core.errors import ArgumentError, ArgumentTypeError
+from shadegrad.core.kernel import Kernel, Reduction, Tiling, ceil_div, read, scatter
+from shadegrad.core.planner import Planner
+from shadegrad.core.view import View
+from shadegrad.ops import checks
+from shadegrad.ops.attention.problem import check_range
+from shadegrad.ops.copy import COPY, add_copy, reshaped, whole_blocks
+from shadegrad.runtime.op import Op, register
+from shadegrad.runtime.tensor import Tensor
+
+_ACROSS = 16
+
+
+def write_cache(cache: Tensor, rows: Any, position: Any) -> Tensor:
+    """Stores rows [B, H, T, D] at `position` onwards in cache [B, H, K, D], and returns the cache.
+
+    `position` is an int, or an i32 tensor [B], which lets one dispatch serve a growing cache.
+    """
+    if not isinstance(cache, Tensor):
+        raise ArgumentTypeError(
+            f"write_cache: cache is {type(cache).__name__}; give a tensor, which is changed in place"
+        )
+    WRITE_CACHE.run({"cache": cache, "rows": rows, "position": position})
+    return cache
+
+
+def _scatter(planner: Planner, cache: View, rows: View, positions: View, most: int) -> None:
+    if cache.dtype.quantized:
+        # The new rows are few, so they are quantised first and then moved as bits.
+        blocks = (
+            whole_blocks("cache", cache),
+            whole_blocks("rows", COPY.plan(planner, rows, dtype=cache.dtype)),
+        )
+        cache, rows = (
+            reshaped(planner, view, (*view.shape[:3], view.shape[3] * view.shape[4])) for view in blocks
+        )
+    operands = {
+        "positions": read(positions.insert(1), "..."),
+        "fresh": read(rows, "... rows cols", vector=True),
+        "cache": scatter(cache, "... places cols", vector=True),
+    }
+    planner.add(
+        Kernel(
+            "write_rows.wgsl.j2",
+            Tiling(4 * _ACROSS, {"rows": 4}),
+            operands,
+            Reduction("places", lambda _: ceil_div(rows.shape[3], 4 * _ACROSS) + 1),
+            constants={"ACROSS": _ACROSS},
+            params={"most": most},
+            positions=("rows", "places"),
+            may_idle=True,
+        )
+    )
+
+
+class WriteCache(Op):
+    name = "write_cache"
+    aliases = ("SET_ROWS",)
+    numbers = ("position",)
+
+    def plan(self, planner: Planner, cache: View, rows: View, position: Any) -> View:
+        checks.typed("cache", cache, (*FLOATS, *QUANTIZED))
+        checks.typed("rows", rows)
+        checks.with_axes("cache", cache, 4, "[batch, KV heads, keys, head size]", 4)
+        checks.with_axes("rows", rows, 4, "[batch, KV heads, new keys, head size]", 4)
+        (batch, heads, keys, size), count = cache.shape, rows.shape[2]
+        checks.shaped(
+            "rows", rows, (batch, heads, count, size), "with the batch, heads and head size of cache"
+        )
+        if count > keys:
+            raise ArgumentError(f"rows has {count} keys, but cache has room for {keys}")
+        most = checks.whole("the number of keys", keys) - count
+        if not isinstance(position, View):
+            start = checks.whole("position", position, 0, most)
+            add_copy(planner, rows, cache.index((..., slice(start, start + count), slice(None))))
+            return cache
+        checks.typed("position", position, [I32])
+        checks.broadcasts("position", position, (batch,), "the batch")
+        check_range(planner, position, most, f"write_cache: position holds {{}}; it must be from 0 to {most}")
+        if rows.size:
+            _scatter(planner, cache, rows, position.pad(1), most)
+        return cache
+
+    def reference(self, cache: Array, rows: Array, position: Any) -> Array:
+        result = cache.copy()
+        for batch, start in enumerate(np.broadcast_to(position, cache.shape[:1])):
+            result[batch, :, start : start + rows.shape[2]] = rows[batch]
+        return result
+
+    def cases(self) -> Iterator[Case]:
+        rows = Input((2, 3, 5, 64), layout="swapped")
+        for dtype in ("f16", "bf16", *QUANTIZED):
+            for position in (7, Input((2,), "i32", integers(0, 35))):
+                yield Case(cache=Input((2, 3, 40, 64), str(dtype)), rows=rows, position=position)
+
+    def perf_cases(self) -> Iterator[Case]:
+        for dtype in ("f16", "q8_0"):
+            yield Case(cache=Input((1, 8, 4096, 64), dtype), rows=Input((1, 8, 512, 64)), position=100)
+
+    def draw(self, draw: Draw) -> Case:
+        batch, heads, count = (
+            draw.length("batch", 3),
+            draw.length("heads", 3, huge=32),
+            draw.length("rows", 20),
+        )
+        spare = draw.length("spare", 200, huge=1 << 22)
+        dtype = draw.choice("cache_type", (*FLOATS, *QUANTIZED))
+        size = draw.choice("size", (32, 64, 96) if dtype.quantized else (64, 1, 7, 80))
+        layout = draw.choice("cache_layout", ("dense", "swapped") if dtype.quantized else LAYOUTS)
+        on_device = draw.flag("on_device")
+        return Case(
+            cache=Input((batch, heads, count + spare, size), str(dtype), layout=layout),
+            rows=draw.tensor("rows", (batch, heads, count, size), [F32] if dtype.quantized else FLOATS),
+            position=draw.tensor("position", (batch,), [I32], integers(0, spare))
+            if on_device
+            else spare // 2,
+        )
+
+
+WRITE_CACHE = register(WriteCache())

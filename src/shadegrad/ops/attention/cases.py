@@ -1,0 +1,147 @@
+"""The cases that attention's forward and backward are checked, timed and fuzzed on."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from shadegrad.core.cases import Array, Case, Draw, Input, integers, normal
+from shadegrad.core.dtypes import FLOATS, I32, QUANTIZED
+from shadegrad.ops.attention.reference import lengths_of
+from shadegrad.ops.scores import draw_extras, mask_input
+
+
+def _case(
+    heads: tuple[int, int],
+    queries: int,
+    keys: int,
+    size: int = 64,
+    *,
+    batch: int = 1,
+    dv: int | None = None,
+    types: str = "f32 f32 f32",
+    layout: str = "dense",
+    **options: Any,
+) -> Case:
+    q, k, v = types.split()
+    return Case(
+        q=Input((batch, heads[0], queries, size), q, layout=layout),
+        k=Input((batch, heads[1], keys, size), k, layout=layout),
+        v=Input((batch, heads[1], keys, dv or size), v, layout=layout),
+        **options,
+    )
+
+
+def _gpt_oss(queries: int, keys: int) -> Case:
+    return _case(
+        (64, 8), queries, keys, types="f32 f16 f16", window=128, sinks=Input((64,), fill=normal(1, 2))
+    )
+
+
+def _everything(queries: int, keys: int, size: int) -> Case:
+    return _case(
+        (6, 2),
+        queries,
+        keys,
+        size,
+        batch=2,
+        mask=mask_input((2, 6, queries, keys), "f32", "lowest_row"),
+        sinks=Input((6,)),
+        kv_length=Input((2,), "i32", integers(keys // 2, keys)),
+        window=keys // 2,
+        softcap=2.0,
+        alibi_max_bias=8.0,
+    )
+
+
+def backward() -> Iterator[Case]:
+    yield _case((4, 2), 70, 70, causal=True)
+    yield _case((4, 2), 45, 131, batch=2, layout="swapped", window=20, softcap=1.5, kv_length=100)
+    yield _case((4, 2), 90, 33, causal=True)
+    yield _case((2, 1), 150, 150, 32, types="f16 f16 f16", mask=mask_input((150, 150), "bool", "blocks"))
+    yield _case((2, 2), 19, 40, 20, dv=7, mask=mask_input((19, 40), "f32", "lowest_row"))
+    yield _everything(37, 75, 32)
+    yield _gpt_oss(24, 200)
+
+
+def forward() -> Iterator[Case]:
+    for case in backward():
+        yield Case(**case.inputs, **case.options, return_lse=True)
+    yield _case((4, 2), 9, 0, return_lse=True)
+    yield _case((3, 3), 17, 50, 1, dv=3)
+    yield _case((2, 1), 33, 47, 80, types="bf16 bf16 bf16", mask=mask_input((33, 47), "f16", "empty_row"))
+    yield _case((2, 1), 20, 70, 192, dv=128, types="f32 f16 f16", causal=True)
+    yield _case((1, 1), 12, 3000, 256, types="f16 f16 f16")
+    yield _case((4, 2), 40, 64, types="f32 q4_0 q8_0", causal=True)
+    yield _case((8, 2), 1, 4096, types="f32 f16 f16")
+    yield _case(
+        (9, 3),
+        2,
+        700,
+        batch=2,
+        types="f32 q8_0 q4_0",
+        causal=True,
+        kv_length=Input((2,), "i32", integers(1, 700)),
+    )
+    yield _case(
+        (2, 2),
+        1,
+        333,
+        128,
+        types="f16 bf16 bf16",
+        mask=mask_input((333,), "bool", "blocks"),
+        sinks=Input((2,)),
+    )
+    yield _gpt_oss(1, 1000)
+
+
+def gradients() -> Iterator[Case]:
+    yield _case((4, 2), 5, 7, 8, causal=True)
+    yield _case((4, 2), 6, 6, 8, window=3, softcap=1.0, kv_length=5)
+    yield _case(
+        (3, 1), 5, 6, 4, mask=mask_input((5, 6), "f32", "empty_row"), sinks=Input((3,)), alibi_max_bias=4.0
+    )
+
+
+def prefill_timings() -> Iterator[Case]:
+    for causal in (False, True):
+        yield _case((8, 2), 512, 512, types="f32 f16 f16", causal=causal)
+    yield _case((8, 2), 512, 512, 128, types="f16 f16 f16", causal=True)
+    yield _gpt_oss(512, 512)
+
+
+def decode_timings() -> Iterator[Case]:
+    for cache in ("f16", "q8_0", "q4_0"):
+        yield _case((8, 2), 1, 4096, types=f"f32 {cache} {cache}")
+    yield _gpt_oss(1, 4096)
+
+
+def spoil_unused(k: Array, v: Array, kv_length: Any = None, **others: Any) -> dict[str, Array]:
+    """K and V with NaN from `kv_length` on, which nothing may read."""
+    unused = np.arange(k.shape[2])[:, None] >= lengths_of(kv_length, k)
+    return {} if kv_length is None else {"k": np.where(unused, np.nan, k), "v": np.where(unused, np.nan, v)}
+
+
+def draw(draw: Draw) -> Case:
+    batch, kv_heads = draw.length("batch", 2, huge=8), draw.length("kv_heads", 3, huge=8, least=1)
+    heads = kv_heads * draw.choice("group", (1, 2, 3, 4, 8))
+    if draw.flag("long"):
+        queries, keys = draw.length("queries", 6), draw.length("keys", 1500, huge=1 << 22)
+    else:
+        queries, keys = draw.length("queries", 100, huge=1 << 14), draw.length("keys", 150, huge=1 << 14)
+    dk = draw.choice("dk", (32, 64, 64, 1, 7, 20, 80, 128, 256))
+    dv = draw.choice("dv", (dk, dk, dk, 3, 32, 100))
+    lengths = draw.choice("kv_length", (None, None, "number", "tensor"))
+    kv_length: Input | int | None = draw.length("length", keys) if lengths == "number" else None
+    if lengths == "tensor":
+        kv_length = draw.tensor("kv_length", (batch,), [I32], integers(0, keys))
+    return Case(
+        q=draw.tensor("q", (batch, heads, queries, dk)),
+        k=draw.tensor("k", (batch, kv_heads, keys, dk), (*FLOATS, *QUANTIZED)),
+        v=draw.tensor("v", (batch, kv_heads, keys, dv), (*FLOATS, *QUANTIZED)),
+        **draw_extras(draw, (batch, heads, queries, keys)),
+        kv_length=kv_length,
+        causal=draw.choice("causal", (None, True)),
+        window=draw.length("window", 200, least=1) if draw.flag("windowed") else None,
+        softcap=draw.choice("softcap", (None, 2.0)),
+    )

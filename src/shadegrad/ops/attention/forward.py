@@ -1,0 +1,138 @@
+"""Flash attention, forward: an online softmax over tiles, with no score matrix in memory."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from shadegrad.core.cases import Array, Case, Draw
+from shadegrad.core.kernel import Kernel, Reduction, Tiling, read, update, write
+from shadegrad.core.planner import SCHEDULES, Planner
+from shadegrad.core.view import View
+from shadegrad.ops import checks
+from shadegrad.ops.attention import cases, reference
+from shadegrad.ops.attention.backward import attention_backward
+from shadegrad.ops.attention.problem import Problem, describe
+from shadegrad.ops.attention.teams import ROWS, Teams
+from shadegrad.runtime.op import Op, register
+from shadegrad.runtime.tensor import Tensor
+
+MERGE_TILING = Tiling(64, {"rows": 4})
+
+
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    scale: float | None = None,
+    mask: Any = None,
+    causal: bool = False,
+    window: int | None = None,
+    sinks: Any = None,
+    softcap: float | None = None,
+    alibi_max_bias: float = 0.0,
+    kv_length: Any = None,
+    return_lse: bool = False,
+) -> Any:
+    """[B, H, Q, Dv] from q [B, H, Q, Dk], k [B, Hkv, K, Dk] and v [B, Hkv, K, Dv].
+
+    With `return_lse`, also the log of each row's sum, [B, H, Q], which the backward pass needs.
+    """
+    return ATTENTION.run(
+        {"q": q, "k": k, "v": v, "mask": mask, "sinks": sinks, "kv_length": kv_length},
+        scale=scale,
+        causal=causal,
+        window=window,
+        softcap=softcap,
+        alibi_max_bias=alibi_max_bias,
+        return_lse=return_lse,
+    )
+
+
+def _add_kernels(planner: Planner, problem: Problem, result: View, lse: View | None) -> None:
+    teams, dv = Teams(planner, problem, "forward"), result.shape[-1]
+    lengths = {"lengths": read(problem.lengths, "batch")} if problem.lengths else {}
+
+    def in_parts(parts: int) -> list[Kernel]:
+        outer = (*result.shape[:-1], parts * teams.key_teams)
+        sums, softmaxes = planner.new((*outer, dv)), planner.new((*outer, 2))
+        partial = {
+            "sums": update(sums.unflatten(-2, parts, teams.key_teams), f"{ROWS} parts turns dv", vector=True),
+            "softmaxes": update(softmaxes.unflatten(-2, parts, teams.key_teams), f"{ROWS} parts turns pair"),
+        }
+        merge = {
+            "sums": read(sums, "... rows parts dv", vector=True),
+            "softmaxes": read(softmaxes, "... rows parts pair"),
+            "result": write(result, "... rows dv", vector=True),
+        }
+        if problem.sinks:
+            merge["sinks"] = read(problem.sinks.insert(-1), "... rows")
+        if lse:
+            merge["lse"] = write(lse, "... rows")
+        reduction = Reduction("parts", lambda n: 5 * (n + 2))
+        return [
+            teams.kernel(lengths | partial, parts),
+            Kernel("attention/merge.wgsl.j2", MERGE_TILING, merge, reduction, {"ACROSS": 16}),
+        ]
+
+    state_bytes = 4 * teams.key_teams * (dv + 2)
+    if teams.key_teams > 1:
+        planner.add(*in_parts(teams.parts(planner, state_bytes)))
+        return
+    direct = lengths | {"result": write(result, f"{ROWS} dv", vector=True)}
+    if problem.sinks:
+        direct["sinks"] = read(problem.sinks, "kv_heads heads")
+    if lse:
+        direct["lse"] = write(lse, ROWS)
+    planner.add_reduction(
+        teams.kernel(direct),
+        in_parts,
+        shortest=teams.shortest,
+        longest=teams.longest,
+        state_bytes=state_bytes,
+    )
+
+
+class Attention(Op):
+    name = "attention"
+    aliases = ("FLASH_ATTN_EXT",)
+    schedules = SCHEDULES
+    numbers = ("kv_length",)
+
+    def plan(
+        self, planner: Planner, q: View, k: View, v: View, return_lse: bool = False, **options: Any
+    ) -> list[View]:
+        problem = describe(planner, q, k, v, **options)
+        result = planner.new((*q.shape[:3], v.shape[3]), q.dtype)
+        lse = planner.new(q.shape[:3]) if checks.flag("return_lse", return_lse) else None
+        if result.size or (lse and lse.size):
+            _add_kernels(planner, problem, problem.by_group(result), lse and problem.by_group(lse))
+        return [result, lse] if lse else [result]
+
+    def reference(self, return_lse: bool = False, **arguments: Any) -> tuple[Array, ...]:
+        return reference.forward(**arguments)[: 1 + return_lse]
+
+    def dependent_inputs(self, **arguments: Any) -> dict[str, Array]:
+        return cases.spoil_unused(**arguments)
+
+    def gradient(self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> dict[str, Tensor]:
+        found = attention_backward(grad, q, k, v, *attention(q, k, v, return_lse=True, **options), **options)
+        return {
+            name: each for name, each in zip(("q", "k", "v", "sinks"), found, strict=True) if each is not None
+        }
+
+    def cases(self) -> Iterator[Case]:
+        return cases.forward()
+
+    def grad_cases(self) -> Iterator[Case]:
+        return cases.gradients()
+
+    def perf_cases(self) -> Iterator[Case]:
+        yield from cases.prefill_timings()
+        yield from cases.decode_timings()
+
+    def draw(self, draw: Draw) -> Case:
+        case = cases.draw(draw)
+        return Case(**case.inputs, **case.options, return_lse=draw.flag("return_lse"))
+
+
+ATTENTION = register(Attention())

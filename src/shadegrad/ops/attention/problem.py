@@ -1,0 +1,134 @@
+"""Checks attention's arguments, and puts them in the form that all its kernels read."""
+
+from typing import Any, NamedTuple
+
+from shadegrad.core.dtypes import FLOATS, I32, QUANTIZED
+from shadegrad.core.errors import ArgumentError, LimitError
+from shadegrad.core.kernel import Kernel, Tiling, floor_pow2, read, scatter
+from shadegrad.core.planner import Planner
+from shadegrad.core.view import View
+from shadegrad.ops import checks
+from shadegrad.ops.attention.mask_tiles import classify
+
+MAX_HEAD_SIZE = 256
+MAX_LENGTH = (1 << 29) - 1
+"""Kernels add up to four lengths in an i32."""
+
+
+class Problem(NamedTuple):
+    """Views have the axes batch, KV head and head within its group, as far as they apply."""
+
+    q: View
+    k: View
+    v: View
+    mask: View | None
+    kinds: View | None
+    """The mask's tiles, classified."""
+    sinks: View | None
+    lengths: View | None
+    length: int
+    """The keys in use; where `lengths` is given, the most that may be."""
+    window: int
+    """The most keys that a query sees."""
+    visible: float
+    """The share of the scores that `causal` and `window` leave."""
+    params: dict[str, int | float]
+
+    def by_group(self, view: View) -> View:
+        """A view [B, H, ...] with its heads split as those of `q` are."""
+        return view.unflatten(1, *self.q.shape[1:3])
+
+
+def check_range(planner: Planner, values: View, most: int, problem: str) -> None:
+    """Raises `problem` at the next read-back if any value is outside 0 to `most`."""
+    operands = {"values": read(values.pad(1), "items"), "alarm": scatter(planner.alarm(problem), "words")}
+    planner.add(
+        Kernel(
+            "check_range.wgsl.j2", Tiling(64, {"items": 64}), operands, params={"most": most}, may_idle=True
+        )
+    )
+
+
+def _check_shapes(q: View, k: View, v: View) -> None:
+    checks.typed("q", q)
+    checks.with_axes("q", q, 4, "[batch, heads, queries, head size]", 4)
+    for name, view in (("k", k), ("v", v)):
+        checks.typed(name, view, (*FLOATS, *QUANTIZED))
+        checks.with_axes(name, view, 4, "[batch, KV heads, keys, head size]", 4)
+    (batch, heads, queries, dk), (_, kv_heads, keys, _) = q.shape, k.shape
+    checks.shaped("k", k, (batch, kv_heads, keys, dk), "with the batch and head size of q")
+    checks.shaped("v", v, (batch, kv_heads, keys, v.shape[3]), "with the batch, heads and keys of k")
+    if heads % kv_heads if kv_heads else heads:
+        raise ArgumentError(
+            f"q has {heads} heads and k has {kv_heads}; the first must be a multiple of the second"
+        )
+    for name, view in (("q", q), ("v", v)):
+        if view.shape[3] > MAX_HEAD_SIZE:
+            raise ArgumentError(f"{name} has a head size of {view.shape[3]}; the limit is {MAX_HEAD_SIZE}")
+    if max(queries, keys) > MAX_LENGTH:
+        raise LimitError(f"has {queries} queries and {keys} keys; 32-bit indices allow {MAX_LENGTH} of each")
+
+
+def describe(
+    planner: Planner,
+    q: View,
+    k: View,
+    v: View,
+    *,
+    mask: View | None = None,
+    sinks: View | None = None,
+    kv_length: Any = None,
+    scale: float | None = None,
+    causal: bool = False,
+    window: int | None = None,
+    softcap: float | None = None,
+    alibi_max_bias: float = 0.0,
+) -> Problem:
+    _check_shapes(q, k, v)
+    (batch, heads, queries, dk), (_, kv_heads, keys, _) = q.shape, k.shape
+    group = heads // max(1, kv_heads)
+    max_bias = checks.scores_extras((batch, heads, queries, keys), mask, sinks, alibi_max_bias)
+    causal = checks.flag("causal", causal) or window is not None
+    lengths = kv_length if isinstance(kv_length, View) else None
+    length = keys if lengths or kv_length is None else checks.whole("kv_length", kv_length, 0, keys)
+    reach = length if window is None else min(checks.whole("window", window, 1, 1 << 63), length)
+    params: dict[str, int | float] = {
+        "scale": max(1, dk) ** -0.5 if scale is None else checks.number("scale", scale),
+        "softcap": 0.0 if softcap is None else checks.number("softcap", softcap, 0),
+        "max_bias": max_bias,
+        "alibi_power": float(floor_pow2(heads)),
+        "group": group,
+        "all_queries": queries,
+        "length": length,
+        "ahead": 0 if causal else queries,
+        "behind": max(0, reach - 1),
+    }
+    if lengths:
+        checks.typed("kv_length", lengths, [I32])
+        checks.broadcasts("kv_length", lengths, (batch,), "the batch")
+        check_range(planner, lengths, keys, f"attention: kv_length holds {{}}; it must be from 0 to {keys}")
+
+    kinds = None
+    if mask and "mask_skipping" in planner.limits.features:
+        kinds = classify(planner, mask.pad(4)).unflatten(1, kv_heads, group)
+    return Problem(
+        q.unflatten(1, kv_heads, group),
+        k,
+        v,
+        mask and mask.pad(4).unflatten(1, kv_heads, group),
+        kinds,
+        sinks and sinks.unflatten(0, kv_heads, group),
+        lengths and lengths.pad(1),
+        length,
+        reach,
+        _visible_share(queries, length, reach) if causal else 1.0,
+        params,
+    )
+
+
+def _visible_share(queries: int, keys: int, window: int) -> float:
+    def seen_by_first(count: int) -> int:
+        growing = min(count, window)
+        return growing * (growing + 1) // 2 + (count - growing) * window
+
+    return (seen_by_first(keys) - seen_by_first(max(0, keys - queries))) / max(1, queries * keys)

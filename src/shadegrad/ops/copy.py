@@ -1,0 +1,126 @@
+"""Copies and casts between any two views, quantising on the device where the destination asks for it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from shadegrad.core.cases import LAYOUTS, Array, Case, Draw, Input, normal
+from shadegrad.core.dtypes import BOOL, DTYPES, F32, I32, PLAIN, QUANTIZED, RAW16, DType, as_dtype
+from shadegrad.core.errors import ArgumentError
+from shadegrad.core.kernel import Kernel, Tiling, read, write
+from shadegrad.core.planner import Planner
+from shadegrad.core.view import View, merge_axes
+from shadegrad.ops import checks
+from shadegrad.ops.frames.elementwise import elementwise
+from shadegrad.runtime.host import check_blocks
+from shadegrad.runtime.op import Op, register
+
+
+def whole_blocks(name: str, view: View) -> View:
+    """A quantised view as raw words."""
+    raw = view.raw()
+    if raw is None:
+        raise ArgumentError(
+            f"{name} cuts through {view.dtype} blocks; its last axis must be contiguous, "
+            f"and start and end on multiples of {view.dtype.block}"
+        )
+    return raw
+
+
+def add_copy(planner: Planner, source: View, result: View) -> None:
+    if result.size == 0:
+        return
+    source = source.broadcast(result.shape)
+    if result.dtype.quantized:
+        words = whole_blocks("the destination", result)
+        same = source.raw() if source.dtype == result.dtype else None
+        if same is None:
+            planner.add(_quantize(source, words, result.dtype))
+            return
+        source, result = same, words
+    elif source.dtype == result.dtype and result.dtype.block_bytes == 2:
+        # As bits, so that no driver flushes a subnormal or changes a NaN.
+        source, result = source._replace(dtype=RAW16), result._replace(dtype=RAW16)
+    planner.add(elementwise("copy.wgsl.j2", planner.limits, {"source": source}, {"result": result}))
+
+
+def _quantize(source: View, words: View, dtype: DType) -> Kernel:
+    blocks = source.unflatten(-1, words.shape[-2], dtype.block)
+    blocks, words = (view.pad(3) for view in merge_axes([blocks, words], keep=2))
+    across = 4 if words.shape[-2] < 32 else 64
+    return Kernel(
+        "quantize.wgsl.j2",
+        Tiling(64, {"rows": 64 // across, "blocks": across}),
+        {
+            "source": read(blocks, "... rows blocks values", vector=True),
+            "result": write(words, "... rows blocks words"),
+        },
+        constants={"format": dtype},
+        params={"divisor": 127.0 if dtype == "q8_0" else -8.0},
+        flops=8 * source.size,
+    )
+
+
+def reshaped(planner: Planner, view: View, shape: tuple[int, ...]) -> View:
+    """A view in another shape, through a copy if its strides call for one."""
+    result = view.reshape(shape) or COPY.plan(planner, view).reshape(shape)
+    assert result is not None
+    return result
+
+
+class Copy(Op):
+    name = "copy"
+    aliases = ("CPY", "CONT", "DUP", "astype")
+
+    def plan(
+        self, planner: Planner, source: View, into: View | None = None, dtype: str | None = None
+    ) -> View:
+        if into:
+            checks.broadcasts("the source", source, into.shape, "the destination")
+        else:
+            # Quantising again would change the values of a view that cuts through blocks.
+            kept = F32 if source.dtype.quantized and source.raw() is None else source.dtype
+            stored = as_dtype(dtype) if dtype else kept
+            if stored.quantized:
+                check_blocks(source.shape, stored, "the tensor")
+            into = planner.new(source.shape, stored)
+        add_copy(planner, source, into)
+        return into
+
+    def reference(self, source: Array, into: Array | None = None, dtype: str | None = None) -> Array:
+        like = source if into is None else into
+        stored = as_dtype(dtype or like.dtype)
+        values = np.broadcast_to(source, like.shape)
+        return values.astype(stored.numpy) if stored in (I32, BOOL) else values
+
+    def cases(self) -> Iterator[Case]:
+        for dtype in DTYPES:
+            yield Case(source=Input((3, 64), fill=normal(9)), dtype=dtype)
+            yield Case(source=Input((5, 33), dtype, normal(9), "offset"), dtype="f32")
+        for dtype in ("f16", "bool"):
+            yield Case(source=Input((7,), fill=normal(9)), into=Input((5, 7), dtype, layout="offset"))
+        yield Case(source=Input((2, 65, 70), "f16", layout="transposed"))
+        yield Case(source=Input((4, 96), "q4_0"))
+
+    def perf_cases(self) -> Iterator[Case]:
+        for dtype in ("f32", "f16", "q8_0"):
+            yield Case(source=Input((512, 4096)), dtype=dtype)
+
+    def draw(self, draw: Draw) -> Case:
+        shape = (*draw.batch(), draw.length("rows", 40, huge=1 << 20), draw.length("cols", 600, huge=1 << 20))
+        dtype: Any = draw.choice("dtype", (*PLAIN, *QUANTIZED))
+        if dtype.quantized:
+            # Coarser types often fall exactly between two codes, where a GPU's division decides.
+            return Case(
+                source=draw.tensor("source", (*shape[:-1], shape[-1] // 32 * 32), [F32]), dtype=str(dtype)
+            )
+        if draw.flag("in_place"):
+            source = draw.tensor("source", draw.broadcast("source", shape), list(DTYPES), normal(9))
+            return Case(
+                source=source, into=Input(shape, str(dtype), layout=draw.choice("into_layout", LAYOUTS))
+            )
+        return Case(source=draw.tensor("source", shape, list(DTYPES), normal(9)), dtype=str(dtype))
+
+
+COPY = register(Copy())

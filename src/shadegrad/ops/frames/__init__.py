@@ -1,0 +1,1 @@
+"""Kernel shapes that several ops share, each with its template."""

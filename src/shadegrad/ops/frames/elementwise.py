@@ -1,0 +1,66 @@
+"""Kernels that visit each element once: the Python side of map.wgsl.j2."""
+
+from collections.abc import Mapping
+
+from shadegrad.core.kernel import Constant, Kernel, Reduction, Tiling, read, write
+from shadegrad.core.limits import Limits
+from shadegrad.core.view import View, merge_axes
+
+_WORKGROUP = 128
+_LONG_ROW = 512
+
+
+def _tiling(cols: int, turns: int) -> tuple[Tiling, int]:
+    """A tiling for rows of this length, in which a lane takes `turns` vectors, and the lanes per row."""
+    across = _WORKGROUP if cols >= _LONG_ROW else 8
+    return Tiling(_WORKGROUP, {"rows": _WORKGROUP // across, "cols": across * 4 * turns}), across
+
+
+def elementwise(
+    template: str,
+    limits: Limits,
+    inputs: Mapping[str, View],
+    outputs: Mapping[str, View],
+    constants: Mapping[str, Constant] | None = None,
+    params: Mapping[str, int | float] | None = None,
+    flops: int = 0,
+) -> Kernel:
+    """The outputs have one shape, to which the inputs broadcast. `flops` is per element."""
+    first = next(iter(outputs.values()))
+    named = {name: view.broadcast(first.shape) for name, view in inputs.items()} | dict(outputs)
+    views = [view.pad(2) for view in merge_axes(list(named.values()))]
+    rows, cols = views[0].shape[-2:]
+    # One row is tiled as a long one whatever its length, so that a new length compiles nothing.
+    # Starting a workgroup is dear on a CPU, and free on a GPU, which wants many.
+    tiling, across = _tiling(cols if rows > 1 else _LONG_ROW, turns=16 if limits.software else 2)
+    operands = {
+        name: (write if name in outputs else read)(view, "... rows cols", vector=True)
+        for name, view in zip(named, views, strict=True)
+    }
+    return Kernel(
+        template,
+        tiling,
+        operands,
+        constants={"ACROSS": across, **(constants or {})},
+        params=params or {},
+        flops=flops * first.size,
+    )
+
+
+def sum_parts(sums: View, result: View, bias: View | None = None) -> Kernel:
+    """result[..., row, col] is the sum over part of sums[..., row, part, col], plus bias[..., col]."""
+    tiling, across = _tiling(result.shape[-1], turns=1)
+    operands = {
+        "sums": read(sums, "... rows parts cols", vector=True),
+        "result": write(result, "... rows cols", vector=True),
+    }
+    if bias:
+        operands["bias"] = read(bias, "... cols", vector=True)
+    return Kernel(
+        "sum_parts.wgsl.j2",
+        tiling,
+        operands,
+        Reduction("parts", lambda parts: parts + 4),
+        constants={"ACROSS": across},
+        flops=sums.size,
+    )

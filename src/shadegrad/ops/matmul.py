@@ -1,0 +1,238 @@
+"""out_prod, linear and matmul: three ways to name the axes of one tiled product."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from shadegrad.core.cases import Array, Case, Draw, Input
+from shadegrad.core.dtypes import FLOATS, QUANTIZED, DType, promote
+from shadegrad.core.errors import ArgumentError
+from shadegrad.core.planner import SCHEDULES, Planner
+from shadegrad.core.view import Shape, View, broadcast_shapes, merge_axes
+from shadegrad.ops import checks
+from shadegrad.ops.frames.product import add_product
+from shadegrad.runtime.op import Op, register
+from shadegrad.runtime.tensor import Tensor
+
+WEIGHTS = (*FLOATS, *QUANTIZED)
+
+
+def out_prod(a: Any, b: Any) -> Tensor:
+    """b.mT @ a, for a [..., K, M] and b [..., K, N]. `a` may be quantised."""
+    result: Tensor = OUT_PROD.run({"a": a, "b": b})
+    return result
+
+
+def linear(x: Any, weight: Any, bias: Any = None) -> Tensor:
+    """x @ weight.mT + bias. `weight` may be quantised."""
+    result: Tensor = LINEAR.run({"x": x, "weight": weight, "bias": bias})
+    return result
+
+
+def matmul(a: Any, b: Any) -> Tensor:
+    """a @ b, by NumPy's rules."""
+    result: Tensor = MATMUL.run({"a": a, "b": b})
+    return result
+
+
+def _product(
+    planner: Planner, left: View, right: View, dtype: DType, bias: View | None = None
+) -> View | None:
+    """left @ right, where a leading axis of `right` may divide that of `left`; None if they disagree."""
+    ndim = max(left.ndim, right.ndim)
+    left, right = left.pad(ndim), right.pad(ndim)
+    batch = []
+    for mine, theirs in zip(left.shape[:-2], right.shape[:-2], strict=True):
+        if not (mine in (1, theirs) or (theirs and mine % theirs == 0)):
+            return None
+        batch.append(theirs if mine == 1 else mine)
+    output = result = planner.new((*batch, left.shape[-2], right.shape[-1]), dtype)
+    if result.size == 0:
+        return output
+    for axis in reversed(range(ndim - 2)):
+        if right.shape[axis] not in (1, batch[axis]):
+            groups = right.shape[axis], batch[axis] // right.shape[axis]
+            left, result, right = (
+                left.unflatten(axis, *groups),
+                result.unflatten(axis, *groups),
+                right.insert(axis + 1),
+            )
+    if all(length == 1 for length in right.shape[:-2]):
+        # One matrix serves every batch, so the batches are more rows, and its tiles are loaded less often.
+        left, result = (view.pad(2) for view in merge_axes([left, result], keep=1))
+        right = right.restride(right.shape[-2:], right.strides[-2:])
+    add_product(planner, left, right, result, bias)
+    return output
+
+
+def _grouped(weights: Array, activations: Array) -> Array:
+    """Weights with each leading axis repeated to the length of the activations'."""
+    for axis in range(-3, -min(weights.ndim, activations.ndim) - 1, -1):
+        if weights.shape[axis] > 1 and activations.shape[axis] != 1:
+            weights = weights.repeat(activations.shape[axis] // weights.shape[axis], axis)
+    return weights
+
+
+def _draw_sizes(draw: Draw) -> tuple[Shape, Shape, int, int, int]:
+    """The leading axes of the activations and the weights, then rows, inner length and columns."""
+    batch = draw.batch()[:2]
+    weights = draw.broadcast("weights", batch)
+    if batch and draw.flag("grouped"):
+        batch = (*batch[:-1], batch[-1] * 2)
+    if draw.flag("long"):
+        return (
+            batch,
+            weights,
+            draw.length("rows", 5),
+            draw.length("inner", 5000, huge=1 << 26),
+            draw.length("cols", 40),
+        )
+    rows, inner = draw.length("rows", 140, huge=1 << 14), draw.length("inner", 100, huge=1 << 14)
+    return batch, weights, rows, inner, draw.length("cols", 270, huge=1 << 18)
+
+
+class OutProd(Op):
+    name = "out_prod"
+    schedules = SCHEDULES
+
+    def plan(self, planner: Planner, a: View, b: View) -> View:
+        checks.typed("a", a, WEIGHTS)
+        checks.typed("b", b)
+        checks.with_axes("a", a, 2, "[..., K, M]")
+        checks.with_axes("b", b, 2, "[..., K, N]")
+        result = _product(planner, b.transpose(-2, -1), a, b.dtype) if a.shape[-2] == b.shape[-2] else None
+        if result is None:
+            raise ArgumentError(
+                f"a has shape {a.shape} and b has shape {b.shape}; they must be [..., K, M] and [..., K, N], "
+                "with each leading axis of a dividing that of b"
+            )
+        return result
+
+    def reference(self, a: Array, b: Array) -> Array:
+        return np.asarray(b.swapaxes(-2, -1) @ _grouped(a, b))
+
+    def gradient(self, grad: Tensor, a: Tensor, b: Tensor) -> dict[str, Tensor]:
+        return {"b": linear(grad, a).mT}
+
+    def cases(self) -> Iterator[Case]:
+        for dtype in ("f32", "f16", "q8_0", "q4_0"):
+            yield Case(a=Input((70, 96), dtype), b=Input((70, 132), layout="padded"))
+            yield Case(a=Input((2, 1, 48, 160), dtype), b=Input((4, 3, 48, 37), layout="transposed"))
+        yield Case(a=Input((33, 33)), b=Input((33, 33)))
+        yield Case(a=Input((1, 64), "q4_0"), b=Input((1, 1)))
+        yield Case(a=Input((0, 3)), b=Input((0, 2)))
+        yield Case(a=Input((20000, 32), "q8_0"), b=Input((20000, 4)))
+        yield Case(a=Input((64, 64), "f16"), b=Input((64, 40), "f16"))
+
+    def grad_cases(self) -> Iterator[Case]:
+        for dtype in ("f32", "q4_0"):
+            yield Case(a=Input((8, 32), dtype), b=Input((2, 8, 3)))
+
+    def perf_cases(self) -> Iterator[Case]:
+        for dtype in ("f32", "f16", "q8_0", "q4_0"):
+            yield Case(a=Input((512, 512), dtype), b=Input((512, 512)))
+        yield Case(a=Input((2048, 2048), "q4_0"), b=Input((2048, 128), layout="transposed"))
+
+    def draw(self, draw: Draw) -> Case:
+        batch, weights, rows, inner, cols = _draw_sizes(draw)
+        return Case(
+            a=draw.tensor("a", (*weights, inner, cols), WEIGHTS), b=draw.tensor("b", (*batch, inner, rows))
+        )
+
+
+class Linear(Op):
+    name = "linear"
+    aliases = ("MUL_MAT",)
+    schedules = SCHEDULES
+
+    def plan(self, planner: Planner, x: View, weight: View, bias: View | None = None) -> View:
+        checks.typed("x", x)
+        checks.typed("weight", weight, WEIGHTS)
+        checks.with_axes("x", x, 1, "[..., K]")
+        checks.with_axes("weight", weight, 2, "[..., M, K]")
+        if bias:
+            checks.typed("bias", bias)
+            checks.shaped("bias", bias, weight.shape[-2:-1], "one per row of weight")
+        fits = x.shape[-1] == weight.shape[-1]
+        result = _product(planner, x.pad(2), weight.transpose(-2, -1), x.dtype, bias) if fits else None
+        if result is None:
+            raise ArgumentError(
+                f"x has shape {x.shape} and weight has shape {weight.shape}; they must be [..., N, K] and "
+                "[..., M, K], with each leading axis of weight dividing that of x"
+            )
+        return result.index((..., 0, slice(None))) if x.ndim == 1 else result
+
+    def reference(self, x: Array, weight: Array, bias: Array | None = None) -> Array:
+        return np.asarray(x @ _grouped(weight, x).swapaxes(-2, -1) + (0 if bias is None else bias))
+
+    def gradient(
+        self, grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None
+    ) -> dict[str, Tensor]:
+        return {"x": out_prod(weight, grad.mT)}
+
+    def cases(self) -> Iterator[Case]:
+        for dtype in ("f16", "q4_0"):
+            yield Case(x=Input((2, 35, 96)), weight=Input((68, 96), dtype), bias=Input((68,)))
+        yield Case(x=Input((1024,)), weight=Input((100, 1024), "q8_0"))
+        yield Case(x=Input((8, 45, 30), "bf16"), weight=Input((2, 63, 30), "bf16"))
+
+    def grad_cases(self) -> Iterator[Case]:
+        yield Case(x=Input((3, 32)), weight=Input((8, 32), "q8_0"), bias=Input((8,)))
+
+    def perf_cases(self) -> Iterator[Case]:
+        for tokens in (1, 128):
+            yield Case(x=Input((tokens, 2048)), weight=Input((2048, 2048), "q4_0"))
+
+    def draw(self, draw: Draw) -> Case:
+        batch, weights, rows, inner, cols = _draw_sizes(draw)
+        return Case(
+            x=draw.tensor("x", (*batch, rows, inner)),
+            weight=draw.tensor("weight", (*weights, cols, inner), WEIGHTS),
+            bias=draw.tensor("bias", (cols,)) if draw.flag("bias") else None,
+        )
+
+
+class Matmul(Op):
+    name = "matmul"
+    aliases = ("MUL_MAT",)
+    schedules = SCHEDULES
+
+    def plan(self, planner: Planner, a: View, b: View) -> View:
+        for name, view in (("a", a), ("b", b)):
+            checks.typed(name, view, WEIGHTS)
+            checks.with_axes(name, view, 1, "a vector, a matrix or a batch of matrices")
+        left, right = a.pad(2), b.insert(-1) if b.ndim == 1 else b
+        fits = (
+            left.shape[-1] == right.shape[-2]
+            and broadcast_shapes(left.shape[:-2], right.shape[:-2]) is not None
+        )
+        result = _product(planner, left, right, promote(a.dtype, b.dtype)) if fits else None
+        if result is None:
+            raise ArgumentError(
+                f"a has shape {a.shape} and b has shape {b.shape}; they must be [..., N, K] and [..., K, M], "
+                "with leading axes that broadcast"
+            )
+        return result.index((..., *(0 if view.ndim == 1 else slice(None) for view in (a, b))))
+
+    def reference(self, a: Array, b: Array) -> Array:
+        return np.asarray(a @ b)
+
+    def cases(self) -> Iterator[Case]:
+        yield Case(a=Input((65, 128)), b=Input((128, 72)))
+        yield Case(a=Input((3, 1, 19, 7), "f16"), b=Input((2, 7, 5)))
+        yield Case(a=Input((9, 300)), b=Input((300,)))
+
+    def perf_cases(self) -> Iterator[Case]:
+        yield Case(a=Input((512, 512)), b=Input((512, 512)))
+
+    def draw(self, draw: Draw) -> Case:
+        batch, _, rows, inner, cols = _draw_sizes(draw)
+        a = (inner,) if draw.choice("a_vector", (0, 0, 1)) else (*draw.broadcast("a", batch), rows, inner)
+        b = (inner,) if draw.choice("b_vector", (0, 0, 1)) else (*draw.broadcast("b", batch), inner, cols)
+        return Case(a=draw.tensor("a", a, WEIGHTS), b=draw.tensor("b", b, WEIGHTS))
+
+
+OUT_PROD = register(OutProd())
+LINEAR = register(Linear())
+MATMUL = register(Matmul())
