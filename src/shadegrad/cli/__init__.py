@@ -1,0 +1,33 @@
+"""The `shadegrad` command. Each subcommand is a module with `configure` and `run`."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+from shadegrad.cli import devices, emit, fuzz, test_ops
+from shadegrad.core.errors import Error
+
+_COMMANDS = {"devices": devices, "test-ops": test_ops, "fuzz": fuzz, "emit": emit}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="shadegrad", description="Compute shaders on Vulkan and WebGPU.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, module in _COMMANDS.items():
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.configure(command)
+        command.set_defaults(run=module.run)
+    arguments = parser.parse_args(argv)
+    try:
+        return 0 if arguments.run(arguments) else 1
+    except BrokenPipeError:
+        # The reader has gone; Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (Error, OSError) as error:
+        print(f"shadegrad: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("shadegrad: interrupted", file=sys.stderr)
+        return 130

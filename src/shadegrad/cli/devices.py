@@ -1,0 +1,53 @@
+"""List the usable devices with their limits, and say what each missing backend needs."""
+
+import argparse
+
+from shadegrad.core.errors import Error
+from shadegrad.core.limits import UNLIMITED, Limits
+from shadegrad.runtime import discovery
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    """It takes no options."""
+
+
+def _size(nbytes: int) -> str:
+    unit, name = next(
+        (unit, name)
+        for unit, name in ((1 << 30, "GiB"), (1 << 20, "MiB"), (1 << 10, "KiB"), (1, "B"))
+        if nbytes >= unit
+    )
+    return f"{nbytes / unit:.4g} {name}"
+
+
+def _describe(limits: Limits) -> dict[str, str]:
+    rows = {
+        "workgroup": f"{limits.invocations} invocations, {_size(limits.shared_bytes)} of shared memory",
+        "dispatch": f"{limits.groups} workgroups, {limits.storage_buffers} storage buffers",
+        "binding": f"{_size(limits.binding_bytes)}, aligned to {limits.binding_alignment}",
+        "buffer": _size(limits.buffer_bytes),
+        "subgroup": f"{limits.subgroup_size} lanes" if limits.subgroup_size else "none",
+        "features": ", ".join(sorted(limits.features)) or "none",
+    }
+    if limits.dispatch_bytes < UNLIMITED:
+        rows["known fault"] = f"at most {_size(limits.dispatch_bytes)} bound at once"
+    if limits.loop_steps < UNLIMITED:
+        rows["known fault"] = f"loops end after {limits.loop_steps} iterations, so long ones are split"
+    return rows
+
+
+def run(arguments: argparse.Namespace) -> bool:
+    found, missing = discovery.survey()
+    opened = False
+    for device in found:
+        print(f"{device.spec}  {device.name} ({device.kind}, {device.driver})")
+        try:
+            rows = _describe(device.limits)
+            opened = True
+        except Error as error:
+            rows = {"cannot open": str(error)}
+        for label, text in rows.items():
+            print(f"  {label:<12} {text}")
+    for backend, reason in missing.items():
+        print(f"{backend}  not available: {reason}")
+    return opened

@@ -1,0 +1,107 @@
+"""Prints the runner's results for people, or as JSON or CSV."""
+
+import csv
+import json
+import math
+import sys
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, fields
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from shadegrad.testing.runner import Result
+
+_MARKS = {"ok": ("OK", "green"), "fail": ("FAIL", "bold red"), "unsupported": ("not supported", "yellow")}
+
+
+class Report:
+    """Keeps the results for `finish`; progress goes to standard error."""
+
+    def __init__(self) -> None:
+        self.results: list[Result] = []
+        self.console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+    def start(self, heading: str) -> None:
+        self.console.print(heading)
+
+    def add(self, result: Result) -> None:
+        self.results.append(result)
+
+    def conclude(self, backend: str, results: Sequence[Result], good: bool) -> None:
+        counts = Counter(result.status for result in results)
+        self.console.print(
+            f"  {counts['ok']}/{len(results)} tests passed, {counts['fail']} failed, {counts['unsupported']} not supported"
+        )
+        self.console.print(Text.assemble(f"  Backend {backend}: ", _MARKS["ok" if good else "fail"]))
+
+    def finish(self) -> None:
+        """Prints what had to wait for every result."""
+
+
+class Lines(Report):
+    def __init__(self) -> None:
+        super().__init__()
+        self.console.stderr = False
+
+    def add(self, result: Result) -> None:
+        line = Text(f"  {result.op.upper()}({result.params}): ")
+        if result.microseconds is not None:
+            line.append(
+                f"{result.microseconds:.1f} us, {result.gflops:.2f} GFLOP/s, {result.gbps:.2f} GB/s ({result.clock} clock), "
+            )
+        if result.nmse is not None:
+            line.append(f"NMSE {result.nmse:.1e} ")
+        line.append(*_MARKS[result.status])
+        self.console.print(line.append(f" [{result.reason}]" if result.reason else ""))
+
+
+class SupportTable(Lines):
+    def add(self, result: Result) -> None:
+        self.results.append(result)
+        if result.status != "ok":
+            super().add(result)
+
+    def conclude(self, backend: str, results: Sequence[Result], good: bool) -> None:
+        """The table says it."""
+
+    def finish(self) -> None:
+        total = Counter((each.op, each.schedule, each.backend) for each in self.results)
+        supported = Counter(
+            (each.op, each.schedule, each.backend) for each in self.results if each.status == "ok"
+        )
+        backends = list(dict.fromkeys(backend for _, _, backend in total))
+        table = Table("op", "schedule", *backends, title="Cases supported")
+        for row in dict.fromkeys(key[:2] for key in total):
+            table.add_row(*row, *(f"{supported[(*row, each)]}/{total[(*row, each)]}" for each in backends))
+        self.console.print(table)
+
+
+class Json(Report):
+    def finish(self) -> None:
+        # JSON has no infinity; the status and the reason tell of it.
+        rows = [
+            {k: None if v == math.inf else v for k, v in asdict(result).items()} for result in self.results
+        ]
+        print(json.dumps(rows, indent=1))
+
+
+class Csv(Report):
+    def finish(self) -> None:
+        writer = csv.writer(sys.stdout, lineterminator="\n")
+        writer.writerow(field.name for field in fields(Result))
+        for result in self.results:
+            # A spreadsheet would run text that starts like a formula.
+            cells = asdict(result).values()
+            writer.writerow(
+                f"'{c}" if isinstance(c, str) and c.startswith(tuple("=+-@\t\r")) else c for c in cells
+            )
+
+
+FORMATS: dict[str, Callable[[str], Report]] = {
+    "console": lambda mode: SupportTable() if mode == "support" else Lines(),
+    "json": lambda mode: Json(),
+    "csv": lambda mode: Csv(),
+}

@@ -1,0 +1,87 @@
+"""The options by which commands choose ops and devices."""
+
+import argparse
+import os
+import runpy
+import sys
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+
+from shadegrad.core.errors import ArgumentError
+from shadegrad.core.planner import SCHEDULES
+from shadegrad.core.profiles import PROFILES
+from shadegrad.runtime import discovery
+from shadegrad.runtime.device import Device
+from shadegrad.runtime.op import Op
+from shadegrad.runtime.registry import OPS
+
+
+def add_kernel_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--limits", metavar="NAME", help=f"hold to a device's limits: {', '.join(PROFILES)}")
+    parser.add_argument("--schedule", choices=SCHEDULES, help="only this schedule")
+    parser.add_argument(
+        "--load",
+        metavar="FILE",
+        type=Path,
+        action="append",
+        default=[],
+        help="a Python file that registers ops",
+    )
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-o", "--ops", metavar="OP,...", action="append", help="our names or ggml's, in any case"
+    )
+    parser.add_argument("-b", "--backend", help="a backend or a device, such as vulkan or webgpu:1")
+    add_kernel_options(parser)
+
+
+def ops(names: Sequence[str] | None, files: Sequence[Path]) -> list[Op]:
+    """The named ops; with no names, those that the files register, or else all."""
+    built_in = set(OPS)
+    for file in files:
+        _load(file)
+    if names is None:
+        return [op for name, op in OPS.items() if not files or name not in built_in]
+    chosen: dict[str, Op] = {}
+    for name in ",".join(names).replace(",", " ").split() or [""]:
+        found = {op.name: op for op in OPS.values() if name.lower() in map(str.lower, (op.name, *op.aliases))}
+        if not found:
+            raise ArgumentError(f"there is no op named {name!r}; choose from {', '.join(OPS)}")
+        chosen |= found
+    return list(chosen.values())
+
+
+def _load(file: Path) -> None:
+    if not file.is_file():
+        raise ArgumentError(f"--load: there is no file {file}")
+    known = len(OPS)
+    # As when Python runs a script, so that it can import its neighbours.
+    sys.path.insert(0, str(file.resolve().parent))
+    try:
+        runpy.run_path(str(file.resolve()), run_name=f"shadegrad_loaded_{file.stem}")
+    except Exception as error:
+        frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == str(file.resolve())]
+        raise ArgumentError(
+            f"--load: {file}{f':{frames[-1].lineno}' if frames else ''}: {type(error).__name__}: {error}"
+        ) from None
+    if len(OPS) == known:
+        raise ArgumentError(
+            f"--load: {file} registers no op; end it with shadegrad.custom.register(YourOp())"
+        )
+
+
+def devices(backend: str | None, limits: str | None) -> list[Device]:
+    """The named devices; with no name, SHADEGRAD_DEVICE, or else the best of each backend that has one."""
+    named = backend or os.environ.get("SHADEGRAD_DEVICE", "").strip()
+    if named:
+        return [discovery.device(spec, limits=limits) for spec in named.split(",")]
+    discovery.device()
+    found, missing = discovery.survey()
+    for name, reason in missing.items():
+        if name not in discovery.OPTIONAL_BACKENDS:
+            print(f"shadegrad: leaving out {name}: {reason}", file=sys.stderr)
+    best = {each.backend: each for each in reversed(found)}
+    return [discovery.device(best[name], limits=limits) for name in discovery.BACKENDS if name in best]

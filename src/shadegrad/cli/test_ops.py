@@ -1,0 +1,50 @@
+"""Check the ops against their references, check their gradients, time them, or list what is supported."""
+
+import argparse
+import re
+import sys
+
+from shadegrad.cli import reports, selection
+from shadegrad.core.errors import ArgumentError
+from shadegrad.testing import runner
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("mode", nargs="?", choices=list(runner.MODES), default="test")
+    selection.add_options(parser)
+    parser.add_argument("-p", "--params", metavar="REGEX", help="only cases whose line matches")
+    parser.add_argument("--output", choices=list(reports.FORMATS), default="console")
+
+
+def run(arguments: argparse.Namespace) -> bool:
+    try:
+        pattern = re.compile(arguments.params) if arguments.params else None
+    except re.error as error:
+        raise ArgumentError(f"-p: {arguments.params!r} is not a regular expression: {error}") from None
+    ops = selection.ops(arguments.ops, arguments.load)
+    jobs = list(runner.jobs(arguments.mode, ops, pattern, arguments.schedule))
+    if not jobs:
+        raise ArgumentError(
+            f"no {arguments.mode} case of {', '.join(op.name for op in ops)} matches the filters"
+        )
+    devices = selection.devices(arguments.backend, arguments.limits)
+
+    report = reports.FORMATS[arguments.output](arguments.mode)
+    passed = 0
+    for number, device in enumerate(devices, 1):
+        report.start(f"Backend {number}/{len(devices)}: {device.spec}, {device.name}, {device.driver}")
+        results = []
+        for job in jobs:
+            results.append(runner.run(arguments.mode, job, device))
+            report.add(results[-1])
+        statuses = {result.status for result in results}
+        good = "ok" in statuses and "fail" not in statuses
+        report.conclude(device.spec, results, good)
+        passed += good
+    report.finish()
+    # Standard output stays one JSON or CSV document.
+    print(
+        f"{passed}/{len(devices)} backends passed",
+        file=sys.stdout if arguments.output == "console" else sys.stderr,
+    )
+    return passed == len(devices)

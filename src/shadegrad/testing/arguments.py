@@ -1,0 +1,102 @@
+"""Makes a case's tensors, and the float64 arrays that hold exactly the same values."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from shadegrad.core.cases import Array, Case, Input
+from shadegrad.core.dtypes import BOOL, I32, DType, as_dtype
+from shadegrad.core.limits import Limits
+from shadegrad.core.planner import Plan, Target
+from shadegrad.core.view import View, dense_strides
+from shadegrad.runtime import host
+from shadegrad.runtime.creation import from_bytes
+from shadegrad.runtime.device import Device
+from shadegrad.runtime.op import Op
+from shadegrad.runtime.tensor import Tensor
+
+
+def plan_case(op: Op, case: Case, limits: Limits, schedule: str | None) -> Plan:
+    views = {name: each.view(limits) for name, each in case.inputs.items()}
+    return op.make_plan(Target(limits, schedule=schedule), views, case.options)
+
+
+def widen(values: Array) -> Array:
+    return values if values.dtype.kind in "ib" else values.astype(np.float64)
+
+
+def as_stored(values: Array, dtype: DType) -> Array:
+    """What values become in a tensor of this type."""
+    return _decode(host.encode(np.asarray(values), dtype, "a value")[1], values.shape, dtype)
+
+
+def _decode(data: Array, shape: tuple[int, ...], dtype: DType) -> Array:
+    return (
+        widen(host.decode(data, View(dtype, shape, dense_strides(shape))))
+        if data.size
+        else np.zeros(shape, dtype.numpy)
+    )
+
+
+class Placed:
+    """An input inside its parent tensor, whose other elements would spoil any result that read them."""
+
+    def __init__(self, spec: Input, rng: np.random.Generator) -> None:
+        self.spec, self.dtype = spec, as_dtype(spec.dtype)
+        self._shape, self._order, self._slices = spec.placement()
+        self._store(spec.fill(rng, spec.shape))
+
+    def inside(self, parent: Array) -> Array:
+        return parent.transpose(self._order)[(*self._slices, ...)]
+
+    def _store(self, values: Array) -> None:
+        # A quantised block has one scale, so what shares it with real values has to be finite.
+        outside = 0.5 if self.dtype.quantized else {I32: -(2**30), BOOL: 1}.get(self.dtype, np.nan)
+        parent = np.full(self._shape, outside, np.float64)
+        self.inside(parent)[...] = values
+        self._keep(host.encode(parent, self.dtype, "a test input")[1])
+
+    def _keep(self, data: Array) -> None:
+        self._data = data
+        self.parent = widen(_decode(data, self._shape, self.dtype))
+        self.values = self.inside(self.parent)
+
+    def replace(self, values: Array) -> None:
+        """New values. Of a quantised input only the NaNs are taken, for the blocks that they fill."""
+        if not self.dtype.quantized:
+            self._store(values)
+            return
+        spoiled = np.ones(self._shape, bool)
+        self.inside(spoiled)[...] = np.isnan(values)
+        scales = self._data.reshape(-1, self.dtype.block_bytes).view(np.float16)[:, 0]
+        scales[spoiled.reshape(-1, self.dtype.block).all(1)] = np.nan
+        self._keep(self._data)
+
+    def upload(self, device: Device) -> tuple[Tensor, Tensor]:
+        """The parent, and the input."""
+        parent = from_bytes(device, self._shape, self.dtype, self._data)
+        return parent, parent._with(self.spec.view(device.limits))
+
+
+class Arguments:
+    def __init__(self, op: Op, case: Case, seed: int = 0) -> None:
+        self.op, self.options = op, case.options
+        rng = np.random.default_rng(seed)
+        self.inputs = {name: Placed(spec, rng) for name, spec in case.inputs.items()}
+        with np.errstate(all="ignore"):
+            for name, values in op.dependent_inputs(**self.arrays, **self.options).items():
+                self.inputs[name].replace(values)
+
+    @property
+    def arrays(self) -> dict[str, Array]:
+        return {name: placed.values for name, placed in self.inputs.items()}
+
+    def tensors(self, device: Device) -> dict[str, Tensor]:
+        return {name: placed.upload(device)[1] for name, placed in self.inputs.items()}
+
+    def expected(self, changed: Mapping[str, Array] | None = None) -> list[Any]:
+        """The reference's results, with some inputs changed."""
+        with np.errstate(all="ignore"):
+            results = self.op.reference(**{**self.arrays, **(changed or {})}, **self.options)
+        return list(results) if isinstance(results, tuple | list) else [results]

@@ -1,0 +1,1 @@
+"""The dispatch fuzzer: plans without a device, audited kernels, and values."""

@@ -1,0 +1,105 @@
+"""Layer 2: runs the real kernels with accessors that check every index and count every store."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from shadegrad.core.cases import Array
+from shadegrad.core.dtypes import I32
+from shadegrad.core.launch import Binding, Launch, Stage, Window
+from shadegrad.core.planner import Plan, Slot
+from shadegrad.core.view import View, buffer_sizes
+from shadegrad.runtime.device import Device
+from shadegrad.runtime.storage import Storage
+from shadegrad.shaders.audit import FAULTS, SHADOW_WORDS, WATCHED_GROUPS
+from shadegrad.testing.arguments import Arguments
+from shadegrad.testing.fuzz.picture import coverage
+from shadegrad.testing.guarded import Fault, poisoned
+
+_HEADER = len(FAULTS) + 1
+_PROBLEMS = {
+    "load": "a load from {} is out of range",
+    "store": "a store to {} is out of range",
+    "shared_range": "an index into the shared array {} is out of range",
+    "shared_race": "lanes race on the shared array {}: a barrier is missing",
+    "shared_unset": "the shared array {} is read before it is stored: a barrier or a store is missing",
+}
+
+
+def _counted(stage: Stage, launch: Launch) -> Iterator[tuple[Binding, tuple[int, ...]]]:
+    """The outputs whose stores are counted, with their shapes in this launch."""
+    lengths = {axis: length for axis, (_, length) in zip(stage.shader.axes, launch.box, strict=True)}
+    for binding in stage.shader.bindings:
+        if binding.access in ("write", "update"):
+            yield binding, tuple(lengths[axis] for axis in binding.batch + binding.axes)
+
+
+def _words(stage: Stage, launch: Launch) -> int:
+    shadows = min(launch.groups, WATCHED_GROUPS) * SHADOW_WORDS * sum(n for _, (_, n) in stage.shader.shared)
+    return _HEADER + launch.groups + sum(math.prod(shape) for _, shape in _counted(stage, launch)) + shadows
+
+
+def audit(device: Device, plan: Plan, arguments: Arguments) -> None:
+    storages = [tensor._storage for tensor in arguments.tensors(device).values()]
+    inputs, slots, stages = len(storages), list(plan.slots), []
+    records: dict[int, tuple[Stage, Launch]] = {}
+    for stage in plan.stages:
+        launches = []
+        for launch in stage.launches:
+            view = View(I32, (_words(stage, launch),), (1,), slot=inputs + len(slots))
+            slots.append(Slot(view))
+            records[view.slot] = stage, launch
+            launches.append(
+                launch._replace(windows=(*launch.windows, Window(view.slot, 0, 0, 4 * view.size)))
+            )
+        stages.append(stage._replace(shader=stage.shader._replace(audit=True), launches=tuple(launches)))
+
+    def allocate(slot: int) -> Storage:
+        view = slots[slot - inputs].view
+        if slot not in records:
+            return poisoned(device, buffer_sizes(view))
+        words = np.zeros(view.size, np.uint32)
+        words[len(FAULTS)] = records[slot][1].groups
+        return device._upload([words.nbytes], words.view(np.uint8))
+
+    device._execute(
+        device._prepare(Plan(tuple(slots), tuple(stages), plan.outputs), inputs), storages, allocate
+    )
+    device.synchronize()
+    for slot, (stage, launch) in records.items():
+        words = storages[slot].download(device._connection.queue, 0, storages[slot].sizes[0]).view(np.uint32)
+        try:
+            _inspect(stage, launch, words)
+        except Fault as fault:
+            raise Fault(f"{stage.shader.template}: {fault}", fault.picture) from None
+
+
+def _inspect(stage: Stage, launch: Launch, words: Array) -> None:
+    shader = stage.shader
+    for fault, bits in zip(FAULTS, words.tolist()[: len(FAULTS)], strict=True):
+        if bits:
+            names = (
+                list(dict(shader.shared)) if fault.startswith("shared") else [b.name for b in shader.bindings]
+            )
+            raise Fault(
+                _PROBLEMS[fault].format(" and ".join(n for i, n in enumerate(names) if bits >> i & 1))
+            )
+    at = _HEADER + launch.groups
+    idle = 0 if stage.kernel.may_idle else int((words[_HEADER:at] == 0).sum())
+    tiles = dict(zip(shader.axes, shader.tile, strict=False))
+    picture = ""
+    for binding, shape in _counted(stage, launch):
+        counts = words[at : at + math.prod(shape)].reshape(shape)
+        at += counts.size
+        missed, doubled = int((counts == 0).sum()), int((counts > 1).sum())
+        if counts.size and (missed or doubled or idle):
+            axes = binding.batch + binding.axes
+            picture = coverage(counts, axes, [tiles.get(axis, 1) for axis in axes], idle)
+        if missed or doubled:
+            raise Fault(
+                f"of {counts.size} elements of {binding.name}, {missed} are never stored and {doubled} more than once",
+                picture,
+            )
+    if idle:
+        raise Fault(f"{idle} of {launch.groups} workgroups store nothing", picture)

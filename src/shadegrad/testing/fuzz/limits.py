@@ -1,0 +1,35 @@
+"""Draws limits: a real device's, or made-up ones so small that every op has to be split."""
+
+from dataclasses import replace
+
+from shadegrad.core.cases import Draw
+from shadegrad.core.limits import UNLIMITED, Limits
+from shadegrad.core.profiles import KIB, PROFILES
+
+_ROOMY = PROFILES["nvidia"]
+_PROFILES = tuple(PROFILES.values())
+
+
+def draw_limits(draw: Draw) -> tuple[Limits, bool]:
+    """Limits, and whether they are made up."""
+    if not draw.flag("tiny_limits"):
+        return draw.choice("profile", _PROFILES), False
+    features = _ROOMY.features
+    for feature in ("vector_loads", "mask_skipping"):
+        if draw.choice(f"without_{feature}", (False, False, False, True)):
+            features -= {feature}
+    return replace(
+        _ROOMY,
+        invocations=draw.choice("max_invocations", (1024, 384, 128)),
+        shared_bytes=draw.choice("max_shared", (32 * KIB, 16 * KIB)),
+        groups=draw.choice("max_groups", (65535, 65535, 64, 7, 3)),
+        binding_bytes=draw.choice("max_binding", (UNLIMITED, UNLIMITED, 100 * KIB + 4, 24 * KIB)),
+        binding_alignment=draw.choice("alignment", (4, 64, 256)),
+        buffer_bytes=draw.choice("max_buffer", (UNLIMITED, UNLIMITED, 130 * KIB + 4, 30 * KIB)),
+        storage_buffers=8,
+        dispatch_bytes=draw.choice("max_dispatch", (UNLIMITED, UNLIMITED, 96 * KIB)),
+        loop_steps=draw.choice("max_loop", (UNLIMITED, UNLIMITED, 4000, 1500)),
+        work=draw.choice("max_work", (UNLIMITED, UNLIMITED, 3_000_000)),
+        features=features,
+        software=draw.flag("software"),
+    ), True

@@ -1,0 +1,116 @@
+"""One trial of the fuzzer: an op, a schedule and choices, put through the layers."""
+
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+from shadegrad.core.cases import Case
+from shadegrad.core.dtypes import as_dtype
+from shadegrad.core.errors import ArgumentError, ArgumentTypeError, LimitError, ShaderError
+from shadegrad.core.limits import Limits
+from shadegrad.core.planner import Plan
+from shadegrad.core.view import fresh_view
+from shadegrad.runtime.device import Device
+from shadegrad.runtime.op import Op
+from shadegrad.testing.arguments import Arguments, plan_case
+from shadegrad.testing.fuzz.audited import audit
+from shadegrad.testing.fuzz.choices import Choices, Chooser, shrink
+from shadegrad.testing.fuzz.limits import draw_limits
+from shadegrad.testing.fuzz.plans import check_plan
+from shadegrad.testing.fuzz.values import check_values
+from shadegrad.testing.guarded import Fault
+
+_MOST_LAUNCHES = 512
+"""Larger plans are refused, as larger ones still are in real use; checking them finds nothing new."""
+_HUGE = (False,) * 99 + (True,)
+
+
+class Outcome(NamedTuple):
+    status: Literal["passed", "refused", "failed"]
+    choices: Choices
+    case: Case
+    layer: str = ""
+    problem: str = ""
+    picture: str = ""
+
+
+@dataclass(frozen=True)
+class Trial:
+    op: Op
+    schedule: str
+    device: Device | None = None
+    """None checks only the plan."""
+    limits: Limits | None = None
+    """None draws them."""
+    seed: int = 0
+
+    def run(self, chooser: Chooser) -> Outcome:
+        chooser.huge = self.device is None and chooser.choice("huge", _HUGE)
+        limits, made_up = (self.limits, False) if self.limits else draw_limits(chooser)
+        limits = replace(self._held(limits, chooser), launches=_MOST_LAUNCHES)
+        case = self.op.draw(chooser)
+        layer = "plan"
+        try:
+            plan = plan_case(self.op, case, limits, self.schedule)
+            storages = [
+                fresh_view(each.placement()[0], as_dtype(each.dtype), limits) for each in case.inputs.values()
+            ]
+            check_plan(plan, storages, limits)
+            if self.device:
+                device, arguments = self.device._hold_to("fuzz", limits), Arguments(self.op, case, self.seed)
+                layer = "audit"
+                _require_spare_binding(self.device, plan)
+                audit(device, plan, arguments)
+                layer = "values"
+                check_values(device, plan, arguments)
+        except LimitError as error:
+            # A real device must take every case of a usual size.
+            excused = chooser.huge or made_up or layer == "audit"
+            return Outcome("refused" if excused else "failed", chooser.made, case, layer, str(error))
+        except Fault as fault:
+            return Outcome("failed", chooser.made, case, layer, str(fault), fault.picture)
+        except (ArgumentError, ArgumentTypeError, ShaderError) as error:
+            return Outcome("failed", chooser.made, case, layer, str(error))
+        return Outcome("passed", chooser.made, case)
+
+    def _held(self, limits: Limits, chooser: Chooser) -> Limits:
+        if self.device:
+            limits = self.device.limits.within(limits)
+            # Kernels must also be right when a subgroup is larger than they were told.
+            halve = self.schedule == "subgroup" and limits.subgroup_size > 4 and chooser.flag("half_subgroup")
+            return replace(limits, subgroup_size=limits.subgroup_size // 2) if halve else limits
+        if self.schedule == "subgroup" and not (self.limits and limits.subgroup_size):
+            return replace(limits, subgroup_size=chooser.choice("subgroup_size", (4, 8, 16, 32, 64, 128)))
+        return limits
+
+    def shrunk(self, failure: Outcome) -> Outcome:
+        """The simplest failure in the same layer that shrinking finds."""
+
+        def fails(choices: Choices) -> bool:
+            outcome = self.run(Chooser(given=choices))
+            return outcome.status == "failed" and outcome.layer == failure.layer
+
+        simplest = self.run(Chooser(given=shrink(failure.choices, fails)))
+        # A race need not show again.
+        return simplest if simplest.status == "failed" else failure
+
+
+def _require_spare_binding(device: Device, plan: Plan) -> None:
+    most = device._connection.limits.storage_buffers
+    if any(len(stage.shader.bindings) >= most for stage in plan.stages):
+        raise LimitError(f"the audit needs one storage buffer more than the device's {most}")
+
+
+def campaign(trials: Sequence[Trial], count: int, seed: int) -> Iterator[tuple[Trial, Outcome]]:
+    """`count` cases, dealt out in turn. A trial that has failed gets no more, and its failure is shrunk."""
+    failed = set()
+    for number in range(count):
+        index = (seed + number) % len(trials)
+        if index not in failed:
+            trial = trials[index]
+            outcome = trial.run(Chooser(random.Random(seed * 1_000_003 + number)))
+            if outcome.status == "failed":
+                failed.add(index)
+                outcome = trial.shrunk(outcome)
+            yield trial, outcome

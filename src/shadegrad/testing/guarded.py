@@ -1,0 +1,92 @@
+"""Runs a plan with its new storage poisoned and guarded, so that a missed or stray store shows."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from shadegrad.core.cases import Array
+from shadegrad.core.dtypes import DType
+from shadegrad.core.launch import Window
+from shadegrad.core.planner import Plan
+from shadegrad.core.view import buffer_sizes
+from shadegrad.runtime.device import Device
+from shadegrad.runtime.op import wrap_outputs
+from shadegrad.runtime.storage import Storage
+from shadegrad.testing.arguments import Arguments, widen
+
+GUARD_BYTES = 1024
+POISON = 0xFF
+"""All ones is NaN in every float type."""
+
+
+class Fault(Exception):
+    """A check found a kernel or a plan to be wrong."""
+
+    def __init__(self, problem: str, picture: str = "") -> None:
+        super().__init__(problem)
+        self.picture = picture
+
+
+class Output(NamedTuple):
+    values: Array
+    dtype: DType
+
+
+def poisoned(device: Device, sizes: list[int]) -> Storage:
+    return device._upload(sizes, np.full(sum(sizes), POISON, np.uint8))
+
+
+def run_guarded(device: Device, plan: Plan, arguments: Arguments) -> list[Output | None]:
+    """The plan's results. Raises `Fault` if it stored anything outside them."""
+    uploaded = [placed.upload(device) for placed in arguments.inputs.values()]
+    storages = [parent._storage for parent, _ in uploaded]
+    real = device._connection.limits
+    room = min(real.binding_bytes, real.buffer_bytes) - GUARD_BYTES - 16
+    sizes = {slot.view.slot: buffer_sizes(slot.view) for slot in plan.slots if not slot.alarm}
+    guarded = {slot: [n + -n % 16 + GUARD_BYTES * (n <= room) for n in each] for slot, each in sizes.items()}
+
+    def reach_guard(window: Window) -> Window:
+        # Drivers drop stores past a binding's end, and would so hide them.
+        if window.slot not in guarded:
+            return window
+        return window._replace(
+            size=min(
+                window.size + GUARD_BYTES,
+                guarded[window.slot][window.buffer] - window.offset,
+                max(room, window.size),
+            )
+            // 16
+            * 16
+        )
+
+    prepared = device._prepare(_map_windows(plan, reach_guard), len(storages))
+    device._execute(prepared, storages, lambda slot: poisoned(device, guarded[slot]))
+    device.synchronize()
+
+    for slot, data_sizes in sizes.items():
+        starts = np.cumsum([0, *guarded[slot]]).tolist()
+        for start, size, end in zip(starts, data_sizes, starts[1:], strict=False):
+            if (storages[slot].download(device._connection.queue, start + size, end) != POISON).any():
+                raise Fault("the guard band after an output was overwritten")
+        storages[slot].sizes = data_sizes
+    for slot in prepared.changed_inputs:
+        name, placed = list(arguments.inputs.items())[slot]
+        after = widen(uploaded[slot][0].numpy())
+        placed.inside(after)[...] = placed.values
+        if not np.array_equal(after, placed.parent, equal_nan=True):
+            raise Fault(f"elements outside the view {name} were overwritten")
+    return [
+        None if each is None else Output(each.numpy(), each.dtype)
+        for each in wrap_outputs(device, plan, storages)
+    ]
+
+
+def _map_windows(plan: Plan, change: Callable[[Window], Window]) -> Plan:
+    stages = [
+        stage._replace(
+            launches=tuple(x._replace(windows=tuple(map(change, x.windows))) for x in stage.launches)
+        )
+        for stage in plan.stages
+    ]
+    return plan._replace(stages=tuple(stages))

@@ -1,0 +1,179 @@
+"""The four modes of `test-ops`. Each turns one case on one device into a `Result`."""
+
+import re
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+
+from shadegrad.core.cases import Array, Case
+from shadegrad.core.errors import Error, LimitError
+from shadegrad.core.planner import Plan
+from shadegrad.runtime import settings
+from shadegrad.runtime.creation import tensor
+from shadegrad.runtime.device import Device
+from shadegrad.runtime.op import Op
+from shadegrad.testing.arguments import Arguments, as_stored, plan_case
+from shadegrad.testing.compare import nmse
+from shadegrad.testing.guarded import Fault, Output, run_guarded
+
+GRADIENT_TOLERANCE = 1e-8
+_STEP = 1e-5
+_TIMING_SECONDS = 0.3
+
+
+@dataclass(frozen=True)
+class Job:
+    op: Op
+    case: Case
+    schedule: str
+
+    @property
+    def params(self) -> str:
+        return f"{self.case},schedule={self.schedule}" if len(self.op.schedules) > 1 else str(self.case)
+
+
+@dataclass(frozen=True)
+class Result:
+    backend: str
+    op: str
+    schedule: str
+    params: str
+    status: Literal["ok", "fail", "unsupported"] = "ok"
+    reason: str = ""
+    nmse: float | None = None
+    microseconds: float | None = None
+    gflops: float | None = None
+    gbps: float | None = None
+    clock: str = ""
+
+
+def jobs(
+    mode: str, ops: Sequence[Op], pattern: re.Pattern[str] | None = None, schedule: str | None = None
+) -> Iterator[Job]:
+    for op in ops:
+        for case in {"grad": op.grad_cases, "perf": op.perf_cases}.get(mode, op.cases)():
+            for each in op.schedules:
+                job = Job(op, case, each)
+                if schedule in (None, each) and (not pattern or pattern.search(f"{op.name}({job.params})")):
+                    yield job
+
+
+def run(mode: str, job: Job, device: Device) -> Result:
+    result = Result(device.spec, job.op.name, job.schedule, job.params)
+    try:
+        plan = plan_case(job.op, job.case, device.limits, job.schedule)
+        with settings.schedule(job.schedule):
+            return MODES[mode](job, device, plan, result)
+    except LimitError as error:
+        return replace(result, status="unsupported", reason=str(error))
+    except (Error, Fault) as error:
+        return replace(result, status="fail", reason=str(error))
+
+
+def pair_with_reference(
+    outputs: Sequence[Output | None], arguments: Arguments
+) -> list[tuple[int, Output, Array]]:
+    """Each result with its position and what it should be."""
+    expected = arguments.expected()
+    if [output is None for output in outputs] != [want is None for want in expected]:
+        raise Fault(
+            f"the op gives {len(outputs)} results and its reference {len(expected)}, or not the same ones"
+        )
+    pairs = []
+    for index, (output, want) in enumerate(zip(outputs, expected, strict=True)):
+        if output is not None:
+            if output.values.shape != np.shape(want):
+                raise Fault(
+                    f"result {index} has shape {output.values.shape}, and the reference {np.shape(want)}"
+                )
+            pairs.append((index, output, as_stored(want, output.dtype) if output.dtype.quantized else want))
+    return pairs
+
+
+def _judge(result: Result, errors: Sequence[tuple[str, float, float]]) -> Result:
+    """`errors` has a name, an NMSE and a tolerance for each result."""
+    result = replace(result, nmse=max(error for _, error, _ in errors))
+    wrong = [
+        f"{name} has NMSE {error:.1e}, above {most:.0e}" for name, error, most in errors if not error <= most
+    ]
+    return replace(result, status="fail", reason="; ".join(wrong)) if wrong else result
+
+
+def _test(job: Job, device: Device, plan: Plan, result: Result) -> Result:
+    arguments = Arguments(job.op, job.case)
+    pairs = pair_with_reference(run_guarded(device, plan, arguments), arguments)
+    return _judge(
+        result,
+        [(f"result {i}", nmse(got.values, want), job.op.tolerance(got.dtype)) for i, got, want in pairs],
+    )
+
+
+def _grad(job: Job, device: Device, plan: Plan, result: Result) -> Result:
+    """The op's gradients against central differences of its float64 reference."""
+    if job.op.gradient is None:
+        raise Fault("the op has grad_cases but no gradient")
+    arguments = Arguments(job.op, job.case)
+    upstream = np.asarray(np.random.default_rng(1).normal(size=np.shape(arguments.expected()[0])), np.float32)
+    gradients = job.op.gradient(
+        tensor(upstream, device=device), **arguments.tensors(device), **job.case.options
+    )
+    errors = []
+    for name, gradient in gradients.items():
+        values = arguments.arrays[name]
+        differences = np.empty(values.shape)
+        for index in np.ndindex(values.shape):
+            step = np.zeros(values.shape)
+            step[index] = _STEP
+            above, below = (arguments.expected({name: values + sign * step})[0] for sign in (1, -1))
+            differences[index] = ((above - below) * upstream).sum() / (2 * _STEP)
+        errors.append((f"the gradient of {name}", nmse(gradient.numpy(), differences), GRADIENT_TOLERANCE))
+    return _judge(result, errors)
+
+
+def _perf(job: Job, device: Device, plan: Plan, result: Result) -> Result:
+    """The median time of a call whose result has been checked."""
+    result = _test(job, device, plan, result)
+    if result.status != "ok":
+        return result
+    tensors = Arguments(job.op, job.case).tensors(device)
+    on_device = "timestamps" in device.limits.features
+
+    def seconds_each(calls: int) -> float:
+        def burst() -> None:
+            for _ in range(calls):
+                job.op.run(tensors, **job.case.options)
+
+        if on_device:
+            return device._connection.queue.device_seconds(burst) / calls
+        start = time.perf_counter()
+        burst()
+        device.synchronize()
+        return (time.perf_counter() - start) / calls
+
+    first = max(seconds_each(1), 1e-7)
+    calls = min(max(1, round(_TIMING_SECONDS / 5 / first)), 256)
+    seconds = max(statistics.median(seconds_each(calls) for _ in range(5)), 1e-9)
+    views = [each._view for each in tensors.values()] + [view for view in plan.outputs if view]
+    return replace(
+        result,
+        microseconds=seconds * 1e6,
+        gflops=sum(stage.kernel.flops for stage in plan.stages) / seconds / 1e9,
+        gbps=sum(view.dtype.nbytes(view.size) for view in views) / seconds / 1e9,
+        clock="device" if on_device else "host",
+    )
+
+
+def _support(job: Job, device: Device, plan: Plan, result: Result) -> Result:
+    return result
+
+
+MODES: dict[str, Callable[[Job, Device, Plan, Result], Result]] = {
+    "test": _test,
+    "grad": _grad,
+    "perf": _perf,
+    "support": _support,
+}
