@@ -1,19 +1,27 @@
 """Draw awkward shapes, views and limits, and check the plans, the kernels' accesses and their values."""
 
 import argparse
+import multiprocessing
+import os
 import shlex
+import signal
 import sys
 import textwrap
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 from shadegrad.cli import selection
 from shadegrad.core.errors import ArgumentError
+from shadegrad.core.limits import Limits
+from shadegrad.core.planner import SCHEDULES
 from shadegrad.core.profiles import profile
 from shadegrad.runtime.device import Device
+from shadegrad.runtime.op import Op
+from shadegrad.runtime.registry import OPS
 from shadegrad.testing.fuzz.choices import Chooser, from_text, to_text
-from shadegrad.testing.fuzz.trials import Outcome, Trial, campaign
+from shadegrad.testing.fuzz.trials import Outcome, Tally, Trial, campaign
 
 _PLANS_PER_CASE = 100
 
@@ -31,7 +39,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         type=_natural,
         default=60,
         metavar="N",
-        help=f"cases on each device, dealt out over the ops and schedules; {_PLANS_PER_CASE} times as many plans",
+        help=f"cases per device, shared among ops and schedules; {_PLANS_PER_CASE} times as many plans",
     )
     selection.add_options(parser)
     parser.add_argument("--plans-only", action="store_true", help="use no device")
@@ -46,45 +54,106 @@ def _command(arguments: argparse.Namespace, trial: Trial, outcome: Outcome) -> s
     return shlex.join([*words, "--replay", to_text(outcome.choices)])
 
 
-def _report(arguments: argparse.Namespace, label: str, outcomes: Iterable[tuple[Trial, Outcome]]) -> bool:
-    start, counts = time.perf_counter(), Counter[str]()
-    for trial, outcome in outcomes:
-        counts[outcome.status] += 1
-        if outcome.status == "failed":
-            print(f"FAIL {trial.op.name}({outcome.case}), {trial.schedule} schedule, {outcome.layer} layer")
-            print(textwrap.indent("\n".join(filter(None, [outcome.problem, outcome.picture])), "  "))
-            print(f"  Reproduce with:\n  {_command(arguments, trial, outcome)}", flush=True)
-        elif outcome.status == "refused" and trial.device:
-            print(f"  refused {trial.op.name}({outcome.case}): {outcome.problem}", file=sys.stderr)
+def _report(
+    arguments: argparse.Namespace, label: str, tallies: Iterable[tuple[Trial, Tally]], start: float
+) -> bool:
+    counts = Counter[str]()
+    for trial, tally in tallies:
+        counts["passed"] += tally.passed
+        for outcome in tally.others:
+            counts[outcome.status] += 1
+            if outcome.status == "failed":
+                print(
+                    f"FAIL {trial.op.name}({outcome.case}), {trial.schedule} schedule, {outcome.layer} layer"
+                )
+                print(textwrap.indent("\n".join(filter(None, [outcome.problem, outcome.picture])), "  "))
+                print(f"  Reproduce with:\n  {_command(arguments, trial, outcome)}", flush=True)
+            elif trial.device:
+                print(f"  refused {trial.op.name}({outcome.case}): {outcome.problem}", file=sys.stderr)
     print(
-        f"{label}: {counts['passed']} passed, {counts['failed']} failed, {counts['refused']} refused by a limit, "
-        f"in {time.perf_counter() - start:.1f} s",
+        f"{label}: {counts['passed']} passed, {counts['failed']} failed, "
+        f"{counts['refused']} refused by a limit, after {time.perf_counter() - start:.1f} s",
         flush=True,
     )
     return not counts["failed"] and counts["passed"] > 0
 
 
+def _trials(arguments: argparse.Namespace, ops: Sequence[Op], device: Device | None) -> list[Trial]:
+    limits = profile(arguments.limits) if arguments.limits else None
+    schedules = [arguments.schedule] if arguments.schedule else list(SCHEDULES)
+    if device and "subgroups" not in device.limits.features and "subgroup" in schedules:
+        print(f"{device.spec} has no subgroups, so that schedule is left out", file=sys.stderr)
+        schedules.remove("subgroup")
+    trials = [
+        Trial(op, each, device, limits, arguments.seed)
+        for op in ops
+        for each in op.schedules
+        if each in schedules
+    ]
+    if not trials or not arguments.cases:
+        raise ArgumentError("fuzz: there is nothing to run; check --cases, -o and --schedule")
+    return trials
+
+
+def _shares(cases: int, trials: int, seed: int) -> list[int]:
+    """Deals the cases out in turn, starting where the seed says."""
+    return [len(range((index - seed) % trials, cases, trials)) for index in range(trials)]
+
+
+def _start_worker(files: Sequence[Path]) -> None:
+    # Ctrl-C is the parent's to handle.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    selection.ops(None, files)
+
+
+def _check_plans(task: tuple[str, str, Limits | None, int, int]) -> Tally:
+    name, schedule, limits, seed, count = task
+    return campaign(Trial(OPS[name], schedule, None, limits, seed), count)
+
+
+def _fuzz_plans(arguments: argparse.Namespace, trials: list[Trial]) -> bool:
+    start, shares = (
+        time.perf_counter(),
+        _shares(arguments.cases * _PLANS_PER_CASE, len(trials), arguments.seed),
+    )
+    tasks = [(t.op.name, t.schedule, t.limits, t.seed, n) for t, n in zip(trials, shares, strict=True)]
+    workers = min(len(tasks), os.cpu_count() or 1)
+    with multiprocessing.get_context("spawn").Pool(workers, _start_worker, (arguments.load,)) as pool:
+        return _report(arguments, "plans", zip(trials, pool.imap(_check_plans, tasks), strict=True), start)
+
+
+def _fuzz_devices(arguments: argparse.Namespace, trials: dict[Device, list[Trial]]) -> bool:
+    start = time.perf_counter()
+    with selection.side_by_side(len(trials)) as workers:
+        streams = [
+            zip(
+                each,
+                worker.map(campaign, each, _shares(arguments.cases, len(each), arguments.seed)),
+                strict=True,
+            )
+            for worker, each in zip(workers, trials.values(), strict=True)
+        ]
+        verdicts = [
+            _report(arguments, f"{device.spec}, audit and values", stream, start)
+            for device, stream in zip(trials, streams, strict=True)
+        ]
+    return all(verdicts)
+
+
+def _replay(arguments: argparse.Namespace, trials: list[Trial]) -> bool:
+    start, choices = time.perf_counter(), from_text(arguments.replay)
+    outcomes = [trial.run(Chooser(given=choices)) for trial in trials]
+    tallies = [Tally(1, []) if outcome.status == "passed" else Tally(0, [outcome]) for outcome in outcomes]
+    return _report(arguments, "replay", zip(trials, tallies, strict=True), start)
+
+
 def run(arguments: argparse.Namespace) -> bool:
     ops = selection.ops(arguments.ops, arguments.load)
-    limits = profile(arguments.limits) if arguments.limits else None
-    variants = [(op, each) for op in ops for each in op.schedules if arguments.schedule in (None, each)]
-    if not variants or not arguments.cases:
-        raise ArgumentError("fuzz: there is nothing to run; check --cases, -o and --schedule")
-    targets: list[Device | None] = [None] if arguments.plans_only or arguments.replay is None else []
-    if not arguments.plans_only:
-        targets += selection.devices(arguments.backend, None)
-
-    good = True
-    for device in targets:
-        usable = variants
-        if device and "subgroups" not in device.limits.features:
-            print(f"{device.spec} has no subgroups, so that schedule is left out", file=sys.stderr)
-            usable = [(op, schedule) for op, schedule in variants if schedule != "subgroup"]
-        trials = [Trial(op, schedule, device, limits, arguments.seed) for op, schedule in usable]
-        outcomes: Iterable[tuple[Trial, Outcome]]
-        if arguments.replay is not None or not trials:
-            outcomes = ((trial, trial.run(Chooser(given=from_text(arguments.replay)))) for trial in trials)
-        else:
-            outcomes = campaign(trials, arguments.cases * (1 if device else _PLANS_PER_CASE), arguments.seed)
-        good &= _report(arguments, f"{device.spec}, audit and values" if device else "plans", outcomes)
-    return good
+    devices = [] if arguments.plans_only else selection.devices(arguments.backend, None)
+    plans, on_devices = (
+        _trials(arguments, ops, None),
+        {each: _trials(arguments, ops, each) for each in devices},
+    )
+    if arguments.replay is not None:
+        return _replay(arguments, [trial for each in on_devices.values() for trial in each] or plans)
+    return all([_fuzz_plans(arguments, plans), _fuzz_devices(arguments, on_devices)])

@@ -5,7 +5,9 @@ import os
 import runpy
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 from shadegrad.core.errors import ArgumentError
@@ -85,3 +87,14 @@ def devices(backend: str | None, limits: str | None) -> list[Device]:
             print(f"shadegrad: leaving out {name}: {reason}", file=sys.stderr)
     best = {each.backend: each for each in reversed(found)}
     return [discovery.device(best[name], limits=limits) for name in discovery.BACKENDS if name in best]
+
+
+@contextmanager
+def side_by_side(count: int) -> Iterator[list[ThreadPoolExecutor]]:
+    """A thread per device: most of a check's time goes to compiling, which uses one core."""
+    workers = [ThreadPoolExecutor(1) for _ in range(count)]
+    try:
+        yield workers
+    finally:
+        for worker in workers:
+            worker.shutdown(wait=False, cancel_futures=True)

@@ -3,6 +3,8 @@
 import argparse
 import re
 import sys
+from functools import partial
+from itertools import cycle
 
 from shadegrad.cli import reports, selection
 from shadegrad.core.errors import ArgumentError
@@ -31,16 +33,21 @@ def run(arguments: argparse.Namespace) -> bool:
 
     report = reports.FORMATS[arguments.output](arguments.mode)
     passed = 0
-    for number, device in enumerate(devices, 1):
-        report.start(f"Backend {number}/{len(devices)}: {device.spec}, {device.name}, {device.driver}")
-        results = []
-        for job in jobs:
-            results.append(runner.run(arguments.mode, job, device))
-            report.add(results[-1])
-        statuses = {result.status for result in results}
-        good = "ok" in statuses and "fail" not in statuses
-        report.conclude(device.spec, results, good)
-        passed += good
+    with selection.side_by_side(1 if arguments.mode == "perf" else len(devices)) as workers:
+        streams = [
+            worker.map(partial(runner.run, arguments.mode, device=device), jobs)
+            for worker, device in zip(cycle(workers), devices)
+        ]
+        for number, (device, stream) in enumerate(zip(devices, streams, strict=True), 1):
+            report.start(f"Backend {number}/{len(devices)}: {device.spec}, {device.name}, {device.driver}")
+            results = []
+            for result in stream:
+                results.append(result)
+                report.add(result)
+            statuses = {result.status for result in results}
+            good = "ok" in statuses and "fail" not in statuses
+            report.conclude(device.spec, results, good)
+            passed += good
     report.finish()
     # Standard output stays one JSON or CSV document.
     print(

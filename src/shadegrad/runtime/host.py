@@ -6,7 +6,7 @@ import gguf
 import numpy as np
 
 from shadegrad.core.cases import Array
-from shadegrad.core.dtypes import BF16, I32, DType, as_dtype
+from shadegrad.core.dtypes import BFLOAT16, I32, DType, as_dtype
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError
 from shadegrad.core.view import MAX_AXES, View
 
@@ -16,7 +16,7 @@ def as_array(values: Any, what: str) -> Array:
         array = np.asarray(values)
     except (TypeError, ValueError, RuntimeError) as error:
         raise ArgumentTypeError(f"{what} cannot be read as an array of numbers: {error}") from None
-    if array.dtype.kind not in "fiub" and array.dtype != BF16.numpy:
+    if array.dtype.kind not in "fiub" and array.dtype.name != BFLOAT16:
         came = array.dtype if isinstance(values, np.ndarray) else type(values).__name__
         raise ArgumentTypeError(f"{what} is {came}; give a tensor or an array of real numbers")
     if array.ndim > MAX_AXES:

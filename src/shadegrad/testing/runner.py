@@ -4,6 +4,7 @@ import re
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -29,11 +30,11 @@ _TIMING_SECONDS = 0.3
 class Job:
     op: Op
     case: Case
-    schedule: str
+    schedule: str | None
 
     @property
     def params(self) -> str:
-        return f"{self.case},schedule={self.schedule}" if len(self.op.schedules) > 1 else str(self.case)
+        return f"{self.case},schedule={self.schedule}" if self.schedule else str(self.case)
 
 
 @dataclass(frozen=True)
@@ -54,19 +55,23 @@ class Result:
 def jobs(
     mode: str, ops: Sequence[Op], pattern: re.Pattern[str] | None = None, schedule: str | None = None
 ) -> Iterator[Job]:
+    """Every case on `schedule`. With none, every case as the device would run it, and the first on each."""
     for op in ops:
-        for case in {"grad": op.grad_cases, "perf": op.perf_cases}.get(mode, op.cases)():
-            for each in op.schedules:
+        if schedule not in (None, *op.schedules):
+            continue
+        for index, case in enumerate({"grad": op.grad_cases, "perf": op.perf_cases}.get(mode, op.cases)()):
+            on_each = len(op.schedules) > 1 and not schedule and (index == 0 or mode == "support")
+            for each in op.schedules if on_each else [schedule]:
                 job = Job(op, case, each)
-                if schedule in (None, each) and (not pattern or pattern.search(f"{op.name}({job.params})")):
+                if not pattern or pattern.search(f"{op.name}({job.params})"):
                     yield job
 
 
 def run(mode: str, job: Job, device: Device) -> Result:
-    result = Result(device.spec, job.op.name, job.schedule, job.params)
+    result = Result(device.spec, job.op.name, job.schedule or "auto", job.params)
     try:
         plan = plan_case(job.op, job.case, device.limits, job.schedule)
-        with settings.schedule(job.schedule):
+        with settings.schedule(job.schedule) if job.schedule else nullcontext():
             return MODES[mode](job, device, plan, result)
     except LimitError as error:
         return replace(result, status="unsupported", reason=str(error))

@@ -42,6 +42,9 @@ class Teams:
         # Vectors of one operand that a lane can keep. A CPU spills to its cache cheaply.
         registers = 16 if limits.software and self.subgroups else 8
         self.rows = min(self.team, floor_pow2(registers // max(2, *self.vectors)))
+        if role == "backward_keys":
+            # It keeps four operands, and eight rows of them take LLVM four seconds to compile.
+            self.rows = min(self.rows, 4)
         if limits.software:
             self.workgroup = 32
         else:

@@ -10,9 +10,12 @@ _ROOMY = PROFILES["nvidia"]
 _PROFILES = tuple(PROFILES.values())
 
 
-def draw_limits(draw: Draw) -> tuple[Limits, bool]:
-    """Limits, and whether they are made up."""
-    if not draw.flag("tiny_limits"):
+def draw_limits(draw: Draw, runs: bool) -> tuple[Limits, bool]:
+    """Limits, and whether they are made up.
+
+    A case that `runs` is too small to reach a real limit, so it gets made-up ones more often.
+    """
+    if not draw.choice("tiny_limits", (False, True, True) if runs else (False, True, False)):
         return draw.choice("profile", _PROFILES), False
     features = _ROOMY.features
     for feature in ("vector_loads", "mask_skipping"):

@@ -20,7 +20,7 @@ _LARGEST_PICTURE = 1 << 22
 def check_plan(plan: Plan, inputs: Sequence[View], limits: Limits) -> None:
     """`inputs` are the fresh views of the inputs' whole storages."""
     storages = dict(enumerate(inputs)) | {slot.view.slot: slot.view for slot in plan.slots}
-    unwritten = {slot.view.slot: slot.view.size for slot in plan.slots if not slot.alarm}
+    unwritten = {slot.view.slot: _nbytes(slot.view) for slot in plan.slots if not slot.alarm}
     for stage in plan.stages:
         if not stage.launches:
             continue
@@ -35,21 +35,40 @@ def check_plan(plan: Plan, inputs: Sequence[View], limits: Limits) -> None:
         except Fault as fault:
             raise Fault(f"{name}: {fault}", fault.picture) from None
         for binding, view in zip(stage.shader.bindings, stage.views, strict=True):
-            if binding.access == "read" and unwritten.get(view.slot) and view.size:
-                raise Fault(f"{name}: reads {binding.name} before all of it is stored")
-            if binding.access != "read" and view.slot in unwritten:
-                unwritten[view.slot] -= (
-                    view.size if binding.access == "write" else min(view.size, unwritten[view.slot])
-                )
+            if view.slot in unwritten and view.size:
+                if binding.access == "read" and unwritten[view.slot] > 0:
+                    raise Fault(f"{name}: reads {binding.name} before all of it is stored")
+                if binding.access == "write":
+                    unwritten[view.slot] -= _nbytes(view)
+                elif binding.access != "read":
+                    unwritten[view.slot] -= min(_nbytes(view), unwritten[view.slot])
     for slot, left in unwritten.items():
         if left:
-            stored = np.zeros(min(storages[slot].size, _LARGEST_PICTURE), np.int8) + (left < 0) + 1
-            stored[max(0, storages[slot].size - left) :] = 0
-            problem = f"{left} elements never" if left > 0 else f"{-left} elements twice"
+            storage = storages[slot]
+            problem = f"{left} bytes never" if left > 0 else f"{-left} bytes twice"
             raise Fault(
-                f"kernels store {problem} in a new {storages[slot].shape}",
-                coverage(stored, ["elements"], [1]),
+                f"kernels store {problem} in a new {storage.dtype}{list(storage.shape)}",
+                _stores(plan, storage),
             )
+
+
+def _nbytes(view: View) -> int:
+    return view.dtype.nbytes(view.size)
+
+
+def _stores(plan: Plan, storage: View) -> str:
+    """A picture of how often kernels store each element of a storage."""
+    if storage.size > _LARGEST_PICTURE or storage.dtype.quantized:
+        return ""
+    counts = np.zeros(storage.size, np.int32)
+    for stage in plan.stages:
+        for binding, view in zip(stage.shader.bindings, stage.views, strict=True):
+            if view.slot == storage.slot and binding.access != "read":
+                steps = np.ix_(*(np.arange(n) * s for n, s in zip(view.shape, view.strides, strict=True)))
+                np.add.at(counts, view.offset + sum(steps), 1)
+    return coverage(
+        counts.reshape(storage.shape), [f"axis {i}" for i in range(storage.ndim)], [1] * storage.ndim
+    )
 
 
 def _within(need: float, limit: int, what: str) -> None:
@@ -125,8 +144,7 @@ def _check_bindings(
         if 0 in view.shape:
             continue
         storage = storages[view.slot]
-        total = storage.size * storage.dtype.block_bytes // storage.dtype.block
-        cut = storage.cut * storage.dtype.block_bytes // storage.dtype.block
+        total, cut = _nbytes(storage), storage.dtype.nbytes(storage.cut)
         buffer = min(cut, total - window.buffer * cut) if cut else total
         if (
             window.offset % block_bytes

@@ -1,11 +1,9 @@
 """One trial of the fuzzer: an op, a schedule and choices, put through the layers."""
 
 import random
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
-from shadegrad.core.cases import Case
 from shadegrad.core.dtypes import as_dtype
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError, LimitError, ShaderError
 from shadegrad.core.limits import Limits
@@ -29,10 +27,16 @@ _HUGE = (False,) * 99 + (True,)
 class Outcome(NamedTuple):
     status: Literal["passed", "refused", "failed"]
     choices: Choices
-    case: Case
+    case: str
     layer: str = ""
     problem: str = ""
     picture: str = ""
+
+
+class Tally(NamedTuple):
+    passed: int
+    others: list[Outcome]
+    """The cases that were refused or failed."""
 
 
 @dataclass(frozen=True)
@@ -47,8 +51,13 @@ class Trial:
 
     def run(self, chooser: Chooser) -> Outcome:
         chooser.huge = self.device is None and chooser.choice("huge", _HUGE)
-        limits, made_up = (self.limits, False) if self.limits else draw_limits(chooser)
-        limits = replace(self._held(limits, chooser), launches=_MOST_LAUNCHES)
+        limits, made_up = (
+            (self.limits, False) if self.limits else draw_limits(chooser, runs=bool(self.device))
+        )
+        limits = replace(
+            self._held(limits, chooser),
+            launches=_MOST_LAUNCHES if self.device or chooser.huge else _MOST_LAUNCHES // 8,
+        )
         case = self.op.draw(chooser)
         layer = "plan"
         try:
@@ -67,12 +76,12 @@ class Trial:
         except LimitError as error:
             # A real device must take every case of a usual size.
             excused = chooser.huge or made_up or layer == "audit"
-            return Outcome("refused" if excused else "failed", chooser.made, case, layer, str(error))
+            return Outcome("refused" if excused else "failed", chooser.made, str(case), layer, str(error))
         except Fault as fault:
-            return Outcome("failed", chooser.made, case, layer, str(fault), fault.picture)
+            return Outcome("failed", chooser.made, str(case), layer, str(fault), fault.picture)
         except (ArgumentError, ArgumentTypeError, ShaderError) as error:
-            return Outcome("failed", chooser.made, case, layer, str(error))
-        return Outcome("passed", chooser.made, case)
+            return Outcome("failed", chooser.made, str(case), layer, str(error))
+        return Outcome("passed", chooser.made, "")
 
     def _held(self, limits: Limits, chooser: Chooser) -> Limits:
         if self.device:
@@ -102,15 +111,14 @@ def _require_spare_binding(device: Device, plan: Plan) -> None:
         raise LimitError(f"the audit needs one storage buffer more than the device's {most}")
 
 
-def campaign(trials: Sequence[Trial], count: int, seed: int) -> Iterator[tuple[Trial, Outcome]]:
-    """`count` cases, dealt out in turn. A trial that has failed gets no more, and its failure is shrunk."""
-    failed = set()
-    for number in range(count):
-        index = (seed + number) % len(trials)
-        if index not in failed:
-            trial = trials[index]
-            outcome = trial.run(Chooser(random.Random(seed * 1_000_003 + number)))
-            if outcome.status == "failed":
-                failed.add(index)
-                outcome = trial.shrunk(outcome)
-            yield trial, outcome
+def campaign(trial: Trial, count: int) -> Tally:
+    """Runs up to `count` cases, and stops to shrink the first that fails."""
+    rng = random.Random(f"{trial.seed} {trial.op.name} {trial.schedule} {bool(trial.device)}")
+    passed, others = 0, []
+    for _ in range(count):
+        outcome = trial.run(Chooser(rng))
+        if outcome.status == "failed":
+            return Tally(passed, [*others, trial.shrunk(outcome)])
+        passed += outcome.status == "passed"
+        others += [outcome] * (outcome.status == "refused")
+    return Tally(passed, others)
