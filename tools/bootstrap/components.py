@@ -7,11 +7,12 @@ So only the wanted file is published, in .tools/bin, lib or share, and only thos
 import json
 import os
 import shutil
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 from .managers import apt_install, conda_install
-from .process import FETCHED, SetupError, say
+from .process import FETCHED, SetupError, output_of, say
 
 SYSTEM_DATA = "/usr/local/share:/usr/share"
 """What an unset XDG_DATA_DIRS stands for."""
@@ -78,15 +79,26 @@ VALIDATION_LAYER = Component(
 )
 
 
+def fetch_validation_layer() -> None:
+    """conda's layer may need a newer libstdc++ than the system's, which NumPy will have loaded by then.
+
+    Only in that case is its own published. A newer libstdc++ serves all that an older one does.
+    """
+    VALIDATION_LAYER.fetch()
+    if not VALIDATION_LAYER.published.exists():
+        return
+    prefix = conda_install(VALIDATION_LAYER.conda)
+    loads = "import ctypes, sys; ctypes.CDLL('libstdc++.so.6'); ctypes.CDLL(sys.argv[1]); print(1)"
+    if not output_of(sys.executable, "-Ic", loads, prefix / VALIDATION_LAYER.file):
+        Component(VALIDATION_LAYER.conda, "libstdc++6", "lib/libstdc++.so.6").fetch_from_conda()
+
+
 def expose_published() -> None:
     _search("PATH", FETCHED / "bin", first=True)
     _search("LD_LIBRARY_PATH", FETCHED / "lib")
     # The loader adds these drivers and layers to the system's, and ignores the drivers if the user set
     # VK_DRIVER_FILES. VK_ADD_DRIVER_FILES would do the same, but Ubuntu 22.04's loader predates it.
     _search("XDG_DATA_DIRS", FETCHED / "share", default=SYSTEM_DATA)
-    if VALIDATION_LAYER.published.exists():
-        # Debian 12's loader refuses the layer's VK_EXT_layer_settings, which is newer than itself.
-        os.environ.setdefault("VK_LOADER_DISABLE_INST_EXT_FILTER", "1")
 
 
 def load_published_drivers_first() -> None:

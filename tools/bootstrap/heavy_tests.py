@@ -4,7 +4,7 @@ import os
 import sysconfig
 from pathlib import Path
 
-from .components import GLSLANG, LAVAPIPE, SPIRV_VAL, VALIDATION_LAYER
+from .components import GLSLANG, LAVAPIPE, SPIRV_VAL, fetch_validation_layer
 from .managers import apt_install
 from .process import FETCHED, SetupError, output_of, say
 from .virtualenv import Virtualenv
@@ -21,7 +21,7 @@ def provide(venv: Virtualenv) -> None:
     LAVAPIPE.fetch_from_conda()
     GLSLANG.fetch_from_conda()
     SPIRV_VAL.fetch()
-    VALIDATION_LAYER.fetch()
+    fetch_validation_layer()
     apt_install("mesa-vulkan-drivers", "chromium")
     order_drivers(probe().devices)
     os.environ.update(

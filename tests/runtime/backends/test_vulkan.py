@@ -46,6 +46,13 @@ def test_the_vulkan_package_is_not_asked_for_a_loader():
     assert run_python(code).returncode == 0
 
 
+def test_listing_adapters_is_silent(monkeypatch):
+    # Mesa's device-selection layer complains outside a desktop session.
+    monkeypatch.delenv("XDG_RUNTIME_DIR", raising=False)
+    done = run_python("import shadegrad.runtime.backends.vulkan as v; v.adapters()")
+    assert (done.returncode, done.stderr) == (0, "")
+
+
 @pytest.mark.parametrize(
     ("platform", "expected"),
     [

@@ -6,6 +6,7 @@ import sys
 from typing import Any
 
 from shadegrad.core.errors import DeviceError, NoDeviceError
+from shadegrad.runtime.backends.mesa import without_wayland_noise
 from shadegrad.runtime.backends.vulkan.api import (
     NULL,
     VERSION_1_1,
@@ -28,6 +29,7 @@ INSTALL_HINT = (
 )
 VALIDATION_LAYER = "VK_LAYER_KHRONOS_validation"
 PORTABILITY_ENUMERATION = "VK_KHR_portability_enumeration"
+LAYER_SETTINGS = "VK_EXT_layer_settings"
 VALIDATION_SETTINGS = {
     "validate_sync": True,
     "syncval_shader_accesses_heuristic": True,
@@ -81,7 +83,7 @@ class Instance:
         layers = [VALIDATION_LAYER] if validate else []
         if validate:
             extension, chain = _synchronisation_validation(loader)
-            extensions += [extension, "VK_EXT_debug_utils"]
+            extensions += ["VK_EXT_debug_utils", extension]
         name = ffi.new("char[]", b"shadegrad")
         info = struct(
             "InstanceCreateInfo",
@@ -94,7 +96,12 @@ class Instance:
             ppEnabledExtensionNames=strings(extensions),
         )
         handle = ffi.new("VkInstance *")
-        result = loader.CreateInstance(info, NULL, handle)
+        with without_wayland_noise():
+            result = loader.CreateInstance(info, NULL, handle)
+            if result == VK.ERROR_EXTENSION_NOT_PRESENT and extensions[-1:] == [LAYER_SETTINGS]:
+                # A loader refuses extensions newer than itself. The layer reads its settings regardless.
+                info.enabledExtensionCount -= 1
+                result = loader.CreateInstance(info, NULL, handle)
         # A layer with a manifest and no loadable library shows as either, by the loader's version.
         if validate and result in (VK.ERROR_LAYER_NOT_PRESENT, VK.ERROR_EXTENSION_NOT_PRESENT):
             raise _missing_layer()
@@ -148,7 +155,7 @@ def _synchronisation_validation(loader: Functions) -> tuple[str, Struct]:
     if VALIDATION_LAYER not in {text(layer.layerName) for layer in layers}:
         raise _missing_layer()
     offered = extension_names(loader.EnumerateInstanceExtensionProperties, VALIDATION_LAYER.encode())
-    if "VK_EXT_layer_settings" not in offered:
+    if LAYER_SETTINGS not in offered:
         # Layers this old always follow shader accesses.
         feature = VK.VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT
         return "VK_EXT_validation_features", struct(
@@ -167,9 +174,7 @@ def _synchronisation_validation(loader: Functions) -> tuple[str, Struct]:
         for name, value in VALIDATION_SETTINGS.items()
     ]
     array = ffi.gc(ffi.new("VkLayerSettingEXT[]", settings), lambda _: settings)
-    return "VK_EXT_layer_settings", struct(
-        "LayerSettingsCreateInfoEXT", settingCount=len(settings), pSettings=array
-    )
+    return LAYER_SETTINGS, struct("LayerSettingsCreateInfoEXT", settingCount=len(settings), pSettings=array)
 
 
 _instances = functools.cache(Instance)

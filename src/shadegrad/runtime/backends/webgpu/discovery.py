@@ -1,16 +1,14 @@
 """Lists wgpu's adapters, each device once."""
 
 import functools
-import os
-import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from shadegrad.core.errors import NoDeviceError
 from shadegrad.core.limits import BASELINE_FEATURES, Limits
 from shadegrad.runtime.backends.base import Adapter, Kind
+from shadegrad.runtime.backends.mesa import without_wayland_noise
 from shadegrad.runtime.backends.webgpu.backend import WebGPUBackend
 from shadegrad.runtime.backends.webgpu.device import optional_features
 from shadegrad.runtime.backends.webgpu.native import Handle, Native, load
@@ -62,20 +60,6 @@ def without_duplicates(found: Sequence[Candidate]) -> list[Adapter]:
     return [item.adapter for item in found if not any(outranks(other, item) for other in found)]
 
 
-@contextmanager
-def _without_wayland_noise() -> Iterator[None]:
-    """Outside a desktop session, Mesa's device-selection layer prints errors as it looks for Wayland."""
-    wanted = ("XDG_RUNTIME_DIR", "MESA_VK_DEVICE_SELECT", "DRI_PRIME", "NODEVICE_SELECT")
-    if sys.platform != "linux" or any(name in os.environ for name in wanted):
-        yield
-        return
-    os.environ["NODEVICE_SELECT"] = "1"
-    try:
-        yield
-    finally:
-        del os.environ["NODEVICE_SELECT"]
-
-
 @functools.cache
 def _candidates(native: Native, apis: int) -> tuple[Candidate, ...]:
     """The adapters of a new instance, which lives as long as the process."""
@@ -85,7 +69,7 @@ def _candidates(native: Native, apis: int) -> tuple[Candidate, ...]:
     extras.backends = apis
     extras.flags = DISCARD_LABELS
     descriptor = ffi.new("WGPUInstanceDescriptor *", {"nextInChain": ffi.addressof(extras.chain)})
-    with _without_wayland_noise():
+    with without_wayland_noise():
         instance = lib.wgpuCreateInstance(descriptor)
     handles = ffi.new("WGPUAdapter[]", lib.wgpuInstanceEnumerateAdapters(instance, ffi.NULL, ffi.NULL))
     if len(handles):
