@@ -33,7 +33,8 @@ class Report:
     def conclude(self, backend: str, results: Sequence[Result], good: bool) -> None:
         counts = Counter(result.status for result in results)
         self.console.print(
-            f"  {counts['ok']}/{len(results)} tests passed, {counts['fail']} failed, {counts['unsupported']} not supported"
+            f"  {counts['ok']}/{len(results)} tests passed, {counts['fail']} failed, "
+            f"{counts['unsupported']} not supported"
         )
         self.console.print(Text.assemble(f"  Backend {backend}: ", _MARKS["ok" if good else "fail"]))
 
@@ -50,7 +51,8 @@ class Lines(Report):
         line = Text(f"  {result.op.upper()}({result.params}): ")
         if result.microseconds is not None:
             line.append(
-                f"{result.microseconds:.1f} us, {result.gflops:.2f} GFLOP/s, {result.gbps:.2f} GB/s ({result.clock} clock), "
+                f"{result.microseconds:.1f} us, {result.gflops:.2f} GFLOP/s, "
+                f"{result.gbps:.2f} GB/s ({result.clock} clock), "
             )
         if result.nmse is not None:
             line.append(f"NMSE {result.nmse:.1e} ")

@@ -42,11 +42,11 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 def ops(names: Sequence[str] | None, files: Sequence[Path]) -> list[Op]:
     """The named ops; with no names, those that the files register, or else all."""
-    built_in = set(OPS)
+    before = list(OPS.values())
     for file in files:
         _load(file)
     if names is None:
-        return [op for name, op in OPS.items() if not files or name not in built_in]
+        return [op for op in OPS.values() if not files or op not in before]
     chosen: dict[str, Op] = {}
     for name in ",".join(names).replace(",", " ").split() or [""]:
         found = {op.name: op for op in OPS.values() if name.lower() in map(str.lower, (op.name, *op.aliases))}
@@ -59,7 +59,7 @@ def ops(names: Sequence[str] | None, files: Sequence[Path]) -> list[Op]:
 def _load(file: Path) -> None:
     if not file.is_file():
         raise ArgumentError(f"--load: there is no file {file}")
-    known = len(OPS)
+    before = dict(OPS)
     # As when Python runs a script, so that it can import its neighbours.
     sys.path.insert(0, str(file.resolve().parent))
     try:
@@ -69,7 +69,7 @@ def _load(file: Path) -> None:
         raise ArgumentError(
             f"--load: {file}{f':{frames[-1].lineno}' if frames else ''}: {type(error).__name__}: {error}"
         ) from None
-    if len(OPS) == known:
+    if before == OPS:
         raise ArgumentError(
             f"--load: {file} registers no op; end it with shadegrad.custom.register(YourOp())"
         )

@@ -126,7 +126,7 @@ def _check_exclusive(kernel: Kernel, name: str, view: View, shape: tuple[int, ..
     repeats = any(n > 1 and stride == 0 for n, stride in zip(view.shape, view.strides, strict=True))
     if lacks or (0 not in shape and (view.shape != shape or repeats)):
         raise ShaderError(
-            f"{kernel.template}: {name} lacks or broadcasts an axis, so workgroups would store the same element"
+            f"{kernel.template}: {name} lacks or broadcasts an axis, so elements would be stored twice"
         )
 
 

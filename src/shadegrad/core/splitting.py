@@ -118,8 +118,8 @@ class Splitter:
 
     def _too_many(self, limit: str) -> LimitError:
         return LimitError(
-            f"is too large for the device's {limit}: one kernel makes at most {self.limits.launches} launches; "
-            "call it on slices"
+            f"is too large for the device's {limit}: "
+            f"one kernel makes at most {self.limits.launches} launches; call it on slices"
         )
 
     def _fit(self, box: Box) -> Launch | Cut:

@@ -53,7 +53,7 @@ def _quantize(source: View, words: View, dtype: DType) -> Kernel:
         "quantize.wgsl.j2",
         Tiling(64, {"rows": 64 // across, "blocks": across}),
         {
-            "source": read(blocks, "... rows blocks values", vector=True),
+            "source": read(blocks, "... rows blocks items", vector=True),
             "result": write(words, "... rows blocks words"),
         },
         constants={"format": dtype},

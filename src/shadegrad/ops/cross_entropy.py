@@ -78,13 +78,13 @@ def _rows(
     if classes > checks.I32_MAX:
         raise LimitError(f"has {classes} classes; 32-bit indices end at {checks.I32_MAX}")
     ignore_index = checks.whole("ignore_index", ignore_index)
-    problem = f"cross_entropy: target holds {{}}; it must be from 0 to {classes - 1}, or {ignore_index} to be ignored"
+    allowed = f"from 0 to {classes - 1}, or {ignore_index} to be ignored"
     return Rows(
         "cross_entropy.wgsl.j2",
         logits.shape,
         {"logits": logits} | ({} if indexed else {"labels": target}),
         row_inputs={"targets": target.insert(-1)} if indexed else {},
-        alarm=planner.alarm(problem) if indexed else None,
+        alarm=planner.alarm(f"cross_entropy: target holds {{}}; it must be {allowed}") if indexed else None,
         constants={"indexed": indexed, "backward": False},
         params={
             "confidence": 1.0 - smoothing,

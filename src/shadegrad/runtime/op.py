@@ -15,7 +15,7 @@ from shadegrad.core.view import View
 from shadegrad.runtime import discovery
 from shadegrad.runtime.creation import upload
 from shadegrad.runtime.device import Device
-from shadegrad.runtime.registry import OPS
+from shadegrad.runtime.registry import BUILT_IN, OPS
 from shadegrad.runtime.settings import current_precision, current_schedule
 from shadegrad.runtime.storage import Storage
 from shadegrad.runtime.tensor import Tensor
@@ -44,6 +44,8 @@ class Op(ABC):
     """`reference(**arguments)` computes the results from NumPy arrays, in float64."""
     gradient: Callable[..., Mapping[str, Tensor]] | None = None
     """`gradient(grad, **arguments)` gives, by input name, the gradients of the first result."""
+    dependent_inputs: Callable[..., Mapping[str, Array]] | None = None
+    """`dependent_inputs(**arguments)` gives a case's inputs that follow from its others, such as `lse`."""
 
     @abstractmethod
     def cases(self) -> Iterable[Case]:
@@ -59,10 +61,6 @@ class Op(ABC):
 
     def perf_cases(self) -> Iterable[Case]:
         return self.cases()
-
-    def dependent_inputs(self, **arguments: Any) -> Mapping[str, Array]:
-        """Values for the inputs of a case that must agree with the others, such as a forward pass's results."""
-        return {}
 
     def tolerance(self, dtype: str) -> float:
         return TOLERANCE[dtype]
@@ -101,7 +99,7 @@ class Op(ABC):
             slotted = {name: View(*view[:5], slot) for slot, (name, view) in enumerate(views.items())}
             try:
                 for name in relaid:
-                    slotted[name] = OPS["copy"].plan(planner, source=slotted[name])
+                    slotted[name] = BUILT_IN["copy"].plan(planner, source=slotted[name])
                 outputs = self.plan(planner, **slotted, **options)
                 return planner.finish((outputs,) if isinstance(outputs, View) else tuple(outputs))
             except LimitError as error:
@@ -148,10 +146,12 @@ def wrap_outputs(device: Device, plan: Plan, storages: list[Storage]) -> tuple[T
 
 
 def register(op: AnyOp) -> AnyOp:
-    """Makes an op known to `test-ops`, `fuzz` and `emit`, and returns it."""
+    """Makes an op known to `test-ops`, `fuzz` and `emit`, and returns it.
+
+    It takes the place of an earlier op of its name there, so that no op we add later can clash with it.
+    """
     if not (op.name.isascii() and op.name.isidentifier()):
         raise ArgumentError(f"register: the name {op.name!r} must be letters, digits and '_'")
-    if op.name in OPS:
-        raise ArgumentError(f"register: there is an op named {op.name!r} already; choose another name")
+    BUILT_IN.setdefault(op.name, op)
     OPS[op.name] = op
     return op

@@ -81,7 +81,7 @@ class Pool:
 
     def _out_of_memory(self, wanted: int) -> OutOfMemoryError:
         return OutOfMemoryError(
-            f"the device has no room for {wanted:,} more bytes beside the {self._in_use:,} that tensors hold; "
+            f"the device has no room for {wanted:,} more bytes beside the {self._in_use:,} in use; "
             "delete tensors, use a smaller batch, or store weights as f16 or quantised"
         )
 

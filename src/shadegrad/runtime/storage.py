@@ -25,7 +25,7 @@ class Storage:
         self._pool.returned.append(self.buffers)
 
     def _pieces(self, start: int, end: int) -> Iterator[tuple[Buffer, int, int, int]]:
-        """Each buffer that holds part of a range: with the part's offset in it and in the range, and its size."""
+        """Each part of a range: its buffer, its offsets in the buffer and in the range, and its size."""
         base = 0
         for buffer, size in zip(self.buffers, self.sizes, strict=True):
             low, high = max(start, base), min(end, base + size)

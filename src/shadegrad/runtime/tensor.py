@@ -13,7 +13,7 @@ from shadegrad.core.errors import ArgumentError, ArgumentTypeError
 from shadegrad.core.view import MAX_AXES, Shape, View
 from shadegrad.runtime import host
 from shadegrad.runtime.device import Device
-from shadegrad.runtime.registry import OPS
+from shadegrad.runtime.registry import BUILT_IN
 from shadegrad.runtime.storage import Storage
 
 _SPARSE_BYTES = 1 << 20
@@ -41,14 +41,14 @@ def as_shape(given: Any, op: str) -> Shape:
 
 def _operator(name: str, reflected: bool = False) -> Any:
     def apply(self: "Tensor", other: Any) -> Any:
-        return OPS[name].run({"a": other, "b": self} if reflected else {"a": self, "b": other})
+        return BUILT_IN[name].run({"a": other, "b": self} if reflected else {"a": self, "b": other})
 
     return apply
 
 
 def _in_place(name: str) -> Any:
     def apply(self: "Tensor", other: Any) -> "Tensor":
-        result = OPS[name].run({"a": self, "b": other})
+        result = BUILT_IN[name].run({"a": self, "b": other})
         if self.dtype.numpy.kind in "ib" and result.dtype != self.dtype:
             raise ArgumentTypeError(
                 f"{name}: cannot store {result.dtype} in a tensor of {self.dtype} in place"
@@ -170,12 +170,12 @@ class Tensor:
 
     def astype(self, dtype: Any) -> "Tensor":
         """A contiguous copy in another type, converted on the device."""
-        result: Tensor = OPS["copy"].run({"source": self}, dtype=as_dtype(dtype, "astype"))
+        result: Tensor = BUILT_IN["copy"].run({"source": self}, dtype=as_dtype(dtype, "astype"))
         return result
 
     def clone(self) -> "Tensor":
         """A contiguous copy with the same values; f32 for a view that cuts through quantised blocks."""
-        result: Tensor = OPS["copy"].run({"source": self})
+        result: Tensor = BUILT_IN["copy"].run({"source": self})
         return result
 
     def __deepcopy__(self, memo: Any) -> "Tensor":
@@ -184,7 +184,7 @@ class Tensor:
     def copy_(self, other: Any) -> "Tensor":
         """Stores `other`, broadcast and converted, in this view."""
         if not (isinstance(other, Tensor) and other._storage is self._storage and other._view == self._view):
-            OPS["copy"].run({"source": other, "into": self})
+            BUILT_IN["copy"].run({"source": other, "into": self})
         return self
 
     def __neg__(self) -> "Tensor":

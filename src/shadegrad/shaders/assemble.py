@@ -5,18 +5,17 @@ from typing import Any, Literal
 
 from shadegrad.core.dtypes import BOOL, F32, I32
 from shadegrad.core.errors import ShaderError
+from shadegrad.core.kernel import Constant
 from shadegrad.core.launch import Binding, Shader, param_fields
 from shadegrad.shaders import audit as auditing
 from shadegrad.shaders.source import Source, join
 from shadegrad.shaders.templating import render_lines
+from shadegrad.shaders.tokens import Tokens
 from shadegrad.shaders.translate import glsl_name, glsl_type, to_glsl
 
 Language = Literal["wgsl", "glsl"]
-Lines = list[tuple[str, str]]
 
 _NAME = re.compile(r"[A-Za-z]\w*", re.ASCII)
-_CALL = re.compile(r"(\w+)\s*\(")
-_FUNCTION = re.compile(r"fn (\w+)")
 
 
 def assemble(
@@ -34,7 +33,9 @@ def assemble(
     parts = ["library.wgsl.j2", *(["audit.wgsl.j2"] if audit else []), "accessors.wgsl.j2"]
     lines = [line for part in parts for line in render_lines(part, variables)]
     lines += render_lines(shader.template, variables) + render_lines("entry.wgsl.j2", variables)
-    body = join(_drop_unused(lines, {"enter", *(auditing.HOOKS if audit else ())}))
+    body = _drop_unused(join(lines), {"enter", *(auditing.HOOKS if audit else ())})
+    if not re.search(r"\bfn\s+compute\b", body.text):
+        raise ShaderError(f"{shader.template} must define `fn compute(lane: u32, tile: Tile)`")
     if audit:
         body = auditing.watch_shared_memory(body, [name for name, _ in shader.shared])
 
@@ -45,15 +46,14 @@ def assemble(
         body = translated
     prelude = render_lines(f"prelude.{language}.j2", variables)
     at = [text for text, _ in prelude].index("BODY")
-    return join([*prelude[:at], *zip(body.text.splitlines(), body.origins, strict=True), *prelude[at + 1 :]])
+    return join([*prelude[:at], *body.lines(), *prelude[at + 1 :]])
 
 
 def _variables(shader: Shader) -> dict[str, Any]:
     tile = dict(zip(shader.axes, shader.tile, strict=False))
     named_tile = dict(list(tile.items())[shader.batch :])
-    constants = {"WORKGROUP": shader.workgroup} | {
-        f"TILE_{axis.upper()}": n for axis, n in named_tile.items()
-    }
+    constants: dict[str, Constant] = {"WORKGROUP": shader.workgroup}
+    constants |= {f"TILE_{axis.upper()}": length for axis, length in named_tile.items()}
     constants |= dict(shader.constants)
     fields = param_fields(shader)
     texts = [value for value in constants.values() if isinstance(value, str)]
@@ -91,29 +91,23 @@ def _word_type(binding: Binding) -> str:
     return "u32" if binding.access == "read" else "atomic<u32>"
 
 
-def _drop_unused(lines: Lines, roots: set[str]) -> Lines:
+def _drop_unused(source: Source, roots: set[str]) -> Source:
     """Leaves out each function, with its comment, that the roots never reach."""
-    spans: dict[str, list[range]] = {}
-    calls: dict[str, set[str]] = {}
-    name, start, depth = "", 0, 0
-    for at, (text, _) in enumerate(lines):
-        code = text.partition("//")[0]
-        if depth == 0 and not name:
-            if found := _FUNCTION.match(code.lstrip()):
-                name = found[1]
-            elif not text.lstrip().startswith("//"):
-                start = at + 1
-        depth += code.count("{") - code.count("}")
-        if name:
-            calls.setdefault(name, set()).update(_CALL.findall(code))
-            if depth == 0 and "}" in code:
-                end = at + 1 + (at + 1 < len(lines) and not lines[at + 1][0])
-                spans.setdefault(name, []).append(range(start, end))
-                name, start = "", at + 1
+    tokens = Tokens(source)
+    functions: dict[str, list[range]] = {}
+    for at, word in enumerate(tokens.words):
+        if word == "fn":
+            end = tokens.closing(tokens.words.index("{", at))
+            functions.setdefault(tokens[at + 1], []).append(range(at, end + 1))
     waiting = list(roots)
     while waiting:
-        reached = waiting.pop()
-        spans.pop(reached, None)
-        waiting += calls.pop(reached, ())
-    unused = {at for found_spans in spans.values() for span in found_spans for at in span}
-    return [line for at, line in enumerate(lines) if at not in unused]
+        for span in functions.pop(waiting.pop(), ()):
+            waiting += functions.keys() & tokens.words[span.start : span.stop]
+    for spans in functions.values():
+        for span in spans:
+            tokens.erase(span)
+    lines = tokens.rewritten().lines()
+    # Of each run of blank lines, one stays.
+    return join(
+        [line for line, before in zip(lines, [("", ""), *lines], strict=False) if line[0] or before[0]]
+    )

@@ -14,10 +14,14 @@ class Source(NamedTuple):
     origins: tuple[str, ...]
     """`template:line` for each line of the text."""
 
+    def lines(self) -> list[tuple[str, str]]:
+        """Each line with its origin."""
+        return list(zip(self.text.split("\n")[:-1], self.origins, strict=True))
+
     def error(self, line: int, problem: str) -> ShaderError:
         """An error about a line of the text, counted from 1."""
-        index = min(line, len(self.origins)) - 1
-        return ShaderError(f"{self.origins[index]}: {problem}\n    {self.text.splitlines()[index].strip()}")
+        text, origin = self.lines()[min(line, len(self.origins)) - 1]
+        return ShaderError(f"{origin}: {problem}\n    {text.strip()}")
 
     def compiler_error(self, template: str, message: str) -> ShaderError:
         """A compiler's complaint, pointed at the template."""

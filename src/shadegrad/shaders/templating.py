@@ -85,10 +85,7 @@ def render_lines(template: str, variables: Mapping[str, Any]) -> list[tuple[str,
 
 
 def _split(text: str, origin: str) -> Iterator[tuple[str, str]]:
-    blank = False
     for marked in text.split("\n"):
         line, _, found = marked.partition(_MARK)
         origin = found or origin
-        if line.strip() or not blank:
-            yield line.rstrip(), origin
-        blank = not line.strip()
+        yield line.rstrip(), origin

@@ -46,6 +46,11 @@ class Tokens:
             if "\n" not in self.gaps[at]:
                 self.gaps[at] = ""
 
+    def erase(self, span: range) -> None:
+        """Removes tokens and the comments before them."""
+        for at in span:
+            self.gaps[at], self.output[at] = "\n" * self.gaps[at].count("\n"), ""
+
     def origin(self, at: int) -> str:
         return self.source.origins[self._lines[at]]
 

@@ -6,7 +6,7 @@ The subset leaves out whatever the two languages would silently compute differen
 import re
 from collections.abc import Collection, Mapping
 
-from shadegrad.shaders.source import Source
+from shadegrad.shaders.source import Source, join
 from shadegrad.shaders.tokens import Tokens
 
 _SCALARS = {"f32": "float", "u32": "uint", "i32": "int", "bool": "bool"}
@@ -30,9 +30,9 @@ _ADVICE = {
 _STATEMENTS = {"if", "for", "while", "return"}
 _REFUSED = {"loop", "switch", "alias", "override", "enable", "ptr", "f16", "continuing", "@", "#"}
 _GLSL_WORDS = """active attribute barrier buffer cast centroid class coherent common do double external filter
-    fixed flat float half in inout input int interface invariant layout length long main mat2 mat3 mat4 output out
-    partition patch precise precision readonly resource restrict sample shared short smooth uint uniform union
-    unsigned varying void volatile writeonly"""
+    fixed flat float half in inout input int interface invariant layout length long main
+    mat2 mat3 mat4 output out partition patch precise precision readonly resource restrict sample shared
+    short smooth uint uniform union unsigned varying void volatile writeonly"""
 _GLSL_RESERVED = frozenset(_GLSL_WORDS.split())
 _NUMBER = re.compile(r"0x[0-9a-fA-F]+u|(0|[1-9]\d*)u?|(\d+\.\d*|\.\d+|\d+(?=[eE]))([eE][-+]?\d+)?")
 
@@ -42,7 +42,7 @@ def glsl_name(name: str) -> str:
 
 
 def glsl_type(kind: str) -> str:
-    return _Translator(Source(kind, ("a declared type",)), {}, ()).type(0)[0]
+    return _Translator(join([(kind, "a declared type")]), {}, ()).type(0)[0]
 
 
 def to_glsl(source: Source, fields: Mapping[str, str], private: Collection[str] = ()) -> Source:

@@ -48,7 +48,9 @@ class Placed:
         self._store(spec.fill(rng, spec.shape))
 
     def inside(self, parent: Array) -> Array:
-        return parent.transpose(self._order)[(*self._slices, ...)]
+        key: Any = (*self._slices, ...)
+        view: Array = parent.transpose(self._order)[key]
+        return view
 
     def _store(self, values: Array) -> None:
         # A quantised block has one scale, so what shares it with real values has to be finite.
@@ -84,9 +86,10 @@ class Arguments:
         self.op, self.options = op, case.options
         rng = np.random.default_rng(seed)
         self.inputs = {name: Placed(spec, rng) for name, spec in case.inputs.items()}
-        with np.errstate(all="ignore"):
-            for name, values in op.dependent_inputs(**self.arrays, **self.options).items():
-                self.inputs[name].replace(values)
+        if op.dependent_inputs:
+            with np.errstate(all="ignore"):
+                for name, values in op.dependent_inputs(**self.arrays, **self.options).items():
+                    self.inputs[name].replace(values)
 
     @property
     def arrays(self) -> dict[str, Array]:

@@ -21,11 +21,11 @@ def _portable(limits: Limits, rows: int, cols: int) -> _Schedule:
     """Both operands pass through shared memory, and a lane keeps 8 x 8 sums: 16 multiply-adds a load."""
     depth, lane_rows, vectors = 16, 8, 2
     tile_rows = tile_cols = 64
+    roomy = limits.invocations >= 256 and limits.shared_bytes >= 32768 and not limits.software
     if rows <= 16:
         tile_rows, lane_rows, vectors = 16, 4, 1
-    elif rows * cols >= 128 * 128 * limits.busy_groups and min(rows, cols) >= 128 and not limits.software:
-        if limits.invocations >= 256 and limits.shared_bytes >= 32768:
-            tile_rows = tile_cols = 128
+    elif roomy and min(rows, cols) >= 128 and rows * cols >= 128 * 128 * limits.busy_groups:
+        tile_rows = tile_cols = 128
     # Two vectors of padding put the lines that one wave stores on different banks.
     left_pitch, right_pitch = tile_rows // 4 + 2, tile_cols // 4 + 2
     shared = {

@@ -98,7 +98,8 @@ def _inspect(stage: Stage, launch: Launch, words: Array) -> None:
             picture = coverage(counts, axes, [tiles.get(axis, 1) for axis in axes], idle)
         if missed or doubled:
             raise Fault(
-                f"of {counts.size} elements of {binding.name}, {missed} are never stored and {doubled} more than once",
+                f"of {counts.size} elements of {binding.name}, "
+                f"{missed} are never stored and {doubled} more than once",
                 picture,
             )
     if idle:

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import TypeVar
 
 import hypothesis
@@ -83,6 +84,7 @@ def shrink(choices: Choices, fails: Callable[[Choices], bool]) -> Choices:
         phases=(hypothesis.Phase.reuse, hypothesis.Phase.shrink),
         deadline=None,
         verbosity=hypothesis.Verbosity.quiet,
+        # Under CI=true Hypothesis would derandomise, which turns its database off.
         derandomize=False,
     )
     @hypothesis.given(strategies.tuples(*ranges))
@@ -98,9 +100,8 @@ def shrink(choices: Choices, fails: Callable[[Choices], bool]) -> Choices:
 
     # Hypothesis shrinks only what it has drawn itself. Bytes of all ones make it draw the top of every
     # range, which `min` turns into the known failure, and it keeps that in its database.
-    for start in (lambda: attempt.hypothesis.fuzz_one_input(b"\xff" * 16 * (len(choices) + 1)), attempt):
-        try:
-            start()
-        except _StillFails:
-            continue
+    with suppress(_StillFails):
+        attempt.hypothesis.fuzz_one_input(b"\xff" * 16 * (len(choices) + 1))  # type: ignore[attr-defined]
+    with suppress(_StillFails):
+        attempt()
     return {name: value for name, value in simplest.items() if value}

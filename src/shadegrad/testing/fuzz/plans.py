@@ -139,7 +139,8 @@ def _check_bindings(
             or window.offset % limits.binding_alignment
         ):
             raise Fault(
-                f"{binding.name} is bound as {window}; the limit is {limits.binding_bytes}, aligned to {limits.binding_alignment}"
+                f"{binding.name} is bound as {window}; "
+                f"the limit is {limits.binding_bytes}, aligned to {limits.binding_alignment}"
             )
         if 0 in view.shape:
             continue

@@ -114,7 +114,8 @@ def _require_spare_binding(device: Device, plan: Plan) -> None:
 def campaign(trial: Trial, count: int) -> Tally:
     """Runs up to `count` cases, and stops to shrink the first that fails."""
     rng = random.Random(f"{trial.seed} {trial.op.name} {trial.schedule} {bool(trial.device)}")
-    passed, others = 0, []
+    passed = 0
+    others: list[Outcome] = []
     for _ in range(count):
         outcome = trial.run(Chooser(rng))
         if outcome.status == "failed":

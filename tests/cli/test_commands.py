@@ -1,0 +1,131 @@
+import csv
+import io
+import json
+import re
+import runpy
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+
+from shadegrad.cli import main
+from shadegrad.runtime.registry import OPS
+
+ROOT = Path(__file__).parents[2]
+EXAMPLE = str(ROOT / "examples" / "l2_normalize.py")
+FAULTY = str(ROOT / "tests" / "testing" / "faulty.py")
+
+
+@pytest.fixture
+def command(capsys, monkeypatch):
+    before = dict(OPS)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.delenv("SHADEGRAD_DEVICE", raising=False)
+    yield lambda line, *more: (main([*shlex.split(line), *more]), *capsys.readouterr())
+    OPS.clear()
+    OPS.update(before)
+
+
+def test_devices(command):
+    status, out, _ = command("devices")
+    assert status == 0
+    assert all(word in out for word in ("vulkan:0", "webgpu:0", "shared memory", "features"))
+
+
+def test_a_line_per_case_and_the_verdict_last(command):
+    status, out, _ = command("test-ops -o geglu_BACK,Add -p 'f16'")
+    assert (status, out.splitlines()[-1]) == (0, "2/2 backends passed")
+    assert len(re.findall(r"^  (?:GEGLU_BACKWARD|ADD)\(.*f16\[.*\): NMSE \S+ OK$", out, re.MULTILINE)) == 4
+
+
+def test_json_and_csv_are_whole_documents(command):
+    _, out, err = command("test-ops -o add -b vulkan --output json")
+    rows = json.loads(out)
+    assert err.endswith("1/1 backends passed\n")
+    table = list(csv.DictReader(io.StringIO(command("test-ops -o add -b vulkan --output csv")[1])))
+    assert [(row["params"], row["status"]) for row in table] == [(row["params"], "ok") for row in rows]
+
+
+def test_support_is_a_table(command):
+    status, out, _ = command("test-ops support -o FLASH_ATTN_EXT --limits webgpu-compat")
+    assert status == 0
+    assert re.search(r"attention .* portable .* (\d+)/\1 .* \1/\1", out)
+
+
+def test_a_backend_that_supports_nothing_does_not_pass(python):
+    line = "test-ops -o softmax -b webgpu --schedule subgroup"
+    script = f"from shadegrad.cli import main; exit(main({line.split()}))"
+    result = python(script, SHADEGRAD_DISABLE="subgroups")
+    assert (result.returncode, result.stdout.splitlines()[-1]) == (1, "0/1 backends passed")
+    assert "not supported [softmax: the subgroup schedule needs" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("line", "problem"),
+    [
+        ("test-ops -o NOPE", "no op named 'NOPE'"),
+        ("test-ops -o ''", "no op named ''"),
+        ("test-ops -p nothing-like-this", "matches the filters"),
+        ("test-ops -p '('", "not a regular expression"),
+        ("test-ops -b cuda", "no backend 'cuda'"),
+        ("test-ops --limits voodoo", "no profile"),
+        ("test-ops --load absent.py", "no file absent.py"),
+        ("fuzz --cases 0", "nothing to run"),
+        ("fuzz --replay rows", "cannot read"),
+        ("emit nope --lang wgsl", "no op named"),
+    ],
+)
+def test_a_command_that_did_nothing_fails(command, line, problem):
+    status, _, err = command(line)
+    assert status == 1
+    assert problem in err
+
+
+@pytest.mark.parametrize(
+    ("text", "problem"),
+    [("x = 1", "registers no op"), ("\n1 / 0", "op.py:2: ZeroDivision"), ("def", "SyntaxError")],
+)
+def test_a_bad_file_to_load_is_named(command, tmp_path, text, problem):
+    (tmp_path / "op.py").write_text(text)
+    assert problem in command("test-ops --load", str(tmp_path / "op.py"))[2]
+
+
+@pytest.mark.parametrize(
+    ("language", "start"),
+    [("glsl", b"#version 450"), ("wgsl", b"struct Params"), ("spirv", b"\x03\x02\x23\x07")],
+)
+def test_emit(command, tmp_path, language, start):
+    status, out, _ = command(f"emit GEGLU_BACK --lang {language} -o", str(tmp_path / "new folder"))
+    assert status == 0
+    assert {Path(line).read_bytes()[: len(start)] for line in out.splitlines()} == {start}
+
+
+def test_emit_prints_the_main_shader(command):
+    assert command("emit SOFT_MAX --lang wgsl --schedule subgroup")[1].startswith("enable subgroups;")
+
+
+def test_a_failure_prints_a_picture_and_a_command_that_reproduces_it(command):
+    status, out, _ = command("fuzz -o fault_double_write -b webgpu --cases 5 --load", FAULTY)
+    assert status == 1
+    assert "2 doubled" in out
+    (line,) = re.findall(r"^  shadegrad (fuzz .*)$", out, re.MULTILINE)
+    status, again, _ = command(line)
+    assert status == 1
+    assert again.splitlines()[0] in out
+
+
+def test_the_example_kernel(command, capsys):
+    assert command("test-ops --load", EXAMPLE)[1].count("L2_NORMALIZE") == 4
+    assert command("test-ops perf -p 1000 --load", EXAMPLE)[0] == 0
+    status, out, _ = command("fuzz --cases 8 --load", EXAMPLE)
+    assert (status, out.count(" 0 failed")) == (0, 3)
+    runpy.run_path(EXAMPLE, run_name="__main__")
+    assert capsys.readouterr().out == "[[0.6 0.8]]\n"
+
+
+def test_the_readme_example(python):
+    code, printed = re.search(
+        r"```python\n(.*?)# prints (.*?)\n```", (ROOT / "README.md").read_text(), re.DOTALL
+    ).groups()
+    assert python(code).stdout.strip() == printed

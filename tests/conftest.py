@@ -1,0 +1,48 @@
+import subprocess
+import sys
+import textwrap
+from dataclasses import replace
+
+import hypothesis
+import pytest
+
+import shadegrad as sg
+from shadegrad.core.profiles import PROFILES
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=150)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(params=["vulkan", "webgpu"])
+def device(request):
+    """Without a device this raises, and the test fails."""
+    return sg.device(request.param)
+
+
+@pytest.fixture(params=["portable", "subgroup"])
+def schedule(request):
+    with sg.schedule(request.param):
+        yield request.param
+
+
+@pytest.fixture
+def held():
+    """Gives a device under made-up limits."""
+
+    def hold(device, *without, **limits):
+        return device._hold_to("test", replace(PROFILES["lavapipe"], **limits).without(*without))
+
+    return hold
+
+
+@pytest.fixture
+def python(monkeypatch):
+    """Runs a script in a process of its own, with `sg` and `np` imported."""
+
+    def run(script, **environment):
+        for name, value in environment.items():
+            monkeypatch.setenv(name, value)
+        source = "import numpy as np\nimport shadegrad as sg\n" + textwrap.dedent(script)
+        return subprocess.run([sys.executable, "-c", source], capture_output=True, text=True, timeout=280)
+
+    return run

@@ -1,0 +1,176 @@
+"""Plans alone, for sizes and devices that cannot be run here."""
+
+from dataclasses import replace
+
+import pytest
+
+import shadegrad as sg
+from shadegrad.core.cases import Case, Input
+from shadegrad.core.dtypes import as_dtype
+from shadegrad.core.kernel import Kernel, Tiling, read, write
+from shadegrad.core.planner import Planner, Target
+from shadegrad.core.profiles import MIB, PROFILES
+from shadegrad.core.view import fresh_view
+from shadegrad.runtime.registry import OPS
+from shadegrad.testing.arguments import plan_case
+from shadegrad.testing.fuzz.plans import check_plan
+
+WEBGPU = PROFILES["webgpu-default"]
+
+
+def checked(op, case, limits=WEBGPU, schedule=None):
+    plan = plan_case(OPS[op], case, limits, schedule)
+    storages = [
+        fresh_view(each.placement()[0], as_dtype(each.dtype), limits) for each in case.inputs.values()
+    ]
+    check_plan(plan, storages, limits)
+    return plan
+
+
+def launches(plan):
+    return [launch for stage in plan.stages for launch in stage.launches]
+
+
+def attention(queries, keys, heads=8, size=64, **options):
+    kv = Input((1, heads, keys, size), "f16")
+    return Case(q=Input((1, heads, queries, size)), k=kv, v=kv, **options)
+
+
+def backward(forward):
+    q = forward.inputs["q"]
+    return Case(grad=q, **forward.inputs, out=q, lse=Input(q.shape[:3]), **forward.options)
+
+
+@pytest.mark.parametrize(
+    ("count", "groups"), [(1, [1]), (64, [1]), (65, [2]), (65535 * 64 + 1, [32768, 32768])]
+)
+def test_a_grid_has_exactly_the_groups_that_its_tiles_need(count, groups):
+    planner = Planner(Target(WEBGPU), inputs=0)
+    planner.add(Kernel("any", Tiling(64, {"items": 64}), {"y": write(planner.new((count,)), "items")}))
+    assert [launch.groups for launch in launches(planner.finish(()))] == groups
+
+
+def test_operands_that_disagree_on_an_axis_are_refused():
+    planner = Planner(Target(WEBGPU), inputs=0)
+    operands = {"x": read(planner.new((3, 4)), "rows cols"), "y": write(planner.new((5, 4)), "rows cols")}
+    with pytest.raises(sg.ShaderError, match="'rows' is 5 long in y but 3"):
+        planner.add(Kernel("any", Tiling(64, {"rows": 1}), operands))
+
+
+def test_an_output_without_a_parallel_axis_is_refused():
+    planner = Planner(Target(WEBGPU), inputs=0)
+    operands = {"x": read(planner.new((3, 4)), "rows cols"), "y": write(planner.new((4,)), "cols")}
+    with pytest.raises(sg.ShaderError, match="stored twice"):
+        planner.add(Kernel("any", Tiling(64, {"rows": 1}), operands))
+
+
+@pytest.mark.parametrize("profile", PROFILES)
+def test_every_listed_case_fits_every_profile(profile):
+    for op in OPS.values():
+        for case in (*op.cases(), *op.perf_cases()):
+            assert checked(op.name, case, PROFILES[profile]).outputs
+
+
+@pytest.mark.parametrize("size", [4, 8, 16, 32, 64, 128])
+def test_every_subgroup_size_plans(size):
+    limits = replace(PROFILES["vulkan-minimum"], subgroup_size=size)
+    for op in OPS.values():
+        for case in op.cases() if "subgroup" in op.schedules else ():
+            assert any(stage.shader.subgroups for stage in checked(op.name, case, limits, "subgroup").stages)
+
+
+@pytest.mark.parametrize("profile", ["webgpu-default", "adreno-830", "mali-g76", "nvidia"])
+@pytest.mark.parametrize(
+    ("op", "case"),
+    [
+        ("matmul", Case(a=Input((104, 21)), b=Input((21, 10342400)))),
+        (
+            "geglu_backward",
+            Case(**dict.fromkeys(("grad", "gate", "up"), Input((65537, 32768), "f16")), approximate="tanh"),
+        ),
+        ("out_prod", Case(a=Input((151936, 4096), "q8_0"), b=Input((151936, 64), layout="transposed"))),
+        ("linear", Case(x=Input((1, 4096)), weight=Input((151936, 4096), "q8_0"))),
+        ("softmax", Case(x=Input((2, 300_000_001)))),
+        ("softmax", Case(x=Input((40000, 40000)), axis=0)),
+        (
+            "cross_entropy_backward",
+            Case(grad=1.0, logits=Input((8192, 262144), "f16"), target=Input((8192,), "i32")),
+        ),
+        ("attention", attention(1, 4_000_000)),
+        ("attention_backward", backward(attention(16384, 16384, causal=True))),
+        (
+            "write_cache",
+            Case(
+                cache=Input((1, 2, 4_000_000, 128), "q8_0"),
+                rows=Input((1, 2, 1, 128)),
+                position=Input((1,), "i32"),
+            ),
+        ),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_tensors_beyond_one_binding_or_32_bits_are_split(profile, op, case):
+    assert launches(checked(op, case, PROFILES[profile]))
+
+
+def test_adreno_never_binds_more_than_128_mib_at_once():
+    case = Case(a=Input((16384, 4096), "f16"), b=Input((16384, 2048)))
+    totals = [
+        sum(w.size for w in x.windows) for x in launches(checked("out_prod", case, PROFILES["adreno-830"]))
+    ]
+    assert 32 * MIB < max(totals) <= 128 * MIB
+
+
+def test_long_work_is_cut_to_the_watchdog_budget():
+    found = launches(
+        checked("attention", attention(512, 65536, heads=32, size=128), replace(WEBGPU, work=10**10))
+    )
+    assert max(launch.work for launch in found) <= 10**10
+    assert sum(launch.work for launch in found) >= 4 * 32 * 512 * 65536 * 128
+
+
+@pytest.mark.parametrize("op", ["attention", "attention_backward"])
+def test_scratch_and_launches_grow_linearly_under_a_window(op):
+    def cost(tokens):
+        case = attention(tokens, tokens, window=128)
+        plan = checked(op, case if op == "attention" else backward(case))
+        return sum(slot.view.size for slot in plan.slots), sum(launch.work for launch in launches(plan))
+
+    assert all(large <= 10.5 * small for small, large in zip(cost(16384), cost(163840), strict=True))
+
+
+def test_a_view_that_spreads_a_head_over_too_much_memory_is_gathered_first():
+    keys = Input((1, 1, 1_000_000, 64), layout="transposed")
+    plan = checked("attention", Case(q=Input((1, 1, 8, 64)), k=keys, v=keys._replace(layout="dense")))
+    assert plan.stages[0].shader.template == "copy.wgsl.j2"
+
+
+def test_what_cannot_be_split_is_refused_by_name():
+    with pytest.raises(sg.LimitError, match="add: is too large for the device's group count"):
+        checked("add", Case(a=Input((1 << 30, 1)), b=Input((1, 1 << 30))))
+    with pytest.raises(sg.LimitError, match="bytes of shared memory; the limit is 4096"):
+        checked("matmul", Case(a=Input((64, 64)), b=Input((64, 64))), replace(WEBGPU, shared_bytes=4096))
+
+
+def test_empty_results_dispatch_nothing():
+    assert launches(checked("softmax", Case(x=Input((0, 8))))) == []
+
+
+@pytest.mark.parametrize("profile", ["lavapipe", "nvidia", "webgpu-default"])
+def test_a_new_sequence_length_needs_no_new_shader(profile):
+    def shaders(tokens):
+        case = attention(tokens, tokens, mask=Input((tokens, tokens), "bool"), causal=True)
+        plans = (
+            checked("attention", case, PROFILES[profile]),
+            checked("attention", attention(1, tokens), PROFILES[profile]),
+        )
+        return {stage.shader for plan in plans for stage in plan.stages}
+
+    assert shaders(2048) == shaders(2049) == shaders(3001)
+
+
+def test_a_profile_takes_the_smaller_limits_and_keeps_the_subgroup():
+    held = PROFILES["lavapipe"].within(PROFILES["adreno-830"])
+    assert (held.binding_bytes, held.buffer_bytes, held.dispatch_bytes) == (128 * MIB, 1024 * MIB, 128 * MIB)
+    assert (held.subgroup_size, held.binding_alignment) == (8, 64)
+    assert "vector_loads" not in held.features

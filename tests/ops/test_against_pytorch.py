@@ -1,0 +1,99 @@
+"""Values and gradients against PyTorch's autograd in float64."""
+
+import importlib
+
+import numpy as np
+import pytest
+
+import shadegrad as sg
+from shadegrad.testing.compare import nmse
+
+pytestmark = pytest.mark.heavy
+LOWEST = np.finfo(np.float32).min
+
+
+@pytest.fixture(scope="module")
+def torch():
+    return importlib.import_module("torch")
+
+
+def draw(*shapes):
+    rng = np.random.default_rng(0)
+    return [rng.normal(size=shape).astype(np.float32) for shape in shapes]
+
+
+def leaves(torch, *arrays):
+    return [torch.tensor(array, dtype=torch.float64, requires_grad=True) for array in arrays]
+
+
+@pytest.mark.parametrize("approximate", ["tanh", "none", "quick"])
+def test_geglu(torch, device, approximate):
+    gate, up, grad = draw(*[(16, 256)] * 3)
+    a, b = leaves(torch, 3 * gate, up)
+    gelu = (
+        a * torch.sigmoid(1.702 * a)
+        if approximate == "quick"
+        else torch.nn.functional.gelu(a, approximate=approximate)
+    )
+    (gelu * b).backward(torch.tensor(grad))
+    gate = sg.tensor(3 * gate, device=device)
+    ours = [
+        sg.geglu(gate, up, approximate=approximate),
+        *sg.geglu_backward(grad, gate, up, approximate=approximate),
+    ]
+    for got, want in zip(ours, [gelu * b, a.grad, b.grad], strict=True):
+        assert nmse(got.numpy(), want.detach().numpy()) <= 1e-9
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("smoothing", [0.0, 0.2])
+@pytest.mark.parametrize("dense", [False, True])
+def test_cross_entropy(torch, device, reduction, smoothing, dense):
+    logits, labels, grad = draw((9, 1000), (9, 1000), (9,) if reduction == "none" else ())
+    target = np.abs(labels) / 500 if dense else np.array([0, 999, 7, 3, 7, 500, 1, 2, 7])
+    options = {"reduction": reduction, "label_smoothing": smoothing} | ({} if dense else {"ignore_index": 7})
+    (x,) = leaves(torch, logits)
+    loss = torch.nn.functional.cross_entropy(
+        x, torch.tensor(target.astype(float if dense else int)), **options
+    )
+    loss.backward(torch.tensor(grad))
+    logits = sg.tensor(logits, device=device)
+    assert nmse(sg.cross_entropy(logits, target, **options).numpy(), loss.detach().numpy()) <= 1e-9
+    assert nmse(sg.cross_entropy_backward(grad, logits, target, **options).numpy(), x.grad.numpy()) <= 1e-9
+
+
+def attend(torch, q, k, v, sinks, mask, window=None, softcap=None, alibi_max_bias=0.0, kv_length=None):
+    heads, queries, keys = q.shape[1], q.shape[2], kv_length or k.shape[2]
+    k, v = (each[:, :, :keys].repeat_interleave(heads // k.shape[1], 1) for each in (k, v))
+    scores = q @ k.mT / q.shape[3] ** 0.5
+    scores = softcap * torch.tanh(scores / softcap) if softcap else scores
+    slopes = 2.0 ** (-alibi_max_bias * torch.arange(1, heads + 1, dtype=torch.float64) / heads)
+    scores = scores + slopes[:, None, None] * torch.tensor(mask[:, :keys])
+    if window:
+        behind = torch.arange(queries)[:, None] + keys - queries - torch.arange(keys)
+        scores = scores.masked_fill((behind < 0) | (behind >= window), -np.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:3], 1)], 3)
+    return scores.softmax(3)[..., :keys] @ v
+
+
+@pytest.mark.parametrize("with_sinks", [False, True])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"window": 50, "softcap": 3.0, "alibi_max_bias": 8.0, "kv_length": 120}],
+    ids=["plain", "all"],
+)
+def test_attention_with_rows_padded_by_the_lowest_float(torch, device, schedule, with_sinks, options):
+    q, k, v, grad, sinks, mask = draw(
+        (2, 4, 70, 32), (2, 2, 130, 32), (2, 2, 130, 32), (2, 4, 70, 32), (4,), (70, 130)
+    )
+    mask[:20], mask[:, :9] = LOWEST, LOWEST
+    theirs = leaves(torch, q, k, v, sinks)
+    expected = attend(torch, *theirs[:3], theirs[3] if with_sinks else None, mask, **options)
+    expected.backward(torch.tensor(grad))
+
+    options = options | {"mask": sg.tensor(mask, device=device), "sinks": sinks if with_sinks else None}
+    out, lse = sg.attention(q, k, v, return_lse=True, **options)
+    assert nmse(out.numpy(), expected.detach().numpy()) <= 1e-9
+    for got, leaf in zip(sg.attention_backward(grad, q, k, v, out, lse, **options), theirs, strict=True):
+        assert got is leaf.grad is None or nmse(got.numpy(), leaf.grad.numpy()) <= 1e-8

@@ -1,0 +1,116 @@
+"""What attention promises beyond its values: skipping, sharing, the cache, and the same bits each run."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import shadegrad as sg
+from shadegrad.ops.attention import reference
+from shadegrad.testing.compare import nmse
+
+TOKENS = 200
+INDEX = np.arange(TOKENS)
+BAND = (INDEX[:, None] >= INDEX) & (INDEX[:, None] - 40 < INDEX)
+DOCUMENTS = INDEX[:, None] // 75 == INDEX // 75
+
+
+def arrays(queries=TOKENS, keys=TOKENS, batch=1):
+    rng = np.random.default_rng(0)
+    shapes = [(batch, 2, queries, 32), (batch, 1, keys, 32), (batch, 1, keys, 32), (batch, 2, queries, 32)]
+    return [rng.normal(size=shape).astype(np.float32) for shape in shapes]
+
+
+def both_passes(device, q, k, v, grad, **options):
+    q = sg.tensor(q, device=device)
+    out, lse = sg.attention(q, k, v, return_lse=True, **options)
+    return [
+        each.numpy() for each in (out, lse, *sg.attention_backward(grad, q, k, v, out, lse, **options)[:3])
+    ]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"causal": True}, {"window": 40}, {"mask": BAND}, {"mask": DOCUMENTS, "causal": True}],
+    ids=["causal", "window", "band", "documents"],
+)
+def test_skipping_changes_no_bit(device, held, options):
+    skipping = both_passes(held(device), *arrays(), **options)
+    for fast, thorough in zip(
+        skipping, both_passes(held(device, "mask_skipping"), *arrays(), **options), strict=True
+    ):
+        assert_array_equal(fast, thorough)
+
+
+@pytest.mark.parametrize("options", [{"window": 40}, {"mask": BAND}], ids=["window", "band"])
+def test_hidden_tiles_are_never_visited(device, options):
+    # A visited key multiplies its values by a weight of 0, which would spread the NaN.
+    q, k, v, grad = arrays()
+    v[:, :, 0], grad[:, :, -1] = np.nan, np.nan
+    out, _, dq, dk, _ = both_passes(device, q, k, v, grad, **options)
+    assert np.isfinite([out[:, :, 96:-1], dq[:, :, 96:-1]]).all()
+    assert np.isfinite(dk[:, :, 96:128]).all()
+
+
+def test_calls_share_a_masks_classification_until_it_changes(device, monkeypatch):
+    q, k, v, _ = arrays()
+    mask = sg.tensor(BAND, device=device)
+    queue, dispatched = device._connection.queue, []
+    record = queue.record
+    monkeypatch.setattr(
+        queue, "record", lambda steps, *rest: (dispatched.extend(steps), record(steps, *rest))
+    )
+
+    def dispatches(expected_mask):
+        dispatched.clear()
+        assert (
+            nmse(sg.attention(q, k, v, mask=mask).numpy(), reference.forward(q, k, v, mask=expected_mask)[0])
+            < 1e-9
+        )
+        return len(dispatched)
+
+    first = dispatches(BAND)
+    assert dispatches(BAND) == 1 < first
+    mask[100:].copy_(DOCUMENTS[100:])
+    assert dispatches(np.concatenate([BAND[:100], DOCUMENTS[100:]])) == first
+
+
+def test_the_backward_gives_the_same_bits_on_every_run(device):
+    runs = [both_passes(device, *arrays(), causal=True) for _ in range(4)]
+    assert len({b"".join(each.tobytes() for each in run) for run in runs}) == 1
+
+
+@pytest.mark.parametrize(("k_type", "v_type"), [("f16", "bf16"), ("q8_0", "q4_0")])
+def test_one_plan_serves_a_growing_cache_full_of_nan(device, k_type, v_type):
+    q, k, v, _ = arrays(queries=40, keys=40, batch=2)
+    nan = sg.tensor(np.full((2, 1, 300, 32), np.nan), device=device)
+    keys, values = nan.astype(k_type), nan.astype(v_type)
+    sg.write_cache(keys, k[:, :, :30], 0)
+    sg.write_cache(values, v[:, :, :30], 0)
+    positions, sinks, plans = sg.tensor([30, 11], device=device), np.array([0.5, 3.0]), set()
+    for step in range(30, 40):
+        new = slice(step, step + 1)
+        sg.write_cache(keys, k[:, :, new], positions)
+        sg.write_cache(values, v[:, :, new], positions)
+        positions += 1
+        out = sg.attention(q[:, :, new], keys, values, kv_length=positions, sinks=sinks).numpy()
+        plans.add(len(device._plans))
+        stored = keys.numpy().astype(np.float64), values.numpy().astype(np.float64)
+        assert (
+            nmse(
+                out, reference.forward(q[:, :, new], *stored, kv_length=[step + 1, step - 18], sinks=sinks)[0]
+            )
+            < 1e-9
+        )
+    assert len(plans) == 1
+    assert_array_equal(keys[0, :, :40], sg.tensor(k[0], k_type, device))
+
+
+@pytest.mark.parametrize("bad", [-1, 9])
+def test_lengths_and_positions_out_of_range_are_errors(device, bad):
+    q, k, v, _ = arrays(queries=1, keys=8)
+    cache, where = sg.tensor(k, device=device), sg.tensor([bad], device=device)
+    with pytest.raises(sg.OutOfRangeError, match=f"kv_length holds {bad}"):
+        sg.attention(q, cache, v, kv_length=where).numpy()
+    with pytest.raises(sg.OutOfRangeError, match=f"position holds {bad}"):
+        sg.write_cache(cache, v[:, :, :2], where).numpy()
+    assert_array_equal(cache, k)

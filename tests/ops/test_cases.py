@@ -1,0 +1,50 @@
+"""Every op's own cases, on both backends and with each schedule forced."""
+
+import pytest
+
+import shadegrad as sg
+from shadegrad.runtime.registry import OPS
+from shadegrad.testing import runner
+
+ALL = list(OPS.values())
+
+
+def name(job):
+    return f"{job.op.name}({job.params})"
+
+
+def check(mode, job, device):
+    result = runner.run(mode, job, device)
+    assert result.status == "ok", result.reason
+
+
+@pytest.mark.parametrize("job", runner.jobs("test", ALL), ids=name)
+def test_as_the_device_would_run_it(device, job):
+    check("test", job, device)
+
+
+@pytest.mark.parametrize("job", runner.jobs("grad", ALL), ids=name)
+def test_gradient(job):
+    check("grad", job, sg.device("vulkan"))
+
+
+def forced(schedule, every):
+    """Each case on each backend. Compiling all takes long, so the quick tests take one in `every`."""
+    jobs = [job for job in runner.jobs("test", ALL, schedule=schedule) if len(job.op.schedules) > 1]
+    return [
+        pytest.param(
+            backend, job, id=f"{backend}-{name(job)}", marks=[pytest.mark.heavy] * ((i + shift) % every != 0)
+        )
+        for i, job in enumerate(jobs)
+        for shift, backend in enumerate(["vulkan", "webgpu"])
+    ]
+
+
+@pytest.mark.parametrize(("backend", "job"), forced("portable", every=3))
+def test_portable_schedule_on_the_least_of_devices(backend, job):
+    check("test", job, sg.device(backend, limits="webgpu-compat"))
+
+
+@pytest.mark.parametrize(("backend", "job"), forced("subgroup", every=9))
+def test_subgroup_schedule_with_a_gpus_tiles(backend, job):
+    check("test", job, sg.device(backend, limits="nvidia"))

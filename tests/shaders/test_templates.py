@@ -1,0 +1,91 @@
+"""Templates from outside the package, through both backends."""
+
+import numpy as np
+import pytest
+
+import shadegrad as sg
+from shadegrad.custom import Kernel, Op, Tiling, read, write
+
+COPY = "fn compute(lane: u32, tile: Tile) {\n    store_y(lane, load_x(lane));\n}\n"
+
+
+def run(device, path, text, x=(1.0, 2.0), encoding="utf-8", **constants):
+    class FromFile(Op):
+        name = "from_file"
+        cases = draw = None
+
+        def plan(self, planner, x):
+            y = planner.new(x.shape)
+            operands = {"x": read(x, "items"), "y": write(y, "items")}
+            planner.add(Kernel(path, Tiling(x.size, {}), operands, constants=constants))
+            return y
+
+    if text is not None:
+        path.write_bytes(text.encode(encoding))
+    return FromFile().run({"x": sg.tensor(x, device=device)}).numpy().tolist()
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        "let wrong: f32 = missing;",
+        "let wrong: vec4<f32> = vec2<u32>(1u);",
+        "var wrong: f32;",
+        "let wrong: f32 = {{ undefined_name }};",
+        "{% fro i in range(2) %}",
+        "let wrong: f32 = {{ 1 // 0 }};",
+    ],
+)
+def test_an_error_names_the_template_and_its_line(device, tmp_path, fault):
+    text = f"""{{# Loops and comments must
+    not shift the count. #}}
+fn compute(lane: u32, tile: Tile) {{
+{{% for i in range(5) %}}
+    let fine{{{{ i }}}}: f32 = 1.0;
+{{% endfor %}}
+    {fault}
+    store_y(lane, load_x(lane));
+}}
+"""
+    with pytest.raises(sg.ShaderError, match=r"^broken\.wgsl\.j2:7: "):
+        run(device, tmp_path / "broken.wgsl.j2", text)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        COPY.replace("\n", "\r\n"),
+        "\ufeff" + COPY,
+        COPY.replace("    ", "\t").rstrip(),
+        "// Größe – naïve {\n" + COPY,  # noqa: RUF001
+        "/* a { comment\nfn compute( */\n" + COPY,
+        COPY.replace("\n", " "),
+        "fn same(v: f32) -> f32 { return v; } " + COPY.replace("load_x(lane)", "same(load_x(lane))"),
+        "fn compute(\n    lane: u32,\n    tile: Tile,\n)\n{\n    store_y (lane, load_x\n(lane));\n}",
+    ],
+)
+def test_templates_as_people_save_them(device, tmp_path, text):
+    assert run(device, tmp_path / "saved.wgsl.j2", text) == [1, 2]
+
+
+def test_unreadable_templates_are_named(device, tmp_path):
+    with pytest.raises(sg.ShaderError, match=r"absent\.j2"):
+        run(device, tmp_path / "absent.j2", None)
+    with pytest.raises(sg.ShaderError, match="UTF-8"):
+        run(device, tmp_path / "wide.j2", COPY, encoding="utf-16")
+    with pytest.raises(sg.ShaderError, match=r"empty\.j2.*fn compute"):
+        run(device, tmp_path / "empty.j2", "")
+
+
+@pytest.mark.parametrize("spelling", ["{{ HIDDEN }}", "HIDDEN"])
+def test_an_infinite_constant_compiles(device, tmp_path, spelling):
+    text = f"""fn compute(lane: u32, tile: Tile) {{
+    let weights: vec2<f32> = exp(vec2<f32>(load_x(0u), load_x(1u) + {spelling}));
+    store_y(lane, weights[lane] / (weights.x + weights.y));
+}}"""
+    assert run(device, tmp_path / "hide.wgsl.j2", text, (0.0, 0.0), HIDDEN=-np.inf) == [1, 0]
+
+
+def test_text_constants_cannot_become_code(device, tmp_path):
+    with pytest.raises(sg.ShaderError, match="plain name"):
+        run(device, tmp_path / "copy.wgsl.j2", COPY, label="1.0); store_y(0u, 9.0")

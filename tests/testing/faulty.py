@@ -1,0 +1,59 @@
+"""One small op, registered once for each mistake that the fuzzer must catch."""
+
+from pathlib import Path
+
+from shadegrad.custom import Case, Input, Kernel, Op, Tiling, read, register, write
+
+GRIDS = {
+    "missing_brackets": lambda n: n + 7 // 8,
+    "host_denominator": lambda n: (n + 63) // 64,
+    "floor": lambda n: n // 8,
+    "surplus_group": lambda n: (n + 7) // 8 + 1,
+}
+OTHERS = (
+    "none wrong_output wrong_tensor load_guard store_guard double_write barrier barrier_before_reuse value"
+)
+
+
+class Transpose(Op):
+    def __init__(self, fault):
+        self.name, self.fault = f"fault_{fault}", fault
+
+    def plan(self, planner, x, gains):
+        fault = self.fault
+
+        class Grid(Tiling):
+            def count(self, axis, length):
+                return (
+                    GRIDS[fault](length) if fault in GRIDS and axis == "rows" else super().count(axis, length)
+                )
+
+        y = stored = planner.new(x.shape[::-1])
+        if fault == "wrong_output":
+            x, stored = x.index(slice(gains.size)), y.index((..., slice(gains.size)))
+        planner.add(
+            Kernel(
+                Path(__file__).with_suffix(".wgsl.j2"),
+                Grid(64, {"rows": 8, "cols": 8}, {"square": ("f32", 64)}),
+                {"x": read(x, "rows cols"), "gains": read(gains, "cols"), "y": write(stored, "cols rows")},
+                constants={"fault": fault},
+                params={"gain_count": gains.size},
+            )
+        )
+        return y
+
+    def reference(self, x, gains):
+        return (x * gains).T
+
+    def _case(self, rows, cols):
+        return Case(x=Input((rows, cols)), gains=Input((cols,)))
+
+    def cases(self):
+        yield self._case(20, 9)
+
+    def draw(self, draw):
+        return self._case(draw.length("rows", 100), draw.length("cols", 100))
+
+
+for each in (*GRIDS, *OTHERS.split()):
+    register(Transpose(each))

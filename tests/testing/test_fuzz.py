@@ -1,0 +1,112 @@
+import numpy as np
+import pytest
+
+import shadegrad as sg
+from shadegrad.core.splitting import Splitter
+from shadegrad.runtime.registry import OPS
+from shadegrad.testing.fuzz import trials
+from shadegrad.testing.fuzz.choices import Chooser, from_text, shrink, to_text
+from shadegrad.testing.fuzz.picture import coverage
+from shadegrad.testing.fuzz.trials import Trial, campaign
+
+VARIANTS = [(op.name, schedule) for op in OPS.values() for schedule in op.schedules]
+
+
+def failures(tally):
+    return [outcome for outcome in tally.others if outcome.status == "failed"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "layer", "problem", "shape", "mark"),
+    [
+        ("missing_brackets", "plan", "2 tiles of 8 for 2 rows", "2,1", "+"),
+        ("host_denominator", "plan", "1 tiles of 8 for 9 rows", "9,1", "_"),
+        ("floor", "plan", "0 tiles of 8 for 1 rows", "1,1", "_"),
+        ("surplus_group", "plan", "2 tiles of 8 for 1 rows", "1,1", "+"),
+        ("wrong_output", "plan", "store 4 bytes never", "2,1", "_"),
+        ("wrong_tensor", "audit", "1 are never stored", "2,1", "/"),
+        ("load_guard", "audit", "a load from x and gains is out of range", "1,1", ""),
+        ("store_guard", "audit", "a store to y is out of range", "1,1", ""),
+        ("double_write", "audit", "1 more than once", "1,1", "2"),
+        ("barrier", "audit", "a barrier is missing", "1,1", ""),
+        ("barrier_before_reuse", "audit", "a barrier is missing", "1,1", ""),
+        ("value", "values", "NMSE 1.0e-06", "1,1", ""),
+    ],
+)
+def test_a_planted_fault_is_caught_shrunk_and_drawn(device, faulty, fault, layer, problem, shape, mark):
+    trial = Trial(faulty[fault], "portable", None if layer == "plan" else device)
+    (failure,) = failures(campaign(trial, 20))
+    assert (failure.layer, failure.case.partition(",gains")[0]) == (layer, f"x=f32[{shape}]")
+    assert problem in failure.problem
+    assert mark in failure.picture.rpartition("\n")[0]
+    assert trial.run(Chooser(given=from_text(to_text(failure.choices)))).problem == failure.problem
+
+
+@pytest.mark.parametrize(
+    ("fault", "problem"), [("surplus_group", "store nothing"), ("host_denominator", "never stored")]
+)
+def test_the_audit_catches_a_wrong_grid_by_itself(device, faulty, monkeypatch, fault, problem):
+    monkeypatch.setattr(trials, "check_plan", lambda *_: None)
+    (failure,) = failures(campaign(Trial(faulty[fault], "portable", device), 20))
+    assert failure.layer == "audit"
+    assert problem in failure.problem
+
+
+def test_the_sound_op_passes(device, faulty):
+    assert campaign(Trial(faulty["none"], "portable", device), 20).passed == 20
+
+
+@pytest.mark.parametrize(
+    ("spoil", "problem"),
+    [
+        (lambda found: found[:-1] or found, "gap or overlap"),
+        (lambda found: found + found[:1], "gap or overlap"),
+        (lambda found: [x._replace(groups=x.groups + 1) for x in found], "workgroups for"),
+        (
+            lambda found: [x._replace(windows=tuple(w._replace(offset=0) for w in x.windows)) for x in found],
+            "does not start",
+        ),
+        (
+            lambda found: [x._replace(windows=tuple(w._replace(size=16) for w in x.windows)) for x in found],
+            "outside its binding",
+        ),
+    ],
+)
+def test_a_fault_in_the_planner_itself_is_caught(monkeypatch, spoil, problem):
+    stage = Splitter.stage
+    monkeypatch.setattr(
+        Splitter, "stage", lambda self: (made := stage(self))._replace(launches=spoil(made.launches))
+    )
+    (failure,) = failures(campaign(Trial(OPS["geglu"], "portable"), 300))
+    assert problem in failure.problem
+
+
+@pytest.mark.parametrize(("op", "schedule"), VARIANTS)
+def test_plans(op, schedule):
+    tally = campaign(Trial(OPS[op], schedule, seed=7), 300)
+    assert failures(tally) == []
+    assert tally.passed > 200
+
+
+@pytest.mark.parametrize(
+    ("backend", "seed", "count"), [("vulkan", 0, 1), pytest.param("webgpu", 1, 3, marks=pytest.mark.heavy)]
+)
+@pytest.mark.parametrize(("op", "schedule"), VARIANTS)
+def test_kernels(op, schedule, backend, seed, count):
+    tally = campaign(Trial(OPS[op], schedule, sg.device(backend), seed=seed), count)
+    assert failures(tally) == []
+    assert tally.passed > 0
+
+
+def test_shrinking_finds_the_boundary():
+    assert shrink({"a": 1000, "b": 77, "c": 5}, lambda c: c["a"] > 64 and c["b"] > 2) == {"a": 65, "b": 3}
+
+
+def test_the_picture():
+    counts = np.ones((4, 8), int)
+    counts[:2, 2:4], counts[3, 0], counts[2, 7] = 0, 2, 0
+    assert coverage(counts, ["rows", "cols"], [2, 2], surplus=1).splitlines()[:3] == [
+        "# _ # #",
+        "2 # # /",
+        "+  (1 surplus)",
+    ]

@@ -1,0 +1,66 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import shadegrad as sg
+from shadegrad.core.cases import Case, Input
+from shadegrad.runtime.registry import OPS
+from shadegrad.testing import runner
+from shadegrad.testing.compare import nmse
+
+
+def first(op, device, mode="test"):
+    return runner.run(mode, next(runner.jobs(mode, [op])), device)
+
+
+@pytest.mark.parametrize(
+    ("fault", "problem"),
+    [("value", "NMSE 1.0e-06"), ("wrong_tensor", "NMSE inf"), ("store_guard", "guard band")],
+)
+def test_wrong_values_missed_stores_and_stray_stores_fail(device, faulty, fault, problem):
+    assert first(faulty["none"], device).status == "ok"
+    result = first(faulty[fault], device)
+    assert result.status == "fail"
+    assert problem in result.reason
+
+
+def test_an_unsupported_case_gives_its_reason(device, held):
+    job = next(runner.jobs("test", [OPS["softmax"]], schedule="subgroup"))
+    result = runner.run("test", job, held(device, "subgroups"))
+    assert result.status == "unsupported"
+    assert "needs subgroups" in result.reason
+
+
+def test_a_wrong_gradient_fails(monkeypatch):
+    op = OPS["geglu"]
+    right = op.gradient
+    monkeypatch.setattr(
+        op, "gradient", lambda *a, **k: dict(zip(("up", "gate"), right(*a, **k).values(), strict=True))
+    )
+    assert "the gradient of up" in first(op, sg.device(), "grad").reason
+
+
+@pytest.mark.parametrize(("without", "clock"), [((), "device"), (("timestamps",), "host")])
+def test_perf_relates_its_figures(device, held, without, clock):
+    job = replace(next(runner.jobs("perf", [OPS["add"]])), case=Case(a=Input((4096,)), b=Input((4096,))))
+    result = runner.run("perf", job, held(device, *without))
+    assert (result.status, result.clock) == ("ok", clock)
+    assert result.gflops * result.microseconds == pytest.approx(4.096)
+    assert result.gbps == pytest.approx(12 * result.gflops)
+
+
+@pytest.mark.parametrize(
+    ("got", "want", "expected"),
+    [
+        ([1, 2], [1, 1], 0.5),
+        ([0], [0], 0),
+        ([1e-30], [0], np.inf),
+        ([np.nan], [1], np.inf),
+        ([-np.inf, 1], [-np.inf, 1], 0),
+        ([-3e38, 2], [-3e38, 1], 1),
+        ([0, 1], [-np.inf, 1], np.inf),
+    ],
+)
+def test_nmse(got, want, expected):
+    assert nmse(np.array(got), np.array(want)) == expected
