@@ -15,9 +15,9 @@ from shadegrad.runtime.process import refuse_if_forked, uses_driver
 from shadegrad.runtime.quirks import mesa_version
 from shadegrad.shaders import glslang
 
-BACKENDS = ("vulkan", "webgpu")
+BACKENDS = ("vulkan", "webgpu", "kompute")
 """In order of preference."""
-OPTIONAL_BACKENDS: tuple[str, ...] = ()
+OPTIONAL_BACKENDS = ("kompute",)
 _KINDS = ("discrete", "integrated", "virtual", "other", "software")
 _SPEC = re.compile(r"(\w+)(?::(\d+))?(?:@(.+))?")
 
