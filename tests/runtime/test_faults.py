@@ -111,7 +111,8 @@ def test_a_lost_device_raises_a_typed_error_from_every_call(python):
     script = """
         x = sg.tensor([1.0], device="webgpu")
         (x + 1).numpy()
-        x.device._connection.queue.backend._device.destroy()
+        backend = x.device._connection.queue.backend
+        backend._lib.wgpuDeviceDestroy(backend._device.handle)
         upload = lambda: sg.tensor([2], device=x.device)
         for use in (lambda: (x + 1).numpy(), x.numpy, x.device.synchronize, upload):
             try:

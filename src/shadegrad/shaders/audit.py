@@ -1,7 +1,8 @@
 """The layout of the audit buffer, and the rewrite that lets it watch shared memory.
 
 An audited launch binds one more buffer of zeroed words: the faults, a flag per workgroup that stored
-something, a store count per element of each output, and the shadows of the shared arrays.
+something, a word per element of each output, and the shadows of the shared arrays. Byte n of an
+element's word counts the stores of n + 1 neighbours that start at it: atomics are slow to compile.
 """
 
 from collections.abc import Sequence
@@ -13,7 +14,7 @@ FAULTS = ("load", "store", "shared_range", "shared_race", "shared_unset")
 """A word each, with a bit per binding or per shared array."""
 WATCHED_GROUPS = 16
 """Workgroups whose shared memory has a shadow. All run the same code, and shadows are large."""
-SHADOW_WORDS = 3
+SHADOW_WORDS = 2
 HOOKS = ("audit_shared", "audit_barrier")
 VARIABLES = {"faults": FAULTS, "watched_groups": WATCHED_GROUPS, "shadow_words": SHADOW_WORDS}
 

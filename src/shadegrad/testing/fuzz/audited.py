@@ -75,6 +75,14 @@ def audit(device: Device, plan: Plan, arguments: Arguments) -> None:
             raise Fault(f"{stage.shader.template}: {fault}", fault.picture) from None
 
 
+def _store_counts(words: Array) -> Array:
+    counts = np.zeros(len(words) + 3, np.uint32)
+    for last in range(4):
+        for step in range(last + 1):
+            counts[step : step + len(words)] += words >> 8 * last & 0xFF
+    return counts[: len(words)]
+
+
 def _inspect(stage: Stage, launch: Launch, words: Array) -> None:
     shader = stage.shader
     for fault, bits in zip(FAULTS, words.tolist()[: len(FAULTS)], strict=True):
@@ -90,7 +98,7 @@ def _inspect(stage: Stage, launch: Launch, words: Array) -> None:
     tiles = dict(zip(shader.axes, shader.tile, strict=False))
     picture = ""
     for binding, shape in _counted(stage, launch):
-        counts = words[at : at + math.prod(shape)].reshape(shape)
+        counts = _store_counts(words[at : at + math.prod(shape)]).reshape(shape)
         at += counts.size
         missed, doubled = int((counts == 0).sum()), int((counts > 1).sum())
         if counts.size and (missed or doubled or idle):
