@@ -37,7 +37,7 @@ def assemble(
     if not re.search(r"\bfn\s+compute\b", body.text):
         raise ShaderError(f"{shader.template} must define `fn compute(lane: u32, tile: Tile)`")
     if audit:
-        body = auditing.watch_shared_memory(body, [name for name, _ in shader.shared])
+        body = auditing.instrument(body, [name for name, _ in shader.shared])
 
     # Translating is also the check of the subset, so that both languages refuse the same bodies.
     buffers = {f"{binding.name}_data" for binding in shader.bindings}

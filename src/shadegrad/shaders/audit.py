@@ -19,12 +19,16 @@ HOOKS = ("audit_shared", "audit_barrier")
 VARIABLES = {"faults": FAULTS, "watched_groups": WATCHED_GROUPS, "shadow_words": SHADOW_WORDS}
 
 
-def watch_shared_memory(source: Source, arrays: Sequence[str]) -> Source:
+def instrument(source: Source, arrays: Sequence[str]) -> Source:
     """Sends each index into a shared array through `audit_shared`, and counts barriers."""
     tokens = Tokens(source)
     for at, word in enumerate(tokens.words):
         if word == "workgroupBarrier" and not tokens.origin(at).startswith("audit.wgsl.j2:"):
             tokens.output[at] = "audit_barrier"
+        elif word == "for" and tokens[at + 5] == "u32":
+            # A zero that compilers cannot see keeps them from unrolling the loop, and its checks with it.
+            tokens.output[at + 6] = "= (p.resume >> 1u) + ("
+            tokens.output[tokens.words.index(";", at)] = ");"
         elif word in arrays and tokens[at + 1] == "[":
             close = tokens.closing(at + 1)
             after = tokens[close + 3 if tokens[close + 1] == "." else close + 1]
