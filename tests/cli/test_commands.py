@@ -34,7 +34,7 @@ def test_devices(command):
 
 
 def test_a_line_per_case_and_the_verdict_last(command):
-    status, out, _ = command("test-ops -o geglu_BACK,Add -p 'f16'")
+    status, out, _ = command("test-ops -o geglu_BACK,Add -p '=f16'")
     assert (status, out.splitlines()[-1]) == (0, "2/2 backends passed")
     assert len(re.findall(r"^  (?:GEGLU_BACKWARD|ADD)\(.*f16\[.*\): NMSE \S+ OK$", out, re.MULTILINE)) == 4
 
