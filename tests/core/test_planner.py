@@ -174,3 +174,10 @@ def test_a_profile_takes_the_smaller_limits_and_keeps_the_subgroup():
     assert (held.binding_bytes, held.buffer_bytes, held.dispatch_bytes) == (128 * MIB, 1024 * MIB, 128 * MIB)
     assert (held.subgroup_size, held.binding_alignment) == (8, 64)
     assert "vector_loads" not in held.features
+
+
+def test_a_backend_that_binds_whole_buffers_keeps_to_a_smaller_profile():
+    whole = replace(WEBGPU, binding_bytes=512 * MIB, buffer_bytes=512 * MIB, binding_alignment=512 * MIB)
+    case = Case(a=Input((16384, 4096)), b=Input((16384, 64)))
+    for profile in ("webgpu-default", "adreno-830"):
+        assert launches(checked("out_prod", case, whole.within(PROFILES[profile])))

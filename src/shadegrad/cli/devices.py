@@ -21,18 +21,19 @@ def _size(nbytes: int) -> str:
 
 
 def _describe(limits: Limits) -> dict[str, str]:
+    aligned = "whole buffers" if limits.binds_whole_buffers else f"aligned to {limits.binding_alignment}"
     rows = {
         "workgroup": f"{limits.invocations} invocations, {_size(limits.shared_bytes)} of shared memory",
         "dispatch": f"{limits.groups} workgroups, {limits.storage_buffers} storage buffers",
-        "binding": f"{_size(limits.binding_bytes)}, aligned to {limits.binding_alignment}",
+        "binding": f"{_size(limits.binding_bytes)}, {aligned}",
         "buffer": _size(limits.buffer_bytes),
         "subgroup": f"{limits.subgroup_size} lanes" if limits.subgroup_size else "none",
         "features": ", ".join(sorted(limits.features)) or "none",
     }
     if limits.dispatch_bytes < UNLIMITED:
-        rows["known fault"] = f"at most {_size(limits.dispatch_bytes)} bound at once"
+        rows["binding"] += f"; at most {_size(limits.dispatch_bytes)} in one dispatch"
     if limits.loop_steps < UNLIMITED:
-        rows["known fault"] = f"loops end after {limits.loop_steps} iterations, so long ones are split"
+        rows["loops"] = f"end after {limits.loop_steps} iterations, so long ones are split"
     return rows
 
 

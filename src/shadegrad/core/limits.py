@@ -60,6 +60,17 @@ class Limits:
         """About how many workgroups it takes to occupy the device."""
         return 8 if self.software else 256
 
+    @property
+    def binds_whole_buffers(self) -> bool:
+        return self.binding_alignment >= self.buffer_bytes
+
+    @property
+    def storage_cut_bytes(self) -> int:
+        """The most of a tensor that goes into one buffer."""
+        if not self.binds_whole_buffers:
+            return self.buffer_bytes
+        return min(self.buffer_bytes, self.binding_bytes, self.dispatch_bytes // STORAGE_BUFFER_FLOOR)
+
     def within(self, profile: "Limits") -> "Limits":
         """The stricter of each limit. The subgroup size stays real, since kernels run on it.
 

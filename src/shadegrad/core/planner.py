@@ -124,7 +124,9 @@ class Planner:
         wanted = max(min(limits.busy_groups // groups, length // shortest), ceil_div(length, longest))
         # The merge takes all parts of a result in one launch.
         room = (
-            min(limits.binding_bytes, limits.buffer_bytes, limits.dispatch_bytes) // 4 // max(1, state_bytes)
+            min(limits.binding_bytes, limits.storage_cut_bytes, limits.dispatch_bytes)
+            // 4
+            // max(1, state_bytes)
         )
         return max(1, min(wanted, room, limits.loop_steps // 64, _MAX_PARTS))
 

@@ -35,12 +35,15 @@ class _Addressing:
         self.name, self.view, self.empty = binding.name, view, 0 in view.shape
         axes = [space.shader.axes.index(axis) for axis in binding.batch + binding.axes]
         self.moving = [(axis, stride) for axis, stride in zip(axes, view.strides, strict=True) if stride]
+        # Negative strides work as their unsigned complements.
+        self.stride_words = [stride & 0xFFFFFFFF for stride in view.strides]
         self.read_slot = view.slot if binding.access == "read" else None
         self.wide_axis = axes[-1] if binding.wide else None
         # A binding starts where both the device's alignment and a block do.
-        block, self.block_bytes = view.dtype.block, view.dtype.block_bytes
-        self.block = block
-        self.grain = math.lcm(max(16, limits.binding_alignment), self.block_bytes) // self.block_bytes * block
+        self.block, self.block_bytes = view.dtype.block, view.dtype.block_bytes
+        self.grain = (
+            math.lcm(max(16, limits.binding_alignment), self.block_bytes) // self.block_bytes * self.block
+        )
 
     def locate(self, box: Box) -> tuple[int, int, int, int]:
         """The box's first, lowest and highest address, and how many elements it holds."""
@@ -69,6 +72,8 @@ class Splitter:
         self.resumable = all(binding.access != "write" for binding in self.shader.bindings)
         wide = {operand.wide_axis for operand in self.operands}
         self.steps = [4 if axis in wide else 1 for axis in range(len(space.lengths))]
+        self.positions = [self.shader.axes.index(axis) for axis in self.shader.positions]
+        self.pack = param_format(self.shader).pack
         self.whole: Box = tuple([(0, length) for length in space.lengths])
 
     def stage(self) -> Stage:
@@ -177,13 +182,12 @@ class Splitter:
 
     def _params(self, box: Box, counts: list[int], addresses: list[int]) -> bytes:
         values: list[float] = [*[length for _, length in box], *counts]
-        values += [box[self.shader.axes.index(axis)][0] for axis in self.shader.positions]
+        values += [box[axis][0] for axis in self.positions]
         values.append(self.reduced >= 0 and box[self.reduced][0] > 0)
         for operand, address in zip(self.operands, addresses, strict=True):
             values.append(address)
-            # Negative strides work as their unsigned complements.
-            values += [stride & 0xFFFFFFFF for stride in operand.view.strides]
-        return param_format(self.shader).pack(*values, *self.kernel.params.values())
+            values += operand.stride_words
+        return self.pack(*values, *self.kernel.params.values())
 
     def _can_cut(self, box: Box, axis: int) -> bool:
         allowed = 0 <= axis < self.parallel or (axis >= 0 and axis == self.reduced and self.resumable)

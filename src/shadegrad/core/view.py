@@ -203,7 +203,7 @@ def broadcast_shapes(*shapes: Shape) -> Shape | None:
 def fresh_view(shape: Shape, dtype: DType, limits: Limits, slot: int = -1) -> View:
     """The view of new storage. What one buffer cannot hold is cut between the largest slices that fit."""
     strides = dense_strides(shape)
-    capacity = limits.buffer_bytes // BUFFER_GRAIN * BUFFER_GRAIN // dtype.block_bytes * dtype.block
+    capacity = limits.storage_cut_bytes // BUFFER_GRAIN * BUFFER_GRAIN // dtype.block_bytes * dtype.block
     if math.prod(shape) <= capacity:
         return View(dtype, shape, strides, 0, 0, slot)
     unit = next((stride for stride in strides[:-1] if stride <= capacity), 256)

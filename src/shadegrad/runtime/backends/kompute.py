@@ -29,7 +29,7 @@ else:
     _import_failure = ""
 
 INSTALL_HINT = (
-    "Install it with `pip install 'shadegrad[kompute]'`. It is built from source, which takes git, CMake, "
+    "Install it with `pip install kp` or the `kompute` extra. It is built from source, which takes git, CMake, "
     "a C++ compiler and the Vulkan loader with its headers, and it needs NumPy 1."
 )
 RECORDED_DISPATCHES = 256
