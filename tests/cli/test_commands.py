@@ -47,6 +47,11 @@ def test_json_and_csv_are_whole_documents(command):
     assert [(row["params"], row["status"]) for row in table] == [(row["params"], "ok") for row in rows]
 
 
+def test_grad_of_a_backward_op_checks_it_through_its_forward(command):
+    status, out, _ = command("test-ops grad -o GEGLU_BACK -b vulkan")
+    assert (status, out.count("  GEGLU(")) == (0, 3)
+
+
 def test_support_is_a_table(command):
     status, out, _ = command("test-ops support -o FLASH_ATTN_EXT --limits webgpu-compat")
     assert status == 0

@@ -57,6 +57,20 @@ def test_operands_that_disagree_on_an_axis_are_refused():
         planner.add(Kernel("any", Tiling(64, {"rows": 1}), operands))
 
 
+@pytest.mark.parametrize(
+    ("tiling", "params", "problem"),
+    [
+        (Tiling(64, {}), {"count": 2**31}, "the parameter count is"),
+        (Tiling(64, {}), {"gain": 1e39}, "the parameter gain is"),
+        (Tiling(64, {}, {"tile": ("f16", 4)}), {}, "the shared array tile is f16"),
+    ],
+)
+def test_values_that_no_shader_can_hold_are_refused(tiling, params, problem):
+    planner = Planner(Target(WEBGPU), inputs=0)
+    with pytest.raises(sg.ShaderError, match=problem):
+        planner.add(Kernel("any", tiling, {"y": write(planner.new([4], "F16"), "cols")}, params=params))
+
+
 def test_an_output_without_a_parallel_axis_is_refused():
     planner = Planner(Target(WEBGPU), inputs=0)
     operands = {"x": read(planner.new((3, 4)), "rows cols"), "y": write(planner.new((4,)), "cols")}
@@ -130,13 +144,29 @@ def test_long_work_is_cut_to_the_watchdog_budget():
 
 
 @pytest.mark.parametrize("op", ["attention", "attention_backward"])
-def test_scratch_and_launches_grow_linearly_under_a_window(op):
+@pytest.mark.parametrize("options", [{"window": 128}, {"causal": True}], ids=["window", "causal"])
+def test_scratch_grows_linearly_and_so_does_work_under_a_window(op, options):
     def cost(tokens):
-        case = attention(tokens, tokens, window=128)
-        plan = checked(op, case if op == "attention" else backward(case))
-        return sum(slot.view.size for slot in plan.slots), sum(launch.work for launch in launches(plan))
+        case = attention(tokens, tokens, **options)
+        plan = checked(op, case if op == "attention" else backward(case), PROFILES["nvidia"])
+        work = sum(launch.work for launch in launches(plan))
+        return sum(slot.view.size for slot in plan.slots), work if "window" in options else 0
 
     assert all(large <= 10.5 * small for small, large in zip(cost(16384), cost(163840), strict=True))
+
+
+def test_no_launch_of_causal_attention_passes_the_work_budget():
+    (stage, _) = checked("attention", attention(16384, 16384, heads=4, size=128, causal=True)).stages
+    for launch in stage.launches:
+        box = dict(zip(stage.shader.axes, launch.box, strict=True))
+        (query, queries), (key, keys) = box["queries"], box["keys"]
+        scores = sum(min(max(row + 1 - key, 0), keys) for row in range(query, query + queries))
+        assert 4 * 128 * scores * box["kv_heads"][1] <= WEBGPU.work
+
+
+def test_a_product_that_needs_no_cut_along_its_sum_takes_no_scratch():
+    case = Case(x=Input((4096, 2880)), weight=Input((201088, 2880), "f16"))
+    assert len(checked("linear", case, PROFILES["adreno-750"]).slots) == 1
 
 
 def test_a_view_that_spreads_a_head_over_too_much_memory_is_gathered_first():

@@ -34,6 +34,7 @@ WHOLE = np.ones((2, 3), int)
         (lambda: sg.attention(Q, KV, KV, window=2.0), TypeError, "window is 2.0"),
         (lambda: sg.attention(Q, KV, KV, causal="no"), TypeError, "causal is 'no'"),
         (lambda: sg.attention(Q, KV, KV, softcap=-1), ValueError, "softcap is -1"),
+        (lambda: sg.attention(Q, KV, KV, softcap=3e38), ValueError, "softcap is 3e"),
         (lambda: sg.attention(Q, KV, KV, kv_length=6), ValueError, "kv_length is 6; it must be from 0 to 5"),
         (lambda: sg.attention(Q, KV, KV, kv_length=np.ones(1)), TypeError, "kv_length is f32"),
         (lambda: sg.attention_backward(Q, Q, KV, KV, Q, Q), ValueError, "attention_backward: lse has shape"),

@@ -65,6 +65,7 @@ def test_empty_tensors(on):
         sg.out_prod(on(np.zeros((0, 3))), on(np.zeros((0, 2)))), np.zeros((2, 3)), strict=False
     )
     assert sg.cross_entropy(on(np.zeros((0, 4))), np.zeros(0, int)).item() == 0
+    assert sg.cross_entropy(on(np.zeros((2, 0))), np.zeros((2, 0))).item() == 0
     q, kv = column(on, []), column(on, [1, 3])
     gradients = sg.attention_backward(
         q, q, kv, kv, *sg.attention(q, kv, kv, return_lse=True), sinks=np.ones(1)
@@ -175,6 +176,10 @@ def test_only_minus_infinity_hides(on):
     assert_array_equal(
         sg.softmax(on([[0, -np.inf], [-np.inf, -np.inf], [3e38, -3e38]])), [[1, 0], [0, 0], [1, 0]]
     )
+
+
+def test_a_float64_mask_stays_finite(on):
+    assert_array_equal(sg.softmax(on([0, 0, 0]), mask=np.array([-1e300, -1e300, -np.inf])), [0.5, 0.5, 0])
 
 
 def test_a_class_at_minus_infinity(on):

@@ -122,3 +122,12 @@ def test_a_lost_device_raises_a_typed_error_from_every_call(python):
     """
     result = python(script)
     assert (result.returncode, result.stdout.split()) == (0, ["lost"] * 4)
+
+
+def test_a_bad_index_reaches_its_caller_even_if_another_thread_reads_first(device):
+    loss = sg.cross_entropy(sg.tensor(np.zeros((1, 4)), device=device), [9])
+    with ThreadPoolExecutor(1) as pool:
+        assert isinstance(pool.submit(loss.numpy).exception(), sg.OutOfRangeError)
+    with pytest.raises(sg.OutOfRangeError, match="holds 9"):
+        loss.numpy()
+    assert np.isnan(loss.item())

@@ -11,6 +11,7 @@ from shadegrad.core.profiles import PROFILES
 from shadegrad.runtime.backends.base import MAX_BATCH, Adapter
 from shadegrad.runtime.pool import Pool
 from shadegrad.runtime.queue import Queue, Step
+from shadegrad.runtime.storage import Storage
 
 
 class Notes:
@@ -94,17 +95,16 @@ def test_ctrl_c_during_a_submission_neither_loses_nor_repeats_it():
 
 def test_the_pool_reuses_buffers_of_nearby_sizes():
     pool = pool_on(Notes())
-    first = pool.take([100_000])
-    pool.returned.append(first)
-    assert pool.take([100_001]) == first
+    first = Storage(pool, [100_000]).buffers
+    assert Storage(pool, [100_001]).buffers == first
 
 
 def test_the_pool_is_emptied_before_memory_runs_out():
     backend = Notes(room=3 << 20)
     pool = pool_on(backend)
-    pool.returned.append(pool.take([2 << 20]))
-    kept = pool.take([3 << 19])
-    assert list(backend.live) == kept
+    Storage(pool, [2 << 20])
+    kept = Storage(pool, [3 << 19])
+    assert list(backend.live) == kept.buffers
     with pytest.raises(sg.OutOfMemoryError, match="delete tensors"):
-        pool.take([1 << 20, 1 << 20])
+        Storage(pool, [1 << 20, 1 << 20])
     assert pool.memory().in_use == 3 << 19

@@ -1,4 +1,5 @@
 import copy
+import operator
 import pickle
 
 import gguf
@@ -161,3 +162,41 @@ def test_bad_arguments(device, call, kind, problem):
     with pytest.raises(kind, match=problem) as caught:
         call(sg.tensor(np.ones((2, 3)), device=device))
     assert isinstance(caught.value, sg.Error)
+
+
+def test_comparisons_are_elementwise(device):
+    values = np.array([0.1, -0.0, np.nan, np.inf], np.float32)
+    tensor = sg.tensor(values, device=device)
+    for relation in (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge):
+        assert_array_equal(relation(tensor, 0.1), relation(values, np.float32(0.1)))
+        assert_array_equal(relation(0, tensor), relation(0, values))
+    assert_array_equal(sg.tensor([2**30, 2**30 + 1], device=device) == 2**30, [True, False])
+    assert tensor not in (None, "text")
+
+
+def test_in_place_operators_write_in_place(device):
+    tensor, array = sg.tensor(np.eye(2), device=device), np.ones((2, 2))
+    alias, host_alias = tensor[:], array
+    tensor @= np.full((2, 2), 3.0)
+    array += tensor
+    assert (alias.numpy().tolist(), host_alias.tolist()) == ([[3, 3]] * 2, [[4, 4]] * 2)
+    assert f"{tensor[0, 0]:.1f}" == "3.0"
+
+
+def test_host_values_are_stored_in_the_destinations_type(device):
+    whole, real = sg.tensor([0, 0], device=device), sg.tensor([0.0], device=device)
+    whole[0], real[:] = 16777217.0, [[2**40]]
+    assert (whole[0].item(), real.item()) == (16777217, 2**40)
+    with pytest.raises(ValueError, match="does not fit i32"):
+        whole[1] = 1e12
+
+
+def test_a_cast_to_i32_truncates_and_saturates(device):
+    cast = sg.tensor([-1.9, 1.9, 1e12, -np.inf, np.nan], device=device).astype("i32")
+    assert cast.numpy().tolist() == [-1, 1, 2**31 - 1, -(2**31), 0]
+
+
+def test_numpy_scalars_that_print_alike_do_not_share_a_plan(device):
+    tensor = sg.tensor([1024.0], device=device)
+    with np.printoptions(legacy="1.25"):
+        assert [(tensor * np.float16(0.1)).item(), (tensor * 0.1).item()] == [102.375, np.float32(102.4)]

@@ -89,3 +89,8 @@ def test_an_infinite_constant_compiles(device, tmp_path, spelling):
 def test_text_constants_cannot_become_code(device, tmp_path):
     with pytest.raises(sg.ShaderError, match="plain name"):
         run(device, tmp_path / "copy.wgsl.j2", COPY, label="1.0); store_y(0u, 9.0")
+
+
+def test_an_output_cannot_be_loaded_back(device, tmp_path):
+    with pytest.raises(sg.ShaderError, match="cannot call load_y"):
+        run(device, tmp_path / "back.wgsl.j2", COPY.replace("load_x", "load_y"))

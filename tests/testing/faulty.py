@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from shadegrad.custom import Case, Input, Kernel, Op, Tiling, read, register, write
+from shadegrad.custom import Case, Input, Kernel, Op, Reduction, Tiling, read, register, update, write
 
 GRIDS = {
     "missing_brackets": lambda n: n + 7 // 8,
@@ -10,9 +10,8 @@ GRIDS = {
     "floor": lambda n: n // 8,
     "surplus_group": lambda n: (n + 7) // 8 + 1,
 }
-OTHERS = (
-    "none wrong_output wrong_tensor load_guard store_guard double_write barrier barrier_before_reuse value"
-)
+OTHERS = """none wrong_output wrong_tensor load_guard store_guard double_write value long_loop
+    neighbours_state barrier barrier_before_reuse barrier_after_broadcast"""
 
 
 class Transpose(Op):
@@ -31,11 +30,13 @@ class Transpose(Op):
         y = stored = planner.new(x.shape[::-1])
         if fault == "wrong_output":
             x, stored = x.index(slice(gains.size)), y.index((..., slice(gains.size)))
+        store = update if fault == "neighbours_state" else write
         planner.add(
             Kernel(
                 Path(__file__).with_suffix(".wgsl.j2"),
                 Grid(64, {"rows": 8, "cols": 8}, {"square": ("f32", 64)}),
-                {"x": read(x, "rows cols"), "gains": read(gains, "cols"), "y": write(stored, "cols rows")},
+                {"x": read(x, "rows cols"), "gains": read(gains, "cols"), "y": store(stored, "cols rows")},
+                Reduction("cols", lambda cols: 5) if fault == "long_loop" else None,
                 constants={"fault": fault},
                 params={"gain_count": gains.size},
             )

@@ -30,6 +30,9 @@ def failures(tally):
         ("double_write", "audit", "1 more than once", "1,1", "2"),
         ("barrier", "audit", "a barrier is missing", "1,1", ""),
         ("barrier_before_reuse", "audit", "a barrier is missing", "1,1", ""),
+        ("barrier_after_broadcast", "audit", "a barrier is missing", "1,1", ""),
+        ("neighbours_state", "audit", "two lanes use one element of y", "1,1", ""),
+        ("long_loop", "audit", "runs 10 loop iterations, but its Reduction declares 5", "1,1", ""),
         ("value", "values", "NMSE 1.0e-06", "1,1", ""),
     ],
 )

@@ -100,6 +100,10 @@ class Draw(ABC):
         axes = self.choice(f"{name}_axes", (0, 1, 2, 3))
         return tuple(self.length(f"{name}{axis}", 3, huge=40) for axis in range(axes))
 
+    def shape(self) -> Shape:
+        """For an elementwise op."""
+        return (*self.batch(), self.length("rows", 40, huge=1 << 20), self.length("cols", 600, huge=1 << 20))
+
     def broadcast(self, name: str, shape: Shape) -> Shape:
         """A shape that broadcasts to this one."""
         kept = tuple(

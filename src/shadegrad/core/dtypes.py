@@ -9,6 +9,7 @@ import numpy as np
 from shadegrad.core.errors import ArgumentTypeError
 
 BFLOAT16 = "bfloat16"
+F32_MAX = float(np.finfo(np.float32).max)
 
 
 class DType(str):

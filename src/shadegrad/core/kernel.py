@@ -14,7 +14,11 @@ from shadegrad.core.view import View
 Access = Literal["read", "write", "update", "scatter"]
 Constant = bool | int | float | str
 
-SHARED_TYPE_BYTES = {"f32": 4, "u32": 4, "i32": 4, "vec2<f32>": 8, "vec4<f32>": 16}
+SHARED_TYPE_BYTES = {
+    shape.format(kind): size
+    for kind in ("f32", "u32", "i32")
+    for shape, size in (("{}", 4), ("vec2<{}>", 8), ("vec4<{}>", 16))
+}
 
 
 def ceil_div(count: int, size: int) -> int:
@@ -85,6 +89,8 @@ class Reduction(NamedTuple):
     """At most how many loop iterations a lane runs over that many elements, in all its loops."""
     reach: int = UNLIMITED
     """At most how many of its elements one workgroup visits."""
+    longest: int = UNLIMITED
+    """At most how many one launch may sum before f32 drifts; later launches resume from there."""
 
 
 @dataclass(frozen=True)
@@ -92,7 +98,7 @@ class Kernel:
     """One shader over some operands. An axis that is neither tiled nor reduced is never cut."""
 
     template: str | Path
-    """A file of ours, or the absolute path of another."""
+    """A name is a file of ours; a `Path` is the user's."""
     tiling: Tiling
     operands: Mapping[str, Operand]
     reduction: Reduction | None = None
@@ -103,6 +109,8 @@ class Kernel:
     positions: tuple[str, ...] = ()
     """Axes on which the body needs to know where its launch starts, as `p.AXIS_base`."""
     flops: float = 0
+    unevenness: float = 1
+    """How many times the average work the busiest tile may have."""
     subgroups: bool = False
     may_idle: bool = False
     """Data on the device decides whether a workgroup stores anything."""

@@ -1,19 +1,19 @@
 """Collects an op's storages and kernels into a plan. Pure: the same call always gives the same plan."""
 
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
-from shadegrad.core.dtypes import F32, I32, DType
+from shadegrad.core.dtypes import F32, I32, DType, as_dtype
 from shadegrad.core.errors import LimitError
-from shadegrad.core.kernel import Kernel, ceil_div
+from shadegrad.core.kernel import Kernel
 from shadegrad.core.launch import Stage
-from shadegrad.core.limits import UNLIMITED, Limits
+from shadegrad.core.limits import Limits
 from shadegrad.core.space import Space, resolve
 from shadegrad.core.splitting import LayoutError, Splitter
 from shadegrad.core.view import Shape, View, fresh_view
 
 SCHEDULES = ("portable", "subgroup")
-_MAX_PARTS = 1024
 
 
 class Target(NamedTuple):
@@ -55,9 +55,9 @@ class Planner:
     def finish(self, outputs: tuple[View | None, ...]) -> Plan:
         return Plan(tuple(self._slots), tuple(self._stages), outputs)
 
-    def new(self, shape: Shape, dtype: DType = F32) -> View:
+    def new(self, shape: Sequence[int], dtype: str = F32) -> View:
         """Contiguous storage, for a result or for scratch."""
-        view = fresh_view(shape, dtype, self.limits, self._inputs + len(self._slots))
+        view = fresh_view(tuple(shape), as_dtype(dtype), self.limits, self._inputs + len(self._slots))
         self._slots.append(Slot(view))
         return view
 
@@ -87,48 +87,34 @@ class Planner:
             self._stages.append(self._split(self._resolve(kernel)))
 
     def add_reduction(
-        self,
-        whole: Kernel,
-        in_parts: Callable[[int], Sequence[Kernel]],
-        *,
-        shortest: int,
-        state_bytes: int,
-        longest: int = UNLIMITED,
+        self, whole: Kernel, in_parts: Callable[[int], Sequence[Kernel]], *, shortest: int, state_bytes: int
     ) -> None:
         """Runs `whole` if its reduced axis can stay in one piece, else the kernels of `in_parts(n)`.
 
-        Those keep `n` partial states, each over a share of the axis, and then merge them. A share is
-        between `shortest` and `longest` elements where it can be. `state_bytes` is what the merge reads
-        of each part for one result.
+        Those keep `n` partial states, each over a share of at least `shortest` elements, and then merge
+        them. `state_bytes` is what the merge reads of each part for one result.
         """
         assert whole.reduction is not None
         space = self._resolve(whole)
         length = min(space.length(whole.reduction.axis), whole.reduction.reach)
-        parts = self.parts(space.groups, length, shortest, state_bytes, longest)
-        starved = whole.flops * min(space.groups, self.limits.busy_groups) > self.limits.work * space.groups
-        if parts == 1 and not starved:
-            try:
-                self._stages.append(self._split(space, narrow_too=False))
-                return
-            except LimitError:
-                pass
+        parts = self.parts(space.groups, length, shortest, state_bytes)
+        if parts == 1:
+            with suppress(LimitError):
+                stage = self._split(space, narrow_too=False)
+                # Long loops in a few workgroups would leave the device idle, and could trip its watchdog.
+                few = min(space.groups, self.limits.busy_groups) / 4
+                if not any(x.groups < few and x.work > self.limits.work / 4 for x in stage.launches):
+                    self._stages.append(stage)
+                    return
         self.add(*in_parts(parts))
 
-    def parts(
-        self, groups: int, length: int, shortest: int, state_bytes: int, longest: int = UNLIMITED
-    ) -> int:
+    def parts(self, groups: int, length: int, shortest: int, state_bytes: int) -> int:
         """Into how many shares to divide a reduced axis so that the device is occupied."""
-        if groups == 0:
-            return 1
         limits = self.limits
-        wanted = max(min(limits.busy_groups // groups, length // shortest), ceil_div(length, longest))
+        wanted = min(limits.busy_groups // max(1, groups), length // shortest)
         # The merge takes all parts of a result in one launch.
-        room = (
-            min(limits.binding_bytes, limits.storage_cut_bytes, limits.dispatch_bytes)
-            // 4
-            // max(1, state_bytes)
-        )
-        return max(1, min(wanted, room, limits.loop_steps // 64, _MAX_PARTS))
+        room = min(limits.binding_bytes, limits.storage_cut_bytes, limits.dispatch_bytes) // 4
+        return max(1, min(wanted, room // max(1, state_bytes), limits.loop_steps // 64))
 
     def _resolve(self, kernel: Kernel) -> Space:
         return resolve(kernel, vectors="vector_loads" in self.limits.features)

@@ -3,8 +3,9 @@
 import math
 from typing import NamedTuple
 
+from shadegrad.core.dtypes import F32_MAX
 from shadegrad.core.errors import ShaderError
-from shadegrad.core.kernel import Kernel, Operand
+from shadegrad.core.kernel import SHARED_TYPE_BYTES, Kernel, Operand
 from shadegrad.core.launch import Binding, Shader
 from shadegrad.core.view import View, broadcast_shapes, merge_axes
 
@@ -29,6 +30,7 @@ class Space(NamedTuple):
 
 def resolve(kernel: Kernel, vectors: bool) -> Space:
     """`vectors` says whether aligned operands may use four-element accesses."""
+    _check_values(kernel)
     named = {name: _named_axes(kernel, name, operand) for name, operand in kernel.operands.items()}
     batch_shape, batched = _merge_batch(kernel, named)
     batch = tuple(f"batch{i}" for i in range(len(batch_shape)))
@@ -50,7 +52,7 @@ def resolve(kernel: Kernel, vectors: bool) -> Space:
 
     tiling = kernel.tiling
     shader = Shader(
-        template=str(kernel.template),
+        template=kernel.template if isinstance(kernel.template, str) else str(kernel.template.resolve()),
         workgroup=tiling.workgroup,
         axes=tuple(lengths),
         tile=(1,) * len(batch) + tuple(tiling.tile.values()),
@@ -63,6 +65,20 @@ def resolve(kernel: Kernel, vectors: bool) -> Space:
         subgroups=kernel.subgroups,
     )
     return Space(kernel, shader, tuple(lengths.values()), tuple(views))
+
+
+def _check_values(kernel: Kernel) -> None:
+    for name, value in kernel.params.items():
+        whole = isinstance(value, int) and -(2**31) <= value < 2**31
+        if not (whole or (isinstance(value, float) and not F32_MAX < abs(value) < math.inf)):
+            raise ShaderError(
+                f"{kernel.template}: the parameter {name} is {value!r}; give a 32-bit int or float"
+            )
+    for name, (kind, _) in kernel.tiling.shared.items():
+        if kind not in SHARED_TYPE_BYTES:
+            raise ShaderError(
+                f"{kernel.template}: the shared array {name} is {kind}; use {', '.join(SHARED_TYPE_BYTES)}"
+            )
 
 
 def _named_axes(kernel: Kernel, name: str, operand: Operand) -> tuple[str, ...]:

@@ -162,7 +162,7 @@ class Splitter:
             if length > MAX_INDEX:
                 return self._halve_or_refuse(box, axis, "32-bit indices")
 
-        flops, reach = self.kernel.flops, 0
+        flops, reach = self.kernel.flops * self.kernel.unevenness, 0
         for axis in range(self.parallel):
             flops *= box[axis][1] / self.space.lengths[axis]
         if reduction:
@@ -170,6 +170,8 @@ class Splitter:
             if reduction.steps(reach) > limits.loop_steps:
                 limit = f"the driver's limit of {limits.loop_steps} loop iterations"
                 return self._halve_or_refuse(box, self.reduced, limit)
+            if reach > reduction.longest:
+                return self._halve_or_refuse(box, self.reduced, f"sums of {reduction.longest} elements")
             flops *= reach / max(1, min(self.space.lengths[self.reduced], reduction.reach))
         work = flops + moved * FLOPS_PER_BYTE
         if work > limits.work:

@@ -127,7 +127,7 @@ class View(NamedTuple):
         if not self.shape or self.shape[-1] % block or self.offset % block or self.strides[-1] != 1:
             return None
         outer = [0 if n == 1 else s for n, s in zip(self.shape[:-1], self.strides[:-1], strict=True)]
-        if any(stride % block for stride in outer):
+        if self.size and any(stride % block for stride in outer):
             return None
         shape = (*self.shape[:-1], self.shape[-1] // block, words)
         strides = (*(stride // block * words for stride in outer), words, 1)

@@ -5,12 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from shadegrad.core.dtypes import BOOL, FLOATS
+from shadegrad.core.dtypes import BOOL, F32_MAX, FLOATS
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError
 from shadegrad.core.view import Shape, View, broadcast_shapes
 from shadegrad.runtime.tensor import integer
 
-F32_MAX = float(np.finfo(np.float32).max)
 I32_MAX = 2**31 - 1
 
 

@@ -77,6 +77,8 @@ class Copy(Op):
         self, planner: Planner, source: View, into: View | None = None, dtype: str | None = None
     ) -> View:
         if into:
+            while source.ndim > into.ndim and source.shape[0] == 1:
+                source = source.index(0)
             checks.broadcasts("the source", source, into.shape, "the destination")
         else:
             # Quantising again would change the values of a view that cuts through blocks.
@@ -108,7 +110,7 @@ class Copy(Op):
             yield Case(source=Input((512, 4096)), dtype=dtype)
 
     def draw(self, draw: Draw) -> Case:
-        shape = (*draw.batch(), draw.length("rows", 40, huge=1 << 20), draw.length("cols", 600, huge=1 << 20))
+        shape = draw.shape()
         dtype: Any = draw.choice("dtype", (*PLAIN, *QUANTIZED))
         if dtype.quantized:
             # Coarser types often fall exactly between two codes, where a GPU's division decides.

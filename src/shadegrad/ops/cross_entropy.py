@@ -128,6 +128,12 @@ class _Loss(Op):
             yield self._case(logits, self._dense(logits.shape), reduction=reduction, label_smoothing=0.1)
         yield self._case(logits, Input((3, 11), "i32", _targets(100, 1), note="ignored"))
         yield self._case(Input((300, 4), fill=normal(3, 1e4), note="large"), label_smoothing=0.2)
+        confident = Input(
+            (8, 32000),
+            fill=lambda rng, shape: rng.normal(size=shape) + 24 * np.eye(8, 32000),
+            note="confident",
+        )
+        yield self._case(confident, Input((8,), "i32", lambda rng, shape: np.arange(8)))
         yield self._case(Input((5, 262144), fill=normal(3)), label_smoothing=0.1)
         yield self._case(Input((9, 1001), "f16", normal(3), "offset"), reduction="sum")
 
@@ -216,6 +222,7 @@ class CrossEntropy(_Loss):
 
 class CrossEntropyBackward(_Loss):
     name = "cross_entropy_backward"
+    backward_of = "cross_entropy"
     aliases = ("CROSS_ENTROPY_LOSS_BACK",)
     numbers = ("grad",)
 

@@ -84,7 +84,7 @@ class _Gated(Op):
             yield self._case(Input((512, 4096)), form)
 
     def draw(self, draw: Draw) -> Case:
-        shape = (*draw.batch(), draw.length("rows", 40, huge=1 << 20), draw.length("cols", 600, huge=1 << 20))
+        shape = draw.shape()
         inputs = {name: draw.tensor(name, shape, FLOATS, normal(2)) for name in self.tensors}
         return Case(**inputs, approximate=draw.choice("approximate", FORMS))
 
@@ -110,6 +110,7 @@ class Geglu(_Gated):
 
 class GegluBackward(_Gated):
     name = "geglu_backward"
+    backward_of = "geglu"
     aliases = ("GEGLU_BACK",)
     tensors = ("grad", "gate", "up")
 

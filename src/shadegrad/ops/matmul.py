@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from shadegrad.core.cases import Array, Case, Draw, Input
+from shadegrad.core.cases import Array, Case, Draw, Input, uniform
 from shadegrad.core.dtypes import FLOATS, QUANTIZED, DType, promote
 from shadegrad.core.errors import ArgumentError
 from shadegrad.core.planner import SCHEDULES, Planner
@@ -123,6 +123,10 @@ class OutProd(Op):
         yield Case(a=Input((1, 64), "q4_0"), b=Input((1, 1)))
         yield Case(a=Input((0, 3)), b=Input((0, 2)))
         yield Case(a=Input((20000, 32), "q8_0"), b=Input((20000, 4)))
+        yield Case(
+            a=Input((16384, 4), fill=uniform(0.1, 0.1), note="equal"),
+            b=Input((16384, 600), fill=uniform(1, 1)),
+        )
         yield Case(a=Input((64, 64), "f16"), b=Input((64, 40), "f16"))
 
     def grad_cases(self) -> Iterator[Case]:

@@ -1,13 +1,22 @@
-"""What softmax and attention share on the host: the float64 softmax, and masks for their cases."""
+"""What softmax and attention share on the host: their masks, and the float64 softmax."""
+
+from typing import Any
 
 import numpy as np
 
 from shadegrad.core.cases import Array, Draw, Input
-from shadegrad.core.dtypes import BOOL, FLOATS
+from shadegrad.core.dtypes import BOOL, F32_MAX, FLOATS
 from shadegrad.core.kernel import floor_pow2
 from shadegrad.core.view import Shape
 
 MASK_PATTERNS = ("random", "blocks", "empty_row", "lowest_row")
+
+
+def as_mask(mask: Any) -> Any:
+    """Keeps a float64 array's finite values finite in f32, where they would otherwise hide their keys."""
+    if not isinstance(mask, np.ndarray) or mask.dtype != np.float64:
+        return mask
+    return np.where(np.isfinite(mask), mask.clip(-F32_MAX, F32_MAX), mask)
 
 
 def alibi_slopes(heads: int, max_bias: float) -> Array:

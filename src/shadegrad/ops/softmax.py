@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from shadegrad.core.cases import Array, Case, Draw, Input, normal, uniform
 from shadegrad.core.dtypes import FLOATS
 from shadegrad.core.errors import ArgumentError
@@ -11,7 +13,7 @@ from shadegrad.core.planner import SCHEDULES, Planner
 from shadegrad.core.view import View
 from shadegrad.ops import checks
 from shadegrad.ops.frames.rows import Rows
-from shadegrad.ops.scores import apply_mask, draw_extras, mask_input, normalise
+from shadegrad.ops.scores import apply_mask, as_mask, draw_extras, mask_input, normalise
 from shadegrad.runtime.op import Op, register
 from shadegrad.runtime.tensor import Tensor, axis_index
 
@@ -26,7 +28,7 @@ def softmax(
     alibi_max_bias: float = 0.0,
 ) -> Tensor:
     """softmax(scale * x + slope * mask). A sink per head joins the denominator; a hidden row gives zeros."""
-    inputs = {"x": x, "mask": mask, "sinks": sinks}
+    inputs = {"x": x, "mask": as_mask(mask), "sinks": sinks}
     result: Tensor = SOFTMAX.run(inputs, axis=axis, scale=scale, alibi_max_bias=alibi_max_bias)
     return result
 
@@ -112,6 +114,7 @@ class Softmax(Op):
         for shape in ((5, 1), (33, 31), (70, 128), (3, 1025), (4, 32000), (1, 2_000_003), (0, 8)):
             yield Case(x=Input(shape, fill=normal(3)))
         yield Case(x=Input((9, 64), fill=normal(1e4), note="large"), scale=0.3)
+        yield Case(x=Input((8, 262144), fill=lambda *_: 17 * np.eye(8, 262144), note="confident"))
         yield Case(x=Input((17, 6, 5), layout="strided"), axis=0)
         for dtype in ("f16", "bf16"):
             yield Case(x=Input((11, 67), dtype, normal(3)))
@@ -145,6 +148,7 @@ class Softmax(Op):
 
 class SoftmaxBackward(Op):
     name = "softmax_backward"
+    backward_of = "softmax"
     aliases = ("SOFT_MAX_BACK", "SOFT_MAX_EXT_BACK")
     schedules = SCHEDULES
 

@@ -4,23 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from shadegrad.core.cases import Array
 from shadegrad.core.dtypes import QUANTIZED, DType, as_dtype
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError
-from shadegrad.core.view import Shape, buffer_sizes, fresh_view
 from shadegrad.runtime import discovery, host
 from shadegrad.runtime.device import Device
-from shadegrad.runtime.tensor import Tensor
-
-
-def from_bytes(device: Device, shape: Shape, dtype: DType, data: Array) -> Tensor:
-    view = fresh_view(shape, dtype, device.limits)
-    return Tensor(device, device._upload(buffer_sizes(view), data), view)
-
-
-def upload(values: Any, dtype: DType | None, device: Device, what: str) -> Tensor:
-    array = host.as_array(values, what)
-    return from_bytes(device, array.shape, *host.encode(array, dtype, what))
+from shadegrad.runtime.tensor import Tensor, from_bytes, upload
 
 
 def tensor(

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -47,8 +48,9 @@ class Device:
         self._adapter, self._base, self._held_to = adapter, base, held_to
         self._opened: Connection | None = None
         self._plans: dict[Hashable, Prepared] = {}
-        self._alarms: dict[str, Storage] = {}
-        self._armed: set[str] = set()
+        self._alarms: dict[tuple[threading.Thread, str], Storage] = {}
+        self._overheard: WeakKeyDictionary[threading.Thread, list[str]] = WeakKeyDictionary()
+        """Problems of a thread's own calls that another thread's read-back found."""
 
     def __repr__(self) -> str:
         return f"<shadegrad device {self.spec}: {self.name}>"
@@ -64,19 +66,20 @@ class Device:
 
     def synchronize(self) -> None:
         """Waits for all queued work, and raises if a kernel met an index out of range."""
-        queue = self._connection.queue
+        queue, thread = self._connection.queue, threading.current_thread()
         with queue.lock:
             queue.finish()
-            raised = []
-            while self._armed:
-                message = next(iter(self._armed))
-                flag, value = self._alarms[message].download(queue, 0, 8).view(np.int32)
+            problems = self._overheard.pop(thread, [])
+            for (caller, message), alarm in self._alarms.items():
+                flag, value = alarm.download(queue, 0, 8).view(np.int32)
                 if flag:
-                    raised.append(message.format(value))
-                    del self._alarms[message]
-                self._armed.remove(message)
-            if raised:
-                raise OutOfRangeError("; ".join(raised))
+                    problems.append(message.format(value))
+                    # Either thread may be the one that uses the result, so both are told.
+                    if caller is not thread:
+                        self._overheard.setdefault(caller, []).append(problems[-1])
+            self._alarms.clear()
+            if problems:
+                raise OutOfRangeError("; ".join(problems))
 
     def memory(self) -> Memory:
         """Bytes that tensors hold now and at most, and that idle in the pool."""
@@ -156,7 +159,7 @@ class Device:
                 derived[slot.key] = storages[slot.view.slot]
 
     def _arm(self, message: str) -> Storage:
-        if message not in self._alarms:
-            self._alarms[message] = self._upload([8], np.zeros(8, np.uint8))
-        self._armed.add(message)
-        return self._alarms[message]
+        key = threading.current_thread(), message
+        if key not in self._alarms:
+            self._alarms[key] = self._upload([8], np.zeros(8, np.uint8))
+        return self._alarms[key]

@@ -8,22 +8,21 @@ from typing import Any, TypeVar
 import numpy as np
 
 from shadegrad.core.cases import Array, Case, Draw
-from shadegrad.core.errors import ArgumentError, ArgumentTypeError, LimitError
+from shadegrad.core.errors import ArgumentError, ArgumentTypeError, LimitError, ShaderError
 from shadegrad.core.planner import Plan, Planner, Target
 from shadegrad.core.splitting import LayoutError
 from shadegrad.core.view import View
 from shadegrad.runtime import discovery
-from shadegrad.runtime.creation import upload
 from shadegrad.runtime.device import Device
 from shadegrad.runtime.registry import BUILT_IN, OPS
 from shadegrad.runtime.settings import current_precision, current_schedule
 from shadegrad.runtime.storage import Storage
-from shadegrad.runtime.tensor import Tensor
+from shadegrad.runtime.tensor import Tensor, upload
 
 TOLERANCE = {"f32": 1e-9, "f16": 1e-6, "bf16": 2e-5, "i32": 0.0, "bool": 0.0, "q8_0": 1e-6, "q4_0": 1e-6}
 """NMSE against the float64 reference, by the result's type."""
 
-_NUMBERS = (int, float, np.number, np.bool_)
+_NUMBERS = (int, float, np.integer, np.floating, np.bool_)
 
 AnyOp = TypeVar("AnyOp", bound="Op")
 
@@ -34,6 +33,8 @@ class Op(ABC):
     name: str
     aliases: tuple[str, ...] = ()
     """Other names for `-o`, such as ggml's."""
+    backward_of: str = ""
+    """The op whose gradient this is, and whose cases `test-ops grad` therefore runs for it."""
     schedules: tuple[str, ...] = ("portable",)
     numbers: tuple[str, ...] = ()
     """Inputs that may be plain numbers, which then reach `plan` as such."""
@@ -71,6 +72,8 @@ class Op(ABC):
             if isinstance(inputs.get(name), _NUMBERS):
                 options[name] = inputs[name]
                 inputs = {**inputs, name: None}
+        # NumPy 1 prints its scalars as Python's, with fewer digits than they hold.
+        options = {k: v.item() if isinstance(v, np.generic) else v for k, v in options.items()}
         device, tensors = self._on_one_device(inputs)
         precision, schedule = current_precision.get(), current_schedule.get()
         # repr tells 1 from 1.0 and True, and 0.0 from -0.0.
@@ -79,6 +82,12 @@ class Op(ABC):
         if prepared is None:
             views = {name: tensor._view for name, tensor in tensors.items()}
             plan = self.make_plan(Target(device.limits, precision, schedule), views, options)
+            for name, value in options.items():
+                if not _plain(value):
+                    raise ArgumentTypeError(
+                        f"{self.name}: {name} is {type(value).__name__}; an option is a number, a string, "
+                        "None or a tuple of those, and arrays are inputs"
+                    )
             prepared = device._prepare(plan, len(tensors), key)
         storages = [tensor._storage for tensor in tensors.values()]
         for changed in prepared.changed_inputs:
@@ -101,6 +110,8 @@ class Op(ABC):
                 for name in relaid:
                     slotted[name] = BUILT_IN["copy"].plan(planner, source=slotted[name])
                 outputs = self.plan(planner, **slotted, **options)
+                if not outputs:
+                    raise ShaderError(f"{self.name}: plan must return the views of its results")
                 return planner.finish((outputs,) if isinstance(outputs, View) else tuple(outputs))
             except LimitError as error:
                 # A view that spreads an axis which cannot be cut over too much memory is gathered first.
@@ -141,6 +152,15 @@ class Op(ABC):
         return device, tensors
 
 
+def _plain(value: Any) -> bool:
+    """Whether a value's repr tells it from every other."""
+    return (
+        all(map(_plain, value))
+        if isinstance(value, tuple | list)
+        else isinstance(value, int | float | str | None)
+    )
+
+
 def wrap_outputs(device: Device, plan: Plan, storages: list[Storage]) -> tuple[Tensor | None, ...]:
     return tuple([view and Tensor(device, storages[view.slot], View(*view[:5])) for view in plan.outputs])
 
@@ -150,6 +170,8 @@ def register(op: AnyOp) -> AnyOp:
 
     It takes the place of an earlier op of its name there, so that no op we add later can clash with it.
     """
+    if not (isinstance(op, Op) and all(hasattr(op, member) for member in ("name", "plan", "reference"))):
+        raise ArgumentTypeError(f"register: got {op!r}; give an instance of Op with name, plan and reference")
     if not (op.name.isascii() and op.name.isidentifier()):
         raise ArgumentError(f"register: the name {op.name!r} must be letters, digits and '_'")
     BUILT_IN.setdefault(op.name, op)

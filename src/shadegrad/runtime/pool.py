@@ -1,6 +1,7 @@
 """Reuses buffers. One queue orders all work, so a buffer can be handed out again while still in flight."""
 
 import os
+import weakref
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -37,33 +38,37 @@ class Pool:
         self.capacity = _capacity(adapter)
         self._idle: defaultdict[int, list[Buffer]] = defaultdict(list)
         self._sizes: dict[Buffer, int] = {}
-        self.returned: deque[Sequence[Buffer]] = deque()
-        """Destructors append here. They can run at any point of any thread, so they take no lock."""
+        self._lent: dict[weakref.ref[object], list[Buffer]] = {}
+        self._returned: deque[weakref.ref[object]] = deque()
         self._in_use = self._peak = self._pooled = 0
 
-    def take(self, sizes: Sequence[int]) -> list[Buffer]:
-        """Buffers of at least these sizes. The caller holds the queue's lock."""
+    def lend(self, owner: object, sizes: Sequence[int]) -> list[Buffer]:
+        """Buffers of at least these sizes, while `owner` lives. The caller holds the queue's lock."""
         self._collect()
         wanted = sum(sizes)
         if self._in_use + wanted > self.capacity:
             raise self._out_of_memory(wanted)
-        taken: list[Buffer] = []
+        # An owner can die at any point of any thread. This callback takes no lock and, being no Python
+        # code, cannot swallow a Ctrl-C as a destructor would.
+        loan = weakref.ref(owner, self._returned.append)
+        lent = self._lent[loan] = []
         try:
             for size in sizes:
                 # Eight sizes to an octave: little is wasted, and a growing tensor often fits again.
                 grain = max(BUFFER_GRAIN, 1 << max(size.bit_length() - 4, 0))
                 size = min(max(-(-size // grain), 1) * grain, self._largest)
                 if idle := self._idle[size]:
-                    taken.append(idle.pop())
+                    lent.append(idle.pop())
                     self._pooled -= size
                 else:
-                    taken.append(self._allocate(size, wanted))
+                    lent.append(self._allocate(size, wanted))
                 self._in_use += size
-        except BaseException:
-            self.returned.append(taken)
+        except OutOfMemoryError:
+            # The traceback keeps the owner alive.
+            self._returned.append(loan)
             raise
         self._peak = max(self._peak, self._in_use)
-        return taken
+        return lent
 
     def _allocate(self, size: int, wanted: int) -> Buffer:
         if self._pooled > min(max(_SPARE_BYTES, self._peak), self.capacity - self._in_use - size):
@@ -86,8 +91,8 @@ class Pool:
         )
 
     def _collect(self) -> None:
-        while self.returned:
-            for buffer in self.returned.popleft():
+        while self._returned:
+            for buffer in self._lent.pop(self._returned.popleft(), ()):
                 size = self._sizes[buffer]
                 self._idle[size].append(buffer)
                 self._in_use -= size

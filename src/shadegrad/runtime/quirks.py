@@ -40,4 +40,5 @@ def surest_subgroup(adapter: Adapter, measured: int) -> int:
 
     AMD's and Adreno's pick too, but never below 32, which is the most that kernels rely on.
     """
-    return min(measured, 8) if adapter.vendor_id == _INTEL else measured
+    # Metal reports no vendor.
+    return min(measured, 8) if adapter.vendor_id == _INTEL or "intel" in adapter.name.lower() else measured

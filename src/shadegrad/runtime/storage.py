@@ -11,18 +11,14 @@ from shadegrad.runtime.queue import Queue
 
 
 class Storage:
-    __slots__ = ("_pool", "buffers", "derived", "sizes")
+    __slots__ = ("__weakref__", "buffers", "derived", "sizes")
 
     def __init__(self, pool: Pool, sizes: Sequence[int]) -> None:
         """The caller holds the queue's lock."""
-        self.buffers: Sequence[Buffer] = ()
-        self._pool, self.sizes = pool, sizes
+        self.sizes = sizes
         self.derived: dict[Hashable, Storage] = {}
         """What kernels have computed from these bytes; emptied when they change."""
-        self.buffers = pool.take(sizes)
-
-    def __del__(self) -> None:
-        self._pool.returned.append(self.buffers)
+        self.buffers = pool.lend(self, sizes)
 
     def _pieces(self, start: int, end: int) -> Iterator[tuple[Buffer, int, int, int]]:
         """Each part of a range: its buffer, its offsets in the buffer and in the range, and its size."""

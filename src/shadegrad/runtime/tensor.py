@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from shadegrad.core.cases import Array
-from shadegrad.core.dtypes import DType, as_dtype
+from shadegrad.core.dtypes import F32, DType, as_dtype
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError
-from shadegrad.core.view import MAX_AXES, Shape, View
+from shadegrad.core.view import MAX_AXES, Shape, View, buffer_sizes, fresh_view
 from shadegrad.runtime import host
 from shadegrad.runtime.device import Device
 from shadegrad.runtime.registry import BUILT_IN
@@ -18,6 +18,13 @@ from shadegrad.runtime.storage import Storage
 
 _SPARSE_BYTES = 1 << 20
 """A view with more than this between its elements is gathered on the device before a read-back."""
+_REFLECTED = {
+    "add": "__radd__",
+    "subtract": "__rsub__",
+    "multiply": "__rmul__",
+    "divide": "__rtruediv__",
+    "matmul": "__rmatmul__",
+}
 
 
 def integer(value: Any, what: str) -> int:
@@ -46,6 +53,15 @@ def _operator(name: str, reflected: bool = False) -> Any:
     return apply
 
 
+def _relation(name: str) -> Any:
+    def apply(self: "Tensor", other: Any) -> Any:
+        if other is None or isinstance(other, str):
+            return NotImplemented
+        return BUILT_IN["compare"].run({"a": self, "b": other}, relation=name)
+
+    return apply
+
+
 def _in_place(name: str) -> Any:
     def apply(self: "Tensor", other: Any) -> "Tensor":
         result = BUILT_IN[name].run({"a": self, "b": other})
@@ -62,8 +78,7 @@ class Tensor:
     """An array on a device. Make one with `shadegrad.tensor`."""
 
     __slots__ = ("__weakref__", "_device", "_storage", "_view")
-    # Makes `array + tensor` run on the device.
-    __array_priority__ = 1000
+    __hash__ = object.__hash__
 
     def __init__(self, device: Device, storage: Storage, view: View) -> None:
         self._device, self._storage, self._view = device, storage, view
@@ -115,6 +130,19 @@ class Tensor:
         if copy is False:
             raise ArgumentError("a tensor lives on a device, so NumPy can only have a copy of it")
         return np.asarray(self.numpy(), dtype)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
+        """`array + tensor` and its kin run on the device. The rest, `array += tensor` too, is NumPy's."""
+        if method == "__call__" and not keywords and ufunc.__name__ in _REFLECTED and inputs[1] is self:
+            return getattr(self, _REFLECTED[ufunc.__name__])(inputs[0])
+        if any(isinstance(each, Tensor) for each in keywords.get("out", ())):
+            raise ArgumentTypeError(f"{ufunc.__name__}: out is a tensor, which NumPy cannot write; use copy_")
+        return getattr(ufunc, method)(
+            *(x.numpy() if isinstance(x, Tensor) else x for x in inputs), **keywords
+        )
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else repr(self)
 
     def item(self) -> Any:
         if self.size != 1:
@@ -183,7 +211,11 @@ class Tensor:
 
     def copy_(self, other: Any) -> "Tensor":
         """Stores `other`, broadcast and converted, in this view."""
-        if not (isinstance(other, Tensor) and other._storage is self._storage and other._view == self._view):
+        if not isinstance(other, Tensor):
+            other = upload(
+                other, F32 if self.dtype.quantized else self.dtype, self._device, "copy: the source"
+            )
+        if other._storage is not self._storage or other._view != self._view:
             BUILT_IN["copy"].run({"source": other, "into": self})
         return self
 
@@ -195,4 +227,15 @@ class Tensor:
     __sub__, __rsub__, __isub__ = _operator("sub"), _operator("sub", True), _in_place("sub")
     __mul__, __rmul__, __imul__ = _operator("mul"), _operator("mul", True), _in_place("mul")
     __truediv__, __rtruediv__, __itruediv__ = _operator("div"), _operator("div", True), _in_place("div")
-    __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", True)
+    __matmul__, __rmatmul__, __imatmul__ = _operator("matmul"), _operator("matmul", True), _in_place("matmul")
+    __eq__, __ne__, __lt__, __le__, __gt__, __ge__ = map(_relation, ("eq", "ne", "lt", "le", "gt", "ge"))
+
+
+def from_bytes(device: Device, shape: Shape, dtype: DType, data: Array) -> Tensor:
+    view = fresh_view(shape, dtype, device.limits)
+    return Tensor(device, device._upload(buffer_sizes(view), data), view)
+
+
+def upload(values: Any, dtype: DType | None, device: Device, what: str) -> Tensor:
+    array = host.as_array(values, what)
+    return from_bytes(device, array.shape, *host.encode(array, dtype, what))

@@ -1,8 +1,9 @@
-"""The layout of the audit buffer, and the rewrite that lets it watch shared memory.
+"""The layout of the audit buffer, and the rewrite that lets it watch shared memory and loops.
 
-An audited launch binds one more buffer of zeroed words: the faults, a flag per workgroup that stored
-something, a word per element of each output, and the shadows of the shared arrays. Byte n of an
-element's word counts the stores of n + 1 neighbours that start at it: atomics are slow to compile.
+An audited launch binds one more buffer of zeroed words: a header, a flag per workgroup that stored
+something, a record per element of each output, and the shadows of the shared arrays. Byte n of a record
+counts the stores of n + 1 neighbours that start at the element, as atomics are slow to compile. The
+record of an `update` has a second word, for the lane that owns the element.
 """
 
 from collections.abc import Sequence
@@ -10,25 +11,44 @@ from collections.abc import Sequence
 from shadegrad.shaders.source import Source
 from shadegrad.shaders.tokens import Tokens
 
-FAULTS = ("load", "store", "shared_range", "shared_race", "shared_unset")
-"""A word each, with a bit per binding or per shared array."""
+FAULTS = ("load", "store", "owner", "shared_range", "shared_race", "shared_unset")
+"""The first words of the header, each with a bit per binding or per shared array."""
+GROUPS_WORD = len(FAULTS)
+"""Set by the host: how many workgroups it launched."""
+STEPS_WORD = GROUPS_WORD + 1
+"""The most loop iterations that a lane ran."""
+HEADER_WORDS = STEPS_WORD + 1
+ELEMENT_WORDS = {"write": 1, "update": 2}
 WATCHED_GROUPS = 16
 """Workgroups whose shared memory has a shadow. All run the same code, and shadows are large."""
-SHADOW_WORDS = 2
-HOOKS = ("audit_shared", "audit_barrier")
-VARIABLES = {"faults": FAULTS, "watched_groups": WATCHED_GROUPS, "shadow_words": SHADOW_WORDS}
+SHADOW_WORDS = 3
+HOOKS = ("audit_shared", "audit_barrier", "audit_step")
+VARIABLES = {
+    "faults": FAULTS,
+    "groups_word": GROUPS_WORD,
+    "steps_word": STEPS_WORD,
+    "header_words": HEADER_WORDS,
+    "element_words": ELEMENT_WORDS,
+    "watched_groups": WATCHED_GROUPS,
+    "shadow_words": SHADOW_WORDS,
+}
 
 
 def instrument(source: Source, arrays: Sequence[str]) -> Source:
-    """Sends each index into a shared array through `audit_shared`, and counts barriers."""
+    """Sends each index into a shared array through `audit_shared`; counts barriers and loop iterations."""
     tokens = Tokens(source)
     for at, word in enumerate(tokens.words):
         if word == "workgroupBarrier" and not tokens.origin(at).startswith("audit.wgsl.j2:"):
             tokens.output[at] = "audit_barrier"
-        elif word == "for" and tokens[at + 5] == "u32":
-            # A zero that compilers cannot see keeps them from unrolling the loop, and its checks with it.
-            tokens.output[at + 6] = "= (p.resume >> 1u) + ("
-            tokens.output[tokens.words.index(";", at)] = ");"
+        elif word == "for":
+            start = tokens.words.index(";", at)
+            if tokens[at + 5] == "u32":
+                # A zero that compilers cannot see keeps them from unrolling the loop, and its checks with it.
+                tokens.output[at + 6], tokens.output[start] = "= (p.resume >> 1u) + (", ");"
+            tokens.output[start] += " audit_step("
+            tokens.output[tokens.words.index(";", start + 1)] = ");"
+        elif word == "while":
+            tokens.output[at + 1], tokens.output[tokens.closing(at + 1)] = "(audit_step(", "))"
         elif word in arrays and tokens[at + 1] == "[":
             close = tokens.closing(at + 1)
             after = tokens[close + 3 if tokens[close + 1] == "." else close + 1]

@@ -11,6 +11,7 @@ import jinja2
 from jinja2.ext import Extension
 from jinja2.lexer import Token, TokenStream
 
+from shadegrad.core.dtypes import F32_MAX
 from shadegrad.core.errors import ShaderError
 
 TEMPLATES = Path(__file__).parent / "templates"
@@ -42,7 +43,7 @@ def literal(value: Any) -> Any:
         return "true" if value else "false"
     if not isinstance(value, float):
         return value
-    if abs(value) <= 3.4028234663852886e38:
+    if abs(value) <= F32_MAX:
         return repr(value)
     # WGSL refuses infinities and NaN as constants, so they are made at run time.
     bits = struct.unpack("<I", struct.pack("<f", value * math.inf))[0]

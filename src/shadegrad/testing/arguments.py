@@ -11,10 +11,9 @@ from shadegrad.core.limits import Limits
 from shadegrad.core.planner import Plan, Target
 from shadegrad.core.view import View, dense_strides
 from shadegrad.runtime import host
-from shadegrad.runtime.creation import from_bytes
 from shadegrad.runtime.device import Device
 from shadegrad.runtime.op import Op
-from shadegrad.runtime.tensor import Tensor
+from shadegrad.runtime.tensor import Tensor, from_bytes
 
 
 def plan_case(op: Op, case: Case, limits: Limits, schedule: str | None) -> Plan:

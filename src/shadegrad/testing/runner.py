@@ -17,6 +17,7 @@ from shadegrad.runtime import settings
 from shadegrad.runtime.creation import tensor
 from shadegrad.runtime.device import Device
 from shadegrad.runtime.op import Op
+from shadegrad.runtime.registry import OPS
 from shadegrad.testing.arguments import Arguments, as_stored, plan_case
 from shadegrad.testing.compare import nmse
 from shadegrad.testing.guarded import Fault, Output, run_guarded
@@ -56,6 +57,8 @@ def jobs(
     mode: str, ops: Sequence[Op], pattern: re.Pattern[str] | None = None, schedule: str | None = None
 ) -> Iterator[Job]:
     """Every case on `schedule`. With none, every case as the device would run it, and the first on each."""
+    if mode == "grad":
+        ops = list(dict.fromkeys(OPS.get(op.backward_of, op) for op in ops))
     for op in ops:
         if schedule not in (None, *op.schedules):
             continue

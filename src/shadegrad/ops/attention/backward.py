@@ -16,6 +16,7 @@ from shadegrad.ops.attention.teams import ROWS, Teams
 from shadegrad.ops.copy import reshaped
 from shadegrad.ops.frames.elementwise import sum_parts
 from shadegrad.ops.frames.rows import Rows, total
+from shadegrad.ops.scores import as_mask
 from shadegrad.runtime.op import Op, register
 from shadegrad.runtime.tensor import Tensor
 
@@ -42,7 +43,7 @@ def attention_backward(
     """dq, dk and dv in the type of `q`, and dsinks in f32 or None. `out` and `lse` are the forward's."""
     tensors = {"grad": grad, "q": q, "k": k, "v": v, "out": out, "lse": lse}
     gradients: tuple[Tensor, Tensor, Tensor, Tensor | None] = BACKWARD.run(
-        tensors | {"mask": mask, "sinks": sinks, "kv_length": kv_length},
+        tensors | {"mask": as_mask(mask), "sinks": sinks, "kv_length": kv_length},
         scale=scale,
         causal=causal,
         window=window,
@@ -121,6 +122,7 @@ def _add_keys(planner: Planner, problem: Problem, grad: View, facts: View, dk: V
 
 class AttentionBackward(Op):
     name = "attention_backward"
+    backward_of = "attention"
     aliases = ("FLASH_ATTN_BACK", "FLASH_ATTN_EXT_BACK")
     schedules = SCHEDULES
     numbers = ("kv_length",)

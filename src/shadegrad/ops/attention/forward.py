@@ -12,6 +12,7 @@ from shadegrad.ops.attention import cases, reference
 from shadegrad.ops.attention.backward import attention_backward
 from shadegrad.ops.attention.problem import Problem, describe
 from shadegrad.ops.attention.teams import ROWS, Teams
+from shadegrad.ops.scores import as_mask
 from shadegrad.runtime.op import Op, register
 from shadegrad.runtime.tensor import Tensor
 
@@ -38,7 +39,7 @@ def attention(
     With `return_lse`, also the log of each row's sum, [B, H, Q], which the backward pass needs.
     """
     return ATTENTION.run(
-        {"q": q, "k": k, "v": v, "mask": mask, "sinks": sinks, "kv_length": kv_length},
+        {"q": q, "k": k, "v": v, "mask": as_mask(mask), "sinks": sinks, "kv_length": kv_length},
         scale=scale,
         causal=causal,
         window=window,
@@ -87,7 +88,6 @@ def _add_kernels(planner: Planner, problem: Problem, result: View, lse: View | N
         teams.kernel(direct),
         in_parts,
         shortest=teams.shortest,
-        longest=teams.longest,
         state_bytes=state_bytes,
     )
 

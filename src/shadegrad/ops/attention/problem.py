@@ -94,7 +94,9 @@ def describe(
     reach = length if window is None else min(checks.whole("window", window, 1, 1 << 63), length)
     params: dict[str, int | float] = {
         "scale": max(1, dk) ** -0.5 if scale is None else checks.number("scale", scale),
-        "softcap": 0.0 if softcap is None else checks.number("softcap", softcap, 0),
+        "softcap": 0.0
+        if softcap is None or checks.number("softcap", softcap) == 0
+        else checks.number("softcap", softcap, 1e-6, 1e30),
         "max_bias": max_bias,
         "alibi_power": float(floor_pow2(heads)),
         "group": group,

@@ -1,5 +1,6 @@
 """Sizes the teams of lanes that attention's kernels work in, and declares those kernels."""
 
+import math
 from typing import Literal
 
 from shadegrad.core.kernel import (
@@ -22,6 +23,8 @@ ROWS = "batch kv_heads heads queries"
 Role = Literal["forward", "backward_queries", "backward_keys"]
 
 _FEW_QUERIES = 4
+_LONGEST_SUM = 8192
+"""Weights that one lane adds up in a launch, beyond which f32 drifts."""
 _PRODUCTS = {"forward": (1, 1), "backward_queries": (2, 1), "backward_keys": (2, 2)}
 """Matrix products over Dk and over Dv."""
 
@@ -59,6 +62,7 @@ class Teams:
             heads = min(max(1, group & -group), max(1, capacity // 8))
             self.tile = {"heads": heads, "queries": capacity // heads}
         self.kept, self.streamed = ("keys", "queries") if role == "backward_keys" else ("queries", "keys")
+        self._lengths = {"queries": queries, "keys": problem.length}
         tile_rows = self.tile["heads"] * self.tile[self.kept]
         self.rows = min(self.rows, tile_rows)
         self.key_teams = self.workgroup // self.team * self.rows // tile_rows
@@ -69,19 +73,14 @@ class Teams:
 
     def parts(self, planner: Planner, state_bytes: int) -> int:
         """Into how many shares to divide the streamed axis."""
-        batch, kv_heads, group, queries, _ = self.problem.q.shape
-        kept, streamed = (self.problem.length, queries)[:: 1 if self.kept == "keys" else -1]
+        batch, kv_heads, group, _, _ = self.problem.q.shape
+        kept, streamed = self._lengths[self.kept], self._lengths[self.streamed]
         groups = batch * kv_heads * ceil_div(group, self.tile["heads"]) * ceil_div(kept, self.tile[self.kept])
-        return planner.parts(groups, min(streamed, self.reach), self.shortest, state_bytes, self.longest)
+        return planner.parts(groups, min(streamed, self.reach), self.shortest, state_bytes)
 
     @property
     def shortest(self) -> int:
         return max(256 // self.key_teams, 32) * self.key_teams
-
-    @property
-    def longest(self) -> int:
-        """Beyond this, a lane's f32 sums drift."""
-        return (1 << 15) * self.key_teams
 
     def kernel(self, more: dict[str, Operand], parts: int = 0, **constants: Constant) -> Kernel:
         problem = self.problem
@@ -100,16 +99,19 @@ class Teams:
 
         dk, dv = problem.q.shape[4], problem.v.shape[3]
         over_dk, over_dv = _PRODUCTS[self.role]
-        scores = (
-            problem.q.index((..., slice(1))).size * problem.length * (problem.visible if self.skips else 1)
-        )
+        visible = problem.visible if self.skips else 1
+        scores = math.prod(problem.q.shape[:4]) * problem.length * visible
+        streamed = self._lengths[self.streamed]
         tile = {"batch": 1, "kv_heads": 1, **({"parts": 1} if parts else {}), **self.tile}
         return Kernel(
             f"attention/{self.role}.wgsl.j2",
             Tiling(self.workgroup, tile, self._shared()),
             operands | more,
             Reduction(
-                self.streamed, lambda n: self._steps(ceil_div(n, max(1, parts)), mask_heads), self.reach
+                self.streamed,
+                lambda n: self._steps(ceil_div(n, max(1, parts)), mask_heads),
+                self.reach,
+                _LONGEST_SUM * self.key_teams * max(1, parts),
             ),
             constants={
                 "TEAM": self.team,
@@ -129,6 +131,7 @@ class Teams:
             params={**problem.params, "all_parts": parts},
             positions=("kv_heads", "heads", "queries", "keys", *(["parts"] if parts else [])),
             flops=2 * scores * (over_dk * dk + over_dv * dv),
+            unevenness=min(streamed, self.reach) / max(streamed * visible, 1e-9),
             subgroups=self.subgroups,
         )
 

@@ -9,6 +9,9 @@ from shadegrad.core.planner import Planner
 from shadegrad.core.view import View
 from shadegrad.ops.frames.elementwise import sum_parts
 
+_LONGEST_SUM = 4096
+"""Beyond this many equal terms, an f32 sum drifts past the tolerance."""
+
 
 class _Schedule(NamedTuple):
     tiling: Tiling
@@ -70,7 +73,11 @@ def add_product(planner: Planner, left: View, right: View, result: View, bias: V
             "matmul.wgsl.j2",
             Tiling(tiling.workgroup, {"parts": 1, **tiling.tile}, tiling.shared) if parts else tiling,
             inputs | outputs,
-            Reduction("inner", lambda n: (ceil_div(n, max(1, parts) * constants["DEPTH"]) + 2) * loops),
+            Reduction(
+                "inner",
+                lambda n: (ceil_div(n, max(1, parts) * constants["DEPTH"]) + 2) * loops,
+                longest=_LONGEST_SUM * max(1, parts),
+            ),
             constants=constants,
             params={"all_parts": parts},
             positions=("parts",) if parts else (),
@@ -86,4 +93,4 @@ def add_product(planner: Planner, left: View, right: View, result: View, bias: V
     direct = {"result": write(result, "... rows cols", vector=True)}
     if bias:
         direct["bias"] = read(bias, "cols", vector=True)
-    planner.add_reduction(kernel(direct), in_parts, shortest=256, longest=1 << 15, state_bytes=4 * cols)
+    planner.add_reduction(kernel(direct), in_parts, shortest=256, state_bytes=4 * cols)

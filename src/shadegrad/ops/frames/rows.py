@@ -19,7 +19,7 @@ from shadegrad.core.kernel import (
 from shadegrad.core.planner import Planner
 from shadegrad.core.view import Shape, View, merge_axes
 
-_LONGEST_RUN = 1024
+_LONGEST_RUN = 2048
 """Vectors that one lane adds up in a row, beyond which f32 sums drift."""
 
 
@@ -44,10 +44,7 @@ class Rows:
 
     def add_to(self, planner: Planner) -> None:
         phases = _Phases(self, planner)
-        run = phases.team * 4
-        planner.add_reduction(
-            phases.whole(), phases.in_parts, shortest=run * 8, longest=run * _LONGEST_RUN, state_bytes=16
-        )
+        planner.add_reduction(phases.whole(), phases.in_parts, shortest=phases.team * 32, state_bytes=16)
 
 
 class _Phases:
@@ -61,6 +58,7 @@ class _Phases:
         if limits.software:
             # Barriers cost a CPU more than long loops do.
             self.workgroup, self.team = 32, lanes if self.subgroups else 8
+        self.longest = self.team * 4 * _LONGEST_RUN
         self.shuffled = min(self.team, lanes)
 
         named = {**rows.inputs, **rows.outputs, **rows.row_inputs, **rows.row_outputs}
@@ -71,14 +69,20 @@ class _Phases:
     def whole(self) -> Kernel:
         passes = 1 + bool(self.rows.outputs)
         operands = self._columns(emitting=True) | self._per_row(reporting=True)
-        return self._kernel("whole", {}, operands, Reduction("cols", lambda n: passes * self._turns(n)), 1)
+        return self._kernel(
+            "whole",
+            {},
+            operands,
+            Reduction("cols", lambda n: passes * self._turns(n), longest=self.longest),
+            1,
+        )
 
     def in_parts(self, parts: int) -> list[Kernel]:
         states = self.planner.new((*self.outer, parts, 4))
         reduce = self._columns(emitting=False) | self._per_row(reporting=False)
         reduce["states"] = update(states, "... rows parts state", vector=True)
         merge = self._per_row(reporting=True) | {"states": read(states, "... rows parts state", vector=True)}
-        reduction = Reduction("cols", lambda n: self._turns(ceil_div(n, parts)))
+        reduction = Reduction("cols", lambda n: self._turns(ceil_div(n, parts)), longest=self.longest * parts)
         kernels = [self._kernel("partial", {"parts": 1}, reduce, reduction, 0.5, parts)]
         if self.rows.outputs:
             summaries = self.planner.new((*self.outer, 4))

@@ -29,8 +29,8 @@ else:
     _import_failure = ""
 
 INSTALL_HINT = (
-    "Install it with `pip install kp` or the `kompute` extra. It is built from source, which takes git, CMake, "
-    "a C++ compiler and the Vulkan loader with its headers, and it needs NumPy 1."
+    "Install it with `pip install kp` or the `kompute` extra. It is built from source, which takes git, "
+    "CMake, a C++ compiler and the Vulkan loader with its headers, and it needs NumPy 1."
 )
 RECORDED_DISPATCHES = 256
 """Each holds a pipeline, a descriptor pool and a command pool of its own."""

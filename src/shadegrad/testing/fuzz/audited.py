@@ -12,15 +12,23 @@ from shadegrad.core.planner import Plan, Slot
 from shadegrad.core.view import View, buffer_sizes
 from shadegrad.runtime.device import Device
 from shadegrad.runtime.storage import Storage
-from shadegrad.shaders.audit import FAULTS, SHADOW_WORDS, WATCHED_GROUPS
+from shadegrad.shaders.audit import (
+    ELEMENT_WORDS,
+    FAULTS,
+    GROUPS_WORD,
+    HEADER_WORDS,
+    SHADOW_WORDS,
+    STEPS_WORD,
+    WATCHED_GROUPS,
+)
 from shadegrad.testing.arguments import Arguments
 from shadegrad.testing.fuzz.picture import coverage
 from shadegrad.testing.guarded import Fault, poisoned
 
-_HEADER = len(FAULTS) + 1
 _PROBLEMS = {
     "load": "a load from {} is out of range",
     "store": "a store to {} is out of range",
+    "owner": "two lanes use one element of {}, and neither can wait for the other",
     "shared_range": "an index into the shared array {} is out of range",
     "shared_race": "lanes race on the shared array {}: a barrier is missing",
     "shared_unset": "the shared array {} is read before it is stored: a barrier or a store is missing",
@@ -31,13 +39,18 @@ def _counted(stage: Stage, launch: Launch) -> Iterator[tuple[Binding, tuple[int,
     """The outputs whose stores are counted, with their shapes in this launch."""
     lengths = {axis: length for axis, (_, length) in zip(stage.shader.axes, launch.box, strict=True)}
     for binding in stage.shader.bindings:
-        if binding.access in ("write", "update"):
+        if binding.access in ELEMENT_WORDS:
             yield binding, tuple(lengths[axis] for axis in binding.batch + binding.axes)
 
 
 def _words(stage: Stage, launch: Launch) -> int:
     shadows = min(launch.groups, WATCHED_GROUPS) * SHADOW_WORDS * sum(n for _, (_, n) in stage.shader.shared)
-    return _HEADER + launch.groups + sum(math.prod(shape) for _, shape in _counted(stage, launch)) + shadows
+    return (
+        HEADER_WORDS
+        + launch.groups
+        + sum(math.prod(shape) * ELEMENT_WORDS[each.access] for each, shape in _counted(stage, launch))
+        + shadows
+    )
 
 
 def audit(device: Device, plan: Plan, arguments: Arguments) -> None:
@@ -60,7 +73,7 @@ def audit(device: Device, plan: Plan, arguments: Arguments) -> None:
         if slot not in records:
             return poisoned(device, buffer_sizes(view))
         words = np.zeros(view.size, np.uint32)
-        words[len(FAULTS)] = records[slot][1].groups
+        words[GROUPS_WORD] = records[slot][1].groups
         return device._upload([words.nbytes], words.view(np.uint8))
 
     device._execute(
@@ -93,13 +106,20 @@ def _inspect(stage: Stage, launch: Launch, words: Array) -> None:
             raise Fault(
                 _PROBLEMS[fault].format(" and ".join(n for i, n in enumerate(names) if bits >> i & 1))
             )
-    at = _HEADER + launch.groups
-    idle = 0 if stage.kernel.may_idle else int((words[_HEADER:at] == 0).sum())
+    if reduction := stage.kernel.reduction:
+        declared = reduction.steps(min(launch.box[shader.axes.index(reduction.axis)][1], reduction.reach))
+        if words[STEPS_WORD] > declared:
+            raise Fault(
+                f"a lane runs {words[STEPS_WORD]} loop iterations, but its Reduction declares {declared}"
+            )
+    at = HEADER_WORDS + launch.groups
+    idle = 0 if stage.kernel.may_idle else int((words[HEADER_WORDS:at] == 0).sum())
     tiles = dict(zip(shader.axes, shader.tile, strict=False))
     picture = ""
     for binding, shape in _counted(stage, launch):
-        counts = _store_counts(words[at : at + math.prod(shape)]).reshape(shape)
-        at += counts.size
+        step = ELEMENT_WORDS[binding.access]
+        counts = _store_counts(words[at : at + math.prod(shape) * step : step]).reshape(shape)
+        at += counts.size * step
         missed, doubled = int((counts == 0).sum()), int((counts > 1).sum())
         if counts.size and (missed or doubled or idle):
             axes = binding.batch + binding.axes
