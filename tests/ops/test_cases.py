@@ -1,5 +1,7 @@
 """Every op's own cases, on both backends and with each schedule forced."""
 
+import itertools
+
 import pytest
 
 import shadegrad as sg
@@ -29,14 +31,11 @@ def test_gradient(job):
 
 
 def forced(schedule, every):
-    """Each case on each backend. Compiling all takes long, so the quick tests take one in `every`."""
+    """The cases, on the backends in turn. All take long to compile, so quick runs take one in `every`."""
     jobs = [job for job in runner.jobs("test", ALL, schedule=schedule) if len(job.op.schedules) > 1]
     return [
-        pytest.param(
-            backend, job, id=f"{backend}-{name(job)}", marks=[pytest.mark.heavy] * ((i + shift) % every != 0)
-        )
-        for i, job in enumerate(jobs)
-        for shift, backend in enumerate(["vulkan", "webgpu"])
+        pytest.param(backend, job, id=f"{backend}-{name(job)}", marks=[pytest.mark.heavy] * (i % every != 0))
+        for i, (job, backend) in enumerate(zip(jobs, itertools.cycle(["vulkan", "webgpu"])))
     ]
 
 

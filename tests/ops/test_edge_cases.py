@@ -17,7 +17,9 @@ def on(device, monkeypatch):
 
         def with_poison(prepared, storages):
             first = len(storages)
-            execute(target, prepared, storages, lambda slot: poisoned(target, prepared.sizes[slot - first]))
+            execute(
+                target, prepared, storages, lambda slot: poisoned(target, prepared.slots[slot - first][1])
+            )
 
         monkeypatch.setattr(target, "_execute", with_poison, raising=False)
         return target

@@ -49,7 +49,8 @@ LARGE: dict[Workload, float | None] = dict.fromkeys(
 )
 
 TINY: list[Workload] = [
-    Attention(1, 1, 4, 16, causal=True),
+    Attention(1, 1, 8, 16, causal=True),
+    Attention(1, 1, 1, 64),
     Softmax(4, 64),
     CrossEntropyBackward(4, 64),
     OutProd(8, 32, 8),

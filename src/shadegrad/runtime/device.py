@@ -11,8 +11,8 @@ import numpy as np
 from shadegrad.core.cases import Array
 from shadegrad.core.errors import ArgumentTypeError, OutOfRangeError
 from shadegrad.core.limits import Limits
-from shadegrad.core.planner import Plan
-from shadegrad.core.view import buffer_sizes
+from shadegrad.core.planner import Plan, Slot
+from shadegrad.core.view import View, buffer_sizes
 from shadegrad.runtime.backends.base import Adapter
 from shadegrad.runtime.connection import Connection
 from shadegrad.runtime.pool import Memory
@@ -28,12 +28,15 @@ _opening = threading.RLock()
 class Prepared(NamedTuple):
     """A plan with its pipelines."""
 
-    plan: Plan
-    sizes: tuple[list[int], ...]
-    """The buffers of each of the plan's slots."""
+    slots: tuple[tuple[Slot, list[int]], ...]
+    """The plan's own storages, with the sizes of their buffers."""
     stages: tuple[tuple[frozenset[int], list[Step]], ...]
     """The slots that each stage writes, and its steps."""
+    steps: list[Step]
+    """Those of all stages."""
     changed_inputs: tuple[int, ...]
+    outputs: tuple[tuple[int, View | None], ...]
+    """Each result's slot, and its view as a tensor has it."""
 
 
 class Device:
@@ -121,7 +124,11 @@ class Device:
             stages.append((written, self._connection.steps(stage)))
         changed = tuple({slot for written, _ in stages for slot in written if slot < inputs})
         prepared = Prepared(
-            plan, tuple(buffer_sizes(slot.view) for slot in plan.slots), tuple(stages), changed
+            tuple((slot, buffer_sizes(slot.view)) for slot in plan.slots),
+            tuple(stages),
+            [step for _, steps in stages for step in steps],
+            changed,
+            tuple((view.slot, view._replace(slot=-1)) if view else (-1, None) for view in plan.outputs),
         )
         if key is not None:
             with self._connection.queue.lock:
@@ -137,7 +144,7 @@ class Device:
         queue, pool = self._connection.queue, self._connection.pool
         with queue.lock:
             reused, fresh = set(), []
-            for slot, sizes in zip(prepared.plan.slots, prepared.sizes, strict=True):
+            for slot, sizes in prepared.slots:
                 storage = None
                 if slot.alarm:
                     storage = self._arm(slot.alarm)
@@ -148,10 +155,12 @@ class Device:
                 storages.append(storage or (allocate(slot.view.slot) if allocate else Storage(pool, sizes)))
             for changed in prepared.changed_inputs:
                 storages[changed].derived.clear()
-            buffers = [storage.buffers for storage in storages]
-            for written, steps in prepared.stages:
-                if written.isdisjoint(reused):
-                    queue.record(steps, buffers, self.limits.work)
+            steps = prepared.steps
+            if reused:
+                steps = [
+                    step for written, own in prepared.stages if written.isdisjoint(reused) for step in own
+                ]
+            queue.record(steps, [storage.buffers for storage in storages], self.limits.work)
             for slot in fresh:
                 derived = storages[slot.derived_from].derived
                 if len(derived) >= _DERIVED_PER_STORAGE:

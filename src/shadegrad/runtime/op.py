@@ -13,7 +13,7 @@ from shadegrad.core.planner import Plan, Planner, Target
 from shadegrad.core.splitting import LayoutError
 from shadegrad.core.view import View
 from shadegrad.runtime import discovery
-from shadegrad.runtime.device import Device
+from shadegrad.runtime.device import Device, Prepared
 from shadegrad.runtime.registry import BUILT_IN, OPS
 from shadegrad.runtime.settings import current_precision, current_schedule
 from shadegrad.runtime.storage import Storage
@@ -68,22 +68,26 @@ class Op(ABC):
 
     def run(self, inputs: Mapping[str, Any], **options: Any) -> Any:
         """Calls the op on tensors or arrays; an input may be None. Gives a tensor, or a tuple of them."""
+        spelled = ""
         for name in self.numbers:
             if isinstance(inputs.get(name), _NUMBERS):
-                options[name] = inputs[name]
-                inputs = {**inputs, name: None}
-        # NumPy 1 prints its scalars as Python's, with fewer digits than they hold.
-        options = {k: v.item() if isinstance(v, np.generic) else v for k, v in options.items()}
+                options[name], inputs = inputs[name], {**inputs, name: None}
+                spelled += repr(options[name])
         device, tensors = self._on_one_device(inputs)
         precision, schedule = current_precision.get(), current_schedule.get()
-        # repr tells 1 from 1.0 and True, and 0.0 from -0.0.
-        key = (self, precision, schedule, repr(options), *tensors, *[t._view for t in tensors.values()])
-        prepared = device._plans.get(key)
+        # 1, 1.0 and True are equal, and so are 0.0 and -0.0, but they make different plans.
+        values, views = options.values(), [tensor._view for tensor in tensors.values()]
+        key = (self, precision, schedule, spelled, *options, *values, *map(type, values), *tensors, *views)
+        try:
+            prepared = device._plans[key]
+        except (KeyError, TypeError):
+            prepared = None
         if prepared is None:
-            views = {name: tensor._view for name, tensor in tensors.items()}
-            plan = self.make_plan(Target(device.limits, precision, schedule), views, options)
-            for name, value in options.items():
-                if not _plain(value):
+            plain = {name: v.item() if isinstance(v, np.generic) else v for name, v in options.items()}
+            target = Target(device.limits, precision, schedule)
+            plan = self.make_plan(target, dict(zip(tensors, views, strict=True)), plain)
+            for name, value in plain.items():
+                if not isinstance(value, int | float | str | tuple | None):
                     raise ArgumentTypeError(
                         f"{self.name}: {name} is {type(value).__name__}; an option is a number, a string, "
                         "None or a tuple of those, and arrays are inputs"
@@ -96,7 +100,7 @@ class Op(ABC):
                     # Kernels would race on it, and WebGPU refuses to bind it twice.
                     return self.run({**tensors, name: tensor.clone()}, **options)
         device._execute(prepared, storages)
-        results = wrap_outputs(device, prepared.plan, storages)
+        results = wrap_outputs(device, prepared, storages)
         return results[0] if len(results) == 1 else results
 
     def make_plan(self, target: Target, views: Mapping[str, View], options: Mapping[str, Any]) -> Plan:
@@ -152,17 +156,8 @@ class Op(ABC):
         return device, tensors
 
 
-def _plain(value: Any) -> bool:
-    """Whether a value's repr tells it from every other."""
-    return (
-        all(map(_plain, value))
-        if isinstance(value, tuple | list)
-        else isinstance(value, int | float | str | None)
-    )
-
-
-def wrap_outputs(device: Device, plan: Plan, storages: list[Storage]) -> tuple[Tensor | None, ...]:
-    return tuple([view and Tensor(device, storages[view.slot], View(*view[:5])) for view in plan.outputs])
+def wrap_outputs(device: Device, prepared: Prepared, storages: list[Storage]) -> tuple[Tensor | None, ...]:
+    return tuple([view and Tensor(device, storages[slot], view) for slot, view in prepared.outputs])
 
 
 def register(op: AnyOp) -> AnyOp:

@@ -4,6 +4,7 @@ import os
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from shadegrad.core.errors import OutOfMemoryError
@@ -31,6 +32,13 @@ def _capacity(adapter: Adapter) -> int:
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") * 7 // 8
 
 
+@lru_cache(maxsize=4096)
+def _size_class(size: int, largest: int) -> int:
+    """Eight sizes to an octave: little is wasted, and a growing tensor often fits again."""
+    grain = max(BUFFER_GRAIN, 1 << max(size.bit_length() - 4, 0))
+    return min(max(-(-size // grain), 1) * grain, largest)
+
+
 class Pool:
     def __init__(self, queue: Queue, adapter: Adapter) -> None:
         self._queue = queue
@@ -44,33 +52,32 @@ class Pool:
 
     def lend(self, owner: object, sizes: Sequence[int]) -> list[Buffer]:
         """Buffers of at least these sizes, while `owner` lives. The caller holds the queue's lock."""
-        self._collect()
-        wanted = sum(sizes)
-        if self._in_use + wanted > self.capacity:
-            raise self._out_of_memory(wanted)
+        if self._returned:
+            self._collect()
         # An owner can die at any point of any thread. This callback takes no lock and, being no Python
         # code, cannot swallow a Ctrl-C as a destructor would.
         loan = weakref.ref(owner, self._returned.append)
         lent = self._lent[loan] = []
-        try:
-            for size in sizes:
-                # Eight sizes to an octave: little is wasted, and a growing tensor often fits again.
-                grain = max(BUFFER_GRAIN, 1 << max(size.bit_length() - 4, 0))
-                size = min(max(-(-size // grain), 1) * grain, self._largest)
-                if idle := self._idle[size]:
-                    lent.append(idle.pop())
-                    self._pooled -= size
-                else:
-                    lent.append(self._allocate(size, wanted))
-                self._in_use += size
-        except OutOfMemoryError:
-            # The traceback keeps the owner alive.
-            self._returned.append(loan)
-            raise
-        self._peak = max(self._peak, self._in_use)
+        for wanted in sizes:
+            size = _size_class(wanted, self._largest)
+            if idle := self._idle[size]:
+                lent.append(idle.pop())
+                self._pooled -= size
+            else:
+                try:
+                    lent.append(self._allocate(size, sum(sizes[len(lent) :])))
+                except OutOfMemoryError:
+                    # The traceback keeps the owner alive.
+                    self._returned.append(loan)
+                    raise
+            self._in_use += size
+        if self._in_use > self._peak:
+            self._peak = self._in_use
         return lent
 
     def _allocate(self, size: int, wanted: int) -> Buffer:
+        if self._in_use + wanted > self.capacity:
+            raise self._out_of_memory(wanted)
         if self._pooled > min(max(_SPARE_BYTES, self._peak), self.capacity - self._in_use - size):
             self.empty()
         try:

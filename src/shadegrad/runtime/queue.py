@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import NamedTuple
 
 from shadegrad.core.launch import Window
@@ -49,23 +50,23 @@ class Queue:
         """Appends dispatches; `buffers` has those of each slot. The caller holds the lock."""
         if self._recording:
             self.flush()
+        recent, changed, batch = self._used, self._written, self._batch
         for pipeline, windows, writable, params, groups, work in steps:
             if self._work + work > work_limit:
                 self.flush()
             bindings = tuple([(buffers[slot][index], offset, size) for slot, index, offset, size in windows])
-            used = [binding[0] for binding in bindings]
-            written = [buffer for buffer, writes in zip(used, writable, strict=True) if writes]
-            barrier = not (self._written.isdisjoint(used) and self._used.isdisjoint(written))
+            used = next(zip(*bindings, strict=True))
+            barrier = not (changed.isdisjoint(used) and recent.isdisjoint(compress(used, writable)))
             self._recording = True
             if barrier:
-                self._used.clear()
-                self._written.clear()
-            self._used.update(used)
-            self._written.update(written)
+                recent.clear()
+                changed.clear()
+            recent.update(used)
+            changed.update(compress(used, writable))
             self._in_batch.update(used)
-            self._batch.append(Dispatch(pipeline, bindings, params, groups, barrier))
+            batch.append(Dispatch(pipeline, bindings, params, groups, barrier))
             self._work += work
-            self._recording = len(self._batch) >= MAX_BATCH or self._work >= _EAGER_WORK
+            self._recording = len(batch) >= MAX_BATCH or self._work >= _EAGER_WORK
             if self._recording:
                 self.flush()
 
@@ -80,7 +81,8 @@ class Queue:
 
     def _submit(self) -> None:
         self.backend.submit(self._batch, self._seconds is not None)
-        self._batch, self._work, self._recording = [], 0.0, False
+        self._work, self._recording = 0.0, False
+        self._batch.clear()
         self._in_batch.clear()
         self._used.clear()
         self._written.clear()

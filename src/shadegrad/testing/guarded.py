@@ -78,7 +78,7 @@ def run_guarded(device: Device, plan: Plan, arguments: Arguments) -> list[Output
             raise Fault(f"elements outside the view {name} were overwritten")
     return [
         None if each is None else Output(each.numpy(), each.dtype)
-        for each in wrap_outputs(device, plan, storages)
+        for each in wrap_outputs(device, prepared, storages)
     ]
 
 

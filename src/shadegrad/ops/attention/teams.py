@@ -23,6 +23,8 @@ ROWS = "batch kv_heads heads queries"
 Role = Literal["forward", "backward_queries", "backward_keys"]
 
 _FEW_QUERIES = 4
+_FEW_KEYS = 32
+"""Splitting so few saves less than the dispatch that merges them costs."""
 _LONGEST_SUM = 8192
 """Weights that one lane adds up in a launch, beyond which f32 drifts."""
 _PRODUCTS = {"forward": (1, 1), "backward_queries": (2, 1), "backward_keys": (2, 2)}
@@ -56,7 +58,7 @@ class Teams:
 
         if role == "backward_keys":
             self.tile = {"heads": 1, "keys": capacity}
-        elif role == "forward" and queries <= _FEW_QUERIES:
+        elif role == "forward" and queries <= _FEW_QUERIES and problem.length > _FEW_KEYS:
             self.tile = {"heads": min(ceil_pow2(group), capacity), "queries": 1}
         else:
             heads = min(max(1, group & -group), max(1, capacity // 8))
