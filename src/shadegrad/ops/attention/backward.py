@@ -6,13 +6,13 @@ from typing import Any
 from shadegrad.core.cases import Array, Case, Draw, Input
 from shadegrad.core.dtypes import F32
 from shadegrad.core.errors import LimitError
-from shadegrad.core.kernel import Kernel, Operand, Reduction, Tiling, ceil_div, read, update, write
+from shadegrad.core.kernel import Operand, ceil_div, read, update, write
 from shadegrad.core.planner import SCHEDULES, Planner
 from shadegrad.core.view import View
 from shadegrad.ops import checks
 from shadegrad.ops.attention import cases, reference
 from shadegrad.ops.attention.problem import Problem, describe
-from shadegrad.ops.attention.teams import ROWS, Teams
+from shadegrad.ops.attention.teams import ROWS, Teams, merge_kernel
 from shadegrad.ops.copy import reshaped
 from shadegrad.ops.frames.elementwise import sum_parts
 from shadegrad.ops.frames.rows import Rows, total
@@ -92,10 +92,9 @@ def _add_queries(
     }
     if d_sinks:
         merge["d_sinks"] = write(d_sinks, "... rows")
-    reduction = Reduction("parts", lambda n: 5 * (n + 2))
     planner.add(
         teams.kernel(partial, parts, has_lengths=bool(problem.lengths)),
-        Kernel("attention/backward_merge.wgsl.j2", Tiling(64, {"rows": 4}), merge, reduction, {"ACROSS": 16}),
+        merge_kernel("backward_merge", merge),
     )
     return settled
 

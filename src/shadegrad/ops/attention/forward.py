@@ -4,19 +4,17 @@ from collections.abc import Iterator
 from typing import Any
 
 from shadegrad.core.cases import Array, Case, Draw
-from shadegrad.core.kernel import Kernel, Reduction, Tiling, read, update, write
+from shadegrad.core.kernel import Kernel, read, update, write
 from shadegrad.core.planner import SCHEDULES, Planner
 from shadegrad.core.view import View
 from shadegrad.ops import checks
 from shadegrad.ops.attention import cases, reference
 from shadegrad.ops.attention.backward import attention_backward
 from shadegrad.ops.attention.problem import Problem, describe
-from shadegrad.ops.attention.teams import ROWS, Teams
+from shadegrad.ops.attention.teams import ROWS, Teams, merge_kernel
 from shadegrad.ops.scores import as_mask
 from shadegrad.runtime.op import Op, register
 from shadegrad.runtime.tensor import Tensor
-
-MERGE_TILING = Tiling(64, {"rows": 4})
 
 
 def attention(
@@ -69,11 +67,7 @@ def _add_kernels(planner: Planner, problem: Problem, result: View, lse: View | N
             merge["sinks"] = read(problem.sinks.insert(-1), "... rows")
         if lse:
             merge["lse"] = write(lse, "... rows")
-        reduction = Reduction("parts", lambda n: 5 * (n + 2))
-        return [
-            teams.kernel(lengths | partial, parts),
-            Kernel("attention/merge.wgsl.j2", MERGE_TILING, merge, reduction, {"ACROSS": 16}),
-        ]
+        return [teams.kernel(lengths | partial, parts), merge_kernel("merge", merge)]
 
     state_bytes = 4 * teams.key_teams * (dv + 2)
     if teams.key_teams > 1:
@@ -84,12 +78,7 @@ def _add_kernels(planner: Planner, problem: Problem, result: View, lse: View | N
         direct["sinks"] = read(problem.sinks, "kv_heads heads")
     if lse:
         direct["lse"] = write(lse, ROWS)
-    planner.add_reduction(
-        teams.kernel(direct),
-        in_parts,
-        shortest=teams.shortest,
-        state_bytes=state_bytes,
-    )
+    planner.add_reduction(teams.kernel(direct), in_parts, shortest=teams.shortest, state_bytes=state_bytes)
 
 
 class Attention(Op):

@@ -1,4 +1,4 @@
-"""Sizes the teams of lanes that attention's kernels work in, and declares those kernels."""
+"""Sizes the teams of lanes that attention's kernels work in, and declares the kernels."""
 
 import math
 from typing import Literal
@@ -69,6 +69,7 @@ class Teams:
         self.rows = min(self.rows, tile_rows)
         self.key_teams = self.workgroup // self.team * self.rows // tile_rows
         self.block = max(MASK_TILE, 4 * self.key_teams)
+        self.shortest = max(256, 32 * self.key_teams)
         # Only a window shortens what a tile visits; without one it may have to visit everything.
         windowed = self.skips and problem.window < problem.length
         self.reach = problem.window + self.tile[self.kept] + self.block if windowed else UNLIMITED
@@ -79,10 +80,6 @@ class Teams:
         kept, streamed = self._lengths[self.kept], self._lengths[self.streamed]
         groups = batch * kv_heads * ceil_div(group, self.tile["heads"]) * ceil_div(kept, self.tile[self.kept])
         return planner.parts(groups, min(streamed, self.reach), self.shortest, state_bytes)
-
-    @property
-    def shortest(self) -> int:
-        return max(256 // self.key_teams, 32) * self.key_teams
 
     def kernel(self, more: dict[str, Operand], parts: int = 0, **constants: Constant) -> Kernel:
         problem = self.problem
@@ -154,3 +151,12 @@ class Teams:
             spans = [ceil_div(length, MASK_TILE) + 3 for length in (self.tile[self.kept], self.block)]
             per_block += 1 + mask_heads * spans[0] * spans[1]
         return (ceil_div(streamed, self.block) + 1) * per_block
+
+
+def merge_kernel(template: str, operands: dict[str, Operand]) -> Kernel:
+    """A kernel that joins each row's parts, 16 lanes to a row."""
+    # It goes through the parts once for the row, and once for each 64 of up to 256 dimensions.
+    reduction = Reduction("parts", lambda parts: 5 * (parts + 2))
+    return Kernel(
+        f"attention/{template}.wgsl.j2", Tiling(64, {"rows": 4}), operands, reduction, {"ACROSS": 16}
+    )

@@ -1,15 +1,13 @@
 """The backend contract on Vulkan."""
 
-import atexit
-import os
 import time
-import weakref
 from collections.abc import Sequence
-from contextlib import suppress
+from functools import partial
 
 from shadegrad.core.errors import DeviceError
 from shadegrad.core.limits import Limits
 from shadegrad.runtime.backends.base import MAX_IN_FLIGHT, Backend, Dispatch
+from shadegrad.runtime.backends.lifetime import close_with, finish_at_exit
 from shadegrad.runtime.backends.vulkan.api import NULL, VK, ffi, struct
 from shadegrad.runtime.backends.vulkan.device import Device
 from shadegrad.runtime.backends.vulkan.memory import Allocator, Buffer
@@ -37,7 +35,6 @@ PARAMS_USAGE = VK.BUFFER_USAGE_UNIFORM_BUFFER_BIT | VK.BUFFER_USAGE_TRANSFER_DST
 _DYNAMIC_OFFSETS = {
     offset: ffi.new("uint32_t *", offset) for offset in range(0, PARAMS_BYTES, PARAMS_ALIGNMENT)
 }
-_open_backends: "weakref.WeakSet[VulkanBackend]" = weakref.WeakSet()
 
 
 class VulkanBackend(Backend):
@@ -46,10 +43,7 @@ class VulkanBackend(Backend):
     def __init__(self, physical: PhysicalDevice, limits: Limits) -> None:
         self._instance = physical.instance
         self._device = device = Device(physical, limits)
-        self._pid = os.getpid()
-        self._close = weakref.finalize(self, _close, device, self._pid)
-        # Other exit handlers may still free tensors.
-        self._close.atexit = False
+        self._close = close_with(self, device)
         self._allocator = Allocator(device)
         self._ring = Ring(device, self._allocator)
         # Two halves: the device fills one while the host empties the other.
@@ -62,7 +56,7 @@ class VulkanBackend(Backend):
             info = struct("QueryPoolCreateInfo", queryType=VK.QUERY_TYPE_TIMESTAMP, queryCount=2 * SLOTS)
             self._queries = device.create("QueryPool", info)
         self._last_query: int | None = None
-        _open_backends.add(self)
+        finish_at_exit(self, device, partial(self._ring.block, running=0))
 
     def allocate(self, nbytes: int) -> Buffer:
         self._device.raise_if_lost()
@@ -184,18 +178,3 @@ class VulkanBackend(Backend):
         # The counter may have as few as 36 bits, and wraps.
         count = (ticks[1] - ticks[0]) % (1 << device.physical.timestamp_bits)
         return float(count * device.physical.properties.limits.timestampPeriod * 1e-9)
-
-
-def _close(device: Device, pid: int) -> None:
-    # A forked child has none of the driver's threads, and would wait for them for ever.
-    if pid == os.getpid():
-        device.close()
-
-
-@atexit.register
-def _finish_running_work() -> None:
-    """A software driver's threads crash if the libraries under them shut down while they run."""
-    for backend in list(_open_backends):
-        if backend._pid == os.getpid() and not backend._device.lost:
-            with suppress(DeviceError):
-                backend._ring.block(running=0)

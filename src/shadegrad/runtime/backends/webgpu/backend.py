@@ -1,18 +1,15 @@
 """The backend contract on wgpu-native."""
 
-import atexit
 import math
-import os
 import time
-import weakref
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from shadegrad.core.errors import DeviceError, OutOfMemoryError
 from shadegrad.core.limits import Limits
 from shadegrad.runtime.backends.base import MAX_BATCH, MAX_IN_FLIGHT, MAX_PARAMS_BYTES, Backend, Dispatch
+from shadegrad.runtime.backends.lifetime import close_with, finish_at_exit
 from shadegrad.runtime.backends.webgpu.device import Device
 from shadegrad.runtime.backends.webgpu.native import Handle, Native
 from shadegrad.runtime.backends.webgpu.pipelines import (
@@ -32,8 +29,6 @@ PARAMS_BYTES = MAX_BATCH * MAX_PARAMS_BYTES
 PARAMS_ALIGNMENT = 256
 """The largest `minUniformBufferOffsetAlignment` that WebGPU allows."""
 
-_open_backends: "weakref.WeakSet[WebGPUBackend]" = weakref.WeakSet()
-
 
 class WebGPUBackend(Backend):
     language = "wgsl"
@@ -42,10 +37,7 @@ class WebGPUBackend(Backend):
         self._ffi, self._lib = ffi, lib = native.ffi, native.lib
         self._limits = limits
         self._device = device = Device(native, adapter, limits.features)
-        self._pid = os.getpid()
-        self._close = weakref.finalize(self, _close, device, self._pid)
-        # Other exit handlers may still free tensors.
-        self._close.atexit = False
+        self._close = close_with(self, device)
         self._layouts: dict[tuple[bool, ...], Layout] = {}
         self._groups = BindGroupCache(device)
         self._staged = 0
@@ -76,7 +68,7 @@ class WebGPUBackend(Backend):
             self._timed_pass = ffi.new(
                 "WGPUComputePassDescriptor *", {"timestampWrites": self._timestamp_writes}
             )
-        _open_backends.add(self)
+        finish_at_exit(self, device, partial(device.wait, math.inf, running=0))
 
     def _new_buffer(self, nbytes: int, *usages: str) -> Handle:
         usage = sum(getattr(self._lib, f"WGPUBufferUsage_{name}") for name in usages)
@@ -218,18 +210,3 @@ class WebGPUBackend(Backend):
 def _record_map(native: Native, results: list[tuple[int, str]], status: int, message: Any, *_: Any) -> None:
     # Not a method: the device keeps its callbacks, and must not keep the backend.
     results.append((status, native.text(message)))
-
-
-def _close(device: Device, pid: int) -> None:
-    # A forked child has none of the driver's threads, and would wait for them for ever.
-    if pid == os.getpid():
-        device.close()
-
-
-@atexit.register
-def _finish_running_work() -> None:
-    """A software driver's threads crash if the libraries under them shut down while they run."""
-    for backend in list(_open_backends):
-        if backend._pid == os.getpid():
-            with suppress(DeviceError):
-                backend._device.wait(math.inf, running=0)
