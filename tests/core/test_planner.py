@@ -164,7 +164,7 @@ def test_no_launch_of_causal_attention_passes_the_work_budget():
         assert 4 * 128 * scores * box["kv_heads"][1] <= WEBGPU.work
 
 
-def test_a_product_that_needs_no_cut_along_its_sum_takes_no_scratch():
+def test_a_large_f32_product_takes_no_scratch():
     case = Case(x=Input((4096, 2880)), weight=Input((201088, 2880), "f16"))
     assert len(checked("linear", case, PROFILES["adreno-750"]).slots) == 1
 

@@ -20,12 +20,12 @@ def check(mode, job, device):
     assert result.status == "ok", result.reason
 
 
-@pytest.mark.parametrize("job", runner.jobs("test", ALL), ids=name)
+@pytest.mark.parametrize("job", list(runner.jobs("test", ALL)), ids=name)
 def test_as_the_device_would_run_it(device, job):
     check("test", job, device)
 
 
-@pytest.mark.parametrize("job", runner.jobs("grad", ALL), ids=name)
+@pytest.mark.parametrize("job", list(runner.jobs("grad", ALL)), ids=name)
 def test_gradient(job):
     check("grad", job, sg.device("vulkan"))
 

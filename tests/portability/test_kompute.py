@@ -39,7 +39,7 @@ def test_without_kp_the_error_says_what_to_install(kompute_python):
     code = "import sys; sys.modules['kp'] = None; import shadegrad as sg; sg.device('kompute')"
     done = kompute_python.run("-c", code, status=1)
     assert "NoDeviceError" in done.stderr
-    assert "shadegrad[kompute]" in done.stderr
+    assert "pip install kp" in done.stderr
 
 
 def test_exit_with_live_tensors_is_clean(kompute_python):

@@ -178,6 +178,7 @@ class Linear(Op):
     def cases(self) -> Iterator[Case]:
         for dtype in ("f16", "q4_0"):
             yield Case(x=Input((2, 35, 96)), weight=Input((68, 96), dtype), bias=Input((68,)))
+        yield Case(x=Input((300, 2100)), weight=Input((40, 2100)), bias=Input((40,)))
         yield Case(x=Input((1024,)), weight=Input((100, 1024), "q8_0"))
         yield Case(x=Input((8, 45, 30), "bf16"), weight=Input((2, 63, 30), "bf16"))
 

@@ -3,14 +3,15 @@
 import math
 from typing import NamedTuple
 
+from shadegrad.core.dtypes import F32
 from shadegrad.core.kernel import Kernel, Operand, Reduction, Tiling, ceil_div, read, update, write
 from shadegrad.core.limits import Limits
 from shadegrad.core.planner import Planner
 from shadegrad.core.view import View
 from shadegrad.ops.frames.elementwise import sum_parts
 
-_LONGEST_SUM = 4096
-"""Beyond this many equal terms, an f32 sum drifts past the tolerance."""
+_LONGEST_SUM = {"f32": 2048, "f16": 1 << 15, "bf16": 1 << 15}
+"""By result type: with more equal terms than this, an f32 sum drifts past the tolerance."""
 
 
 class _Schedule(NamedTuple):
@@ -76,7 +77,7 @@ def add_product(planner: Planner, left: View, right: View, result: View, bias: V
             Reduction(
                 "inner",
                 lambda n: (ceil_div(n, max(1, parts) * constants["DEPTH"]) + 2) * loops,
-                longest=_LONGEST_SUM * max(1, parts),
+                longest=_LONGEST_SUM[result.dtype] * max(1, parts),
             ),
             constants=constants,
             params={"all_parts": parts},
@@ -85,12 +86,16 @@ def add_product(planner: Planner, left: View, right: View, result: View, bias: V
             subgroups=subgroups,
         )
 
-    def in_parts(parts: int) -> list[Kernel]:
-        sums = planner.new((*result.shape[:-1], parts, cols))
-        partial = kernel({"sums": update(sums, "... rows parts cols", vector=True)}, parts)
-        return [partial, sum_parts(sums, result, bias)]
+    extra = {"bias": read(bias, "cols", vector=True)} if bias else {}
 
-    direct = {"result": write(result, "... rows cols", vector=True)}
-    if bias:
-        direct["bias"] = read(bias, "cols", vector=True)
-    planner.add_reduction(kernel(direct), in_parts, shortest=256, state_bytes=4 * cols)
+    def in_parts(parts: int) -> list[Kernel]:
+        # An f32 result can hold its own running sums.
+        in_place = parts == 1 and result.dtype == F32
+        sums = result.insert(-2) if in_place else planner.new((*result.shape[:-1], parts, cols))
+        state = {"sums": update(sums, "... rows parts cols", vector=True)}
+        return (
+            [kernel(state | extra, 1)] if in_place else [kernel(state, parts), sum_parts(sums, result, bias)]
+        )
+
+    whole = kernel({"result": write(result, "... rows cols", vector=True)} | extra)
+    planner.add_reduction(whole, in_parts, shortest=256, state_bytes=4 * cols)
