@@ -36,11 +36,6 @@ class View(NamedTuple):
         return math.prod(self.shape)
 
     @property
-    def contiguous(self) -> bool:
-        dense = dense_strides(self.shape)
-        return all(n == 1 or s == d for n, s, d in zip(self.shape, self.strides, dense, strict=True))
-
-    @property
     def span(self) -> tuple[int, int]:
         """The lowest address, and one past the highest, of a view that is not empty."""
         reach = [stride * (n - 1) for n, stride in zip(self.shape, self.strides, strict=True)]

@@ -34,10 +34,6 @@ class Connection:
         size = surest_subgroup(adapter, measured)
         self.limits = replace(limits if size >= 4 else limits.without("subgroups"), subgroup_size=size)
 
-    @property
-    def pipeline_count(self) -> int:
-        return len(self._pipelines)
-
     def steps(self, stage: Stage) -> list[Step]:
         """A stage's launches, ready to record. Compiles its shader on first use."""
         if not stage.launches:

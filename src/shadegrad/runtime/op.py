@@ -109,7 +109,7 @@ class Op(ABC):
         relaid: list[str] = []
         while True:
             planner = Planner(target, len(views))
-            slotted = {name: View(*view[:5], slot) for slot, (name, view) in enumerate(views.items())}
+            slotted = {name: view._replace(slot=slot) for slot, (name, view) in enumerate(views.items())}
             try:
                 for name in relaid:
                     slotted[name] = BUILT_IN["copy"].plan(planner, source=slotted[name])
