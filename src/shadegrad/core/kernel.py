@@ -14,6 +14,12 @@ from shadegrad.core.view import View
 Access = Literal["read", "write", "update", "scatter"]
 Constant = bool | int | float | str
 
+LOOKED_UP = 1 << 30
+"""The tile length of an axis that data indexes, such as a vocabulary. Each launch has one tile on it.
+
+The planner cuts it only to fit bindings, so a body passes over the indices outside its launch's stretch.
+"""
+
 SHARED_TYPE_BYTES = {
     shape.format(kind): size
     for kind in ("f32", "u32", "i32")
@@ -77,7 +83,10 @@ def update(view: View, axes: str, *, vector: bool = False) -> Operand:
 
 
 def scatter(view: View, axes: str, *, vector: bool = False) -> Operand:
-    """An output of which data decides what is stored; only its bounds are audited."""
+    """An output of which data decides what is stored; only its bounds are audited.
+
+    A lane may load an element that no other lane of the launch stores.
+    """
     return Operand(view, axes, "scatter", vector)
 
 

@@ -3,7 +3,7 @@
 import math
 
 from shadegrad.core.errors import LimitError
-from shadegrad.core.kernel import ceil_div
+from shadegrad.core.kernel import LOOKED_UP, ceil_div
 from shadegrad.core.launch import Box, Launch, Stage, Window, param_format
 from shadegrad.core.limits import Limits
 from shadegrad.core.space import Space
@@ -164,7 +164,8 @@ class Splitter:
 
         flops, reach = self.kernel.flops * self.kernel.unevenness, 0
         for axis in range(self.parallel):
-            flops *= box[axis][1] / self.space.lengths[axis]
+            if self.shader.tile[axis] != LOOKED_UP:
+                flops *= box[axis][1] / self.space.lengths[axis]
         if reduction:
             reach = min(box[self.reduced][1], reduction.reach)
             if reduction.steps(reach) > limits.loop_steps:
