@@ -19,7 +19,7 @@ from shadegrad.core.kernel import (
 from shadegrad.core.planner import Planner
 from shadegrad.core.view import Shape, View, merge_axes
 
-_LONGEST_RUN = 2048
+LONGEST_RUN = 2048
 """Vectors that one lane adds up in a row, beyond which f32 sums drift."""
 
 
@@ -41,6 +41,8 @@ class Rows:
     """The body uses `p.cols_base`."""
     flops: int = 1
     """Per element."""
+    state: str = "f32"
+    """The type of a row's four numbers: f32 or i32."""
 
     def add_to(self, planner: Planner) -> None:
         phases = _Phases(self, planner)
@@ -58,7 +60,7 @@ class _Phases:
         if limits.software:
             # Barriers cost a CPU more than long loops do.
             self.workgroup, self.team = 32, lanes if self.subgroups else 8
-        self.longest = self.team * 4 * _LONGEST_RUN
+        self.longest = self.team * 4 * LONGEST_RUN
         self.shuffled = min(self.team, lanes)
 
         named = {**rows.inputs, **rows.outputs, **rows.row_inputs, **rows.row_outputs}
@@ -78,14 +80,14 @@ class _Phases:
         )
 
     def in_parts(self, parts: int) -> list[Kernel]:
-        states = self.planner.new((*self.outer, parts, 4))
+        states = self.planner.new((*self.outer, parts, 4), self.rows.state)
         reduce = self._columns(emitting=False) | self._per_row(reporting=False)
         reduce["states"] = update(states, "... rows parts state", vector=True)
         merge = self._per_row(reporting=True) | {"states": read(states, "... rows parts state", vector=True)}
         reduction = Reduction("cols", lambda n: self._turns(ceil_div(n, parts)), longest=self.longest * parts)
         kernels = [self._kernel("partial", {"parts": 1}, reduce, reduction, 0.5, parts)]
         if self.rows.outputs:
-            summaries = self.planner.new((*self.outer, 4))
+            summaries = self.planner.new((*self.outer, 4), self.rows.state)
             merge["summaries"] = write(summaries, "... rows state", vector=True)
             emit = self._columns(emitting=True) | self._per_row(reporting=False)
             emit["summaries"] = read(summaries, "... rows state", vector=True)
@@ -130,7 +132,7 @@ class _Phases:
     ) -> Kernel:
         rows = self.rows
         exchanges = self.team > self.shuffled and phase != "emit"
-        shared = {"exchange": ("vec4<f32>", self.workgroup // self.shuffled)} if exchanges else {}
+        shared = {"exchange": (f"vec4<{rows.state}>", self.workgroup // self.shuffled)} if exchanges else {}
         return Kernel(
             rows.template,
             Tiling(self.workgroup, {"rows": self.workgroup // self.team, **tile}, shared),
@@ -140,6 +142,7 @@ class _Phases:
                 "TEAM": self.team,
                 "shuffled": self.shuffled,
                 "phase": phase,
+                "state_type": str(rows.state),
                 "emits": bool(rows.outputs),
                 "reports": bool(rows.row_outputs or rows.alarm),
                 **rows.constants,

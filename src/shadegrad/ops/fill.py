@@ -1,0 +1,120 @@
+"""Tensors of one value, filled on the device."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from shadegrad.core.cases import LAYOUTS, Array, Case, Draw, Input
+from shadegrad.core.dtypes import BOOL, I32, PLAIN, Q4_0, Q8_0, as_dtype
+from shadegrad.core.errors import ArgumentError, ArgumentTypeError
+from shadegrad.core.planner import Planner
+from shadegrad.core.view import View, buffer_sizes, fresh_view
+from shadegrad.ops import checks
+from shadegrad.ops.copy import add_copy, whole_blocks
+from shadegrad.ops.frames.elementwise import elementwise
+from shadegrad.ops.promotion import scalar
+from shadegrad.runtime import discovery
+from shadegrad.runtime.device import Device
+from shadegrad.runtime.host import check_blocks
+from shadegrad.runtime.op import Op, register
+from shadegrad.runtime.storage import Storage
+from shadegrad.runtime.tensor import Tensor, as_shape
+
+_TYPES = (*PLAIN, Q8_0, Q4_0)
+
+
+def zeros(
+    shape: Any, dtype: Any = "f32", device: Device | str | None = None, requires_grad: bool = False
+) -> Tensor:
+    """A tensor of zeros, which may be q8_0 or q4_0 too."""
+    return _filled("zeros", shape, 0, dtype, device, requires_grad)
+
+
+def ones(
+    shape: Any, dtype: Any = "f32", device: Device | str | None = None, requires_grad: bool = False
+) -> Tensor:
+    """A tensor of ones."""
+    return _filled("ones", shape, 1, dtype, device, requires_grad)
+
+
+def full(
+    shape: Any,
+    value: float,
+    dtype: Any = "f32",
+    device: Device | str | None = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """A tensor whose every element is the number `value`."""
+    return _filled("full", shape, value, dtype, device, requires_grad)
+
+
+def _filled(
+    op: str, shape: Any, value: float, dtype: Any, spec: Device | str | None, requires_grad: bool
+) -> Tensor:
+    lengths, stored, device = as_shape(shape, op), as_dtype(dtype, op), discovery.device(spec)
+    if min(lengths, default=0) < 0:
+        raise ArgumentError(f"{op}: the shape is {lengths}; a length cannot be negative")
+    if stored.quantized:
+        check_blocks(lengths, stored, f"{op}: the tensor")
+    view, connection = fresh_view(lengths, stored, device.limits), device._connection
+    with connection.queue.lock:
+        result = Tensor(device, Storage(connection.pool, buffer_sizes(view)), view)
+    FILL.run({"into": result}, value=value)
+    if requires_grad:
+        result.requires_grad = requires_grad
+    return result
+
+
+def add_fill(planner: Planner, into: View, value: float) -> None:
+    if into.dtype.quantized:
+        words = whole_blocks("the destination", into)
+        if value:
+            add_fill(planner, source := planner.new(()), value)
+            add_copy(planner, source, into)
+            return
+        into = words
+    if into.dtype == I32 and isinstance(value, float) and not math.isfinite(value):
+        raise ArgumentError(f"value is {value}, which does not fit i32; use a float type")
+    params = {"value": scalar("value", bool(value) if into.dtype == BOOL else value, into.dtype, into.dtype)}
+    planner.add(elementwise("fill.wgsl.j2", planner.limits, {}, {"result": into}, params=params))
+
+
+class Fill(Op):
+    name = "fill"
+    numbers = ("value",)
+
+    def run(self, inputs: Mapping[str, Any], **options: Any) -> Any:
+        value = options.pop("value", inputs.get("value"))
+        if not isinstance(value, int | float | np.integer | np.floating | np.bool_):
+            raise ArgumentTypeError(f"fill: value is {type(value).__name__}; give a number, or use copy_")
+        # Among the inputs, 0.0 and -0.0 get plans of their own.
+        return super().run({**inputs, "value": value}, **options)
+
+    def plan(self, planner: Planner, into: View, value: float) -> View:
+        checks.typed("the tensor", into, _TYPES)
+        add_fill(planner, into, value)
+        return into
+
+    def reference(self, into: Array, value: float) -> Array:
+        return np.full_like(into, value)
+
+    def cases(self) -> Iterator[Case]:
+        yield Case(into=Input((4, 1024)), value=-2.5)
+        yield Case(into=Input((5, 7), "f16", layout="offset"), value=0.1)
+        yield Case(into=Input((3, 128), "q4_0"), value=0)
+
+    def perf_cases(self) -> Iterator[Case]:
+        yield Case(into=Input((512, 4096)), value=1.0)
+
+    def draw(self, draw: Draw) -> Case:
+        shape, dtype = draw.shape(), draw.choice("dtype", _TYPES)
+        if dtype.quantized:
+            into = Input((*shape[:-1], shape[-1] // dtype.block * dtype.block), str(dtype))
+        else:
+            into = Input(shape, str(dtype), layout=draw.choice("into_layout", LAYOUTS))
+        return Case(into=into, value=draw.choice("value", (0, 1, -2.5)))
+
+
+FILL = register(Fill())
