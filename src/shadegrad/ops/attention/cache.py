@@ -12,8 +12,8 @@ from shadegrad.core.kernel import Kernel, Reduction, Tiling, ceil_div, read, sca
 from shadegrad.core.planner import Planner
 from shadegrad.core.view import View
 from shadegrad.ops import checks
-from shadegrad.ops.attention.problem import check_range
 from shadegrad.ops.copy import COPY, add_copy, reshaped, whole_blocks
+from shadegrad.ops.frames.lookup import check_range
 from shadegrad.runtime.op import Op, register
 from shadegrad.runtime.tensor import Tensor
 

@@ -4,11 +4,12 @@ from typing import Any, NamedTuple
 
 from shadegrad.core.dtypes import FLOATS, I32, QUANTIZED
 from shadegrad.core.errors import ArgumentError, LimitError
-from shadegrad.core.kernel import Kernel, Tiling, floor_pow2, read, scatter
+from shadegrad.core.kernel import floor_pow2
 from shadegrad.core.planner import Planner
 from shadegrad.core.view import View
 from shadegrad.ops import checks
 from shadegrad.ops.attention.mask_tiles import classify
+from shadegrad.ops.frames.lookup import check_range
 
 MAX_HEAD_SIZE = 256
 MAX_LENGTH = (1 << 29) - 1
@@ -37,16 +38,6 @@ class Problem(NamedTuple):
     def by_group(self, view: View) -> View:
         """A view [B, H, ...] with its heads split as those of `q` are."""
         return view.unflatten(1, *self.q.shape[1:3])
-
-
-def check_range(planner: Planner, values: View, most: int, problem: str) -> None:
-    """Raises `problem` at the next read-back if any value is outside 0 to `most`."""
-    operands = {"values": read(values.pad(1), "items"), "alarm": scatter(planner.alarm(problem), "words")}
-    planner.add(
-        Kernel(
-            "check_range.wgsl.j2", Tiling(64, {"items": 64}), operands, params={"most": most}, may_idle=True
-        )
-    )
 
 
 def _check_shapes(q: View, k: View, v: View) -> None:

@@ -1,0 +1,133 @@
+"""Groups rows by a key on the device: a stable sort, and each group's sum. Neither needs atomics."""
+
+from typing import NamedTuple
+
+from shadegrad.core.dtypes import F32, I32
+from shadegrad.core.errors import LimitError
+from shadegrad.core.kernel import Kernel, Operand, Reduction, Tiling, read, scatter, write
+from shadegrad.core.limits import STORAGE_BUFFER_FLOOR, Limits
+from shadegrad.core.planner import Planner
+from shadegrad.core.view import BUFFER_GRAIN, View
+from shadegrad.ops.frames.elementwise import _tiling
+
+_SEARCHERS = Tiling(64, {"items": 64})
+_FIRST_WAYS, _WAYS = 32, 8
+"""How many runs a pass merges. The first pass's runs are single keys, which take no search."""
+_FLOPS_PER_PROBE = 32
+_BLOCK = 64
+"""Rows that make one row of the next level of sums."""
+
+
+class Groups(NamedTuple):
+    order: View
+    """order[j] is the index of the j-th smallest key. Equal keys stay in the order of their indices."""
+    ranks: View
+    """The inverse of `order`."""
+    bounds: View
+    """Key k has the places from bounds[k] up to bounds[k + 1]. Keys out of range follow the last bound."""
+
+
+def most_keys(limits: Limits) -> int:
+    """Searches go anywhere among the keys, so these must fit one binding: 2^25 of them in 128 MiB."""
+    room = min(limits.binding_bytes, limits.storage_cut_bytes, limits.dispatch_bytes // STORAGE_BUFFER_FLOOR)
+    return min(room // BUFFER_GRAIN * BUFFER_GRAIN // 4, 1 << 28)
+
+
+def sort_by_key(planner: Planner, keys: View, count: int) -> Groups:
+    """Sorts i32 keys [N], of which those outside 0 to count - 1 go last. Up to 32 take two dispatches."""
+    (length,) = keys.shape
+    if length > most_keys(planner.limits):
+        raise LimitError(f"has {length} ids; the device sorts {most_keys(planner.limits)}; call it on slices")
+    if count >= 2**31 - 1:
+        raise LimitError(f"has {count} rows to choose from; 32-bit ids end at {2**31 - 2}")
+    order = planner.new((length,), I32)
+    # Single keys are sorted runs already, and any number is a place in one.
+    runs = ranks = keys
+    spare: list[View] = []
+    run = 1
+    while run == 1 or run < length:
+        ways = _FIRST_WAYS if run == 1 else _WAYS
+        merged, new_ranks = spare or [planner.new((length,), I32) for _ in range(2)]
+        operands = {
+            "keys": read(keys, "items"),
+            "old_ranks": read(ranks, "items"),
+            "runs": read(runs, "places"),
+            "ranks": write(new_ranks, "items"),
+            "merged": scatter(merged, "places"),
+            "order": scatter(order, "places"),
+        }
+        steps = ways * (run.bit_length() + 2) + 1
+        planner.add(_searches("merge", operands, steps, length, count=count, run=run, ways=ways))
+        spare = [runs, ranks] if run > 1 else []
+        runs, ranks, run = merged, new_ranks, run * ways
+    bounds = planner.new((count + 1,), I32)
+    operands = {"runs": read(runs, "places"), "bounds": write(bounds, "items")}
+    planner.add(_searches("bounds", operands, length.bit_length() + 1, count + 1, count=count))
+    return Groups(order, ranks, bounds)
+
+
+def _searches(name: str, operands: dict[str, Operand], steps: int, items: int, **params: int) -> Kernel:
+    return Kernel(
+        f"grouping/{name}.wgsl.j2",
+        _SEARCHERS,
+        operands,
+        Reduction("places", lambda _: steps),
+        params=params,
+        positions=("items",),
+        flops=_FLOPS_PER_PROBE * steps * items,
+    )
+
+
+def add_row_sums(planner: Planner, rows: View, groups: Groups, result: View) -> None:
+    """result[key, :], in f32, is the sum of the rows [N, D] that have that key, in a fixed order.
+
+    The rows in sorted order are level 0 of a tree, in which a block of one level adds up to a row of the
+    next. A key takes from each level only what the next does not cover, so no sum or loop is long.
+    """
+    assert result.dtype == F32
+    order: View | None = groups.order
+    unit = 1
+    while rows.shape[0] > 2 * _BLOCK:
+        blocks = planner.new((rows.shape[0] // _BLOCK, rows.shape[1]))
+        planner.add(
+            _sums(planner.limits, rows, order, blocks),
+            _sums(planner.limits, rows, order, result, groups.bounds, unit, _BLOCK),
+        )
+        rows, order, unit = blocks, None, unit * _BLOCK
+    # No key covers a block that is longer than the top level.
+    planner.add(_sums(planner.limits, rows, order, result, groups.bounds, unit, 4 * _BLOCK))
+
+
+def _sums(
+    limits: Limits,
+    level: View,
+    order: View | None,
+    result: View,
+    bounds: View | None = None,
+    unit: int = 1,
+    block: int = _BLOCK,
+) -> Kernel:
+    """Sums each block of a level or, with `bounds`, each key's share. A row of it spans `unit` places."""
+    operands = {
+        "level": read(level, "terms cols", vector=True),
+        "result": scatter(result, "rows cols", vector=True),
+    }
+    if order:
+        operands["order"] = read(order, "places")
+    if bounds:
+        operands["starts"] = read(bounds.index(slice(-1)), "rows")
+        operands["ends"] = read(bounds.index(slice(1, None)), "rows")
+    steps = 2 * _BLOCK + 2
+    turns = max(1, min(16 if limits.software else 2, (limits.loop_steps - 1) // steps))
+    tiling, across = _tiling(result.shape[1], turns)
+    return Kernel(
+        "grouping/sums.wgsl.j2",
+        tiling,
+        operands,
+        Reduction("terms", lambda _: turns * steps + 1),
+        constants={"ACROSS": across},
+        params={"unit": unit, "block": block},
+        positions=("rows", "terms"),
+        flops=level.size,
+        may_idle=True,
+    )

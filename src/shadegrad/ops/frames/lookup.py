@@ -1,0 +1,61 @@
+"""Kernels that follow indices held on the device, and the alarm for one that is out of range."""
+
+from shadegrad.core.kernel import LOOKED_UP, Kernel, Tiling, read, scatter
+from shadegrad.core.planner import Planner
+from shadegrad.core.view import View, merge_axes
+from shadegrad.ops.frames.elementwise import _tiling
+
+
+def check_range(planner: Planner, values: View, most: int, problem: str) -> None:
+    """Raises `problem` at the next read-back if any value is outside 0 to `most`."""
+    operands = {
+        "values": read(merge_axes([values])[0].pad(1), "... items"),
+        "alarm": scatter(planner.alarm(problem), "words"),
+    }
+    planner.add(
+        Kernel(
+            "check_range.wgsl.j2", Tiling(64, {"items": 64}), operands, params={"most": most}, may_idle=True
+        )
+    )
+
+
+def add_gather(
+    planner: Planner, table: View, ids: View, result: View, *, addend: View | None = None, problem: str = ""
+) -> None:
+    """result[..., :] = table[ids[...], :] + addend[..., :], in one dispatch if the table fits a binding.
+
+    An id outside the table stands for a row of zeros, and raises `problem`, if given, at the next read-back.
+    """
+    entries, cols = table.shape
+    if problem and not cols:
+        check_range(planner, ids, entries - 1, problem)
+        return
+    named = {"ids": ids.insert(-1), "result": result}
+    if addend:
+        named["addend"] = addend.broadcast(result.shape)
+    merged = merge_axes(list(named.values()), keep=1)
+    views = {name: view.pad(2) for name, view in zip(named, merged, strict=True)}
+    operands = {
+        "ids": read(views["ids"].index((..., 0)), "... rows"),
+        "result": scatter(views["result"], "... rows cols", vector=True),
+    }
+    if entries:
+        operands["table"] = read(table, "entries cols", vector=True)
+    if addend:
+        operands["addend"] = read(views["addend"], "... rows cols", vector=True)
+    if problem:
+        operands["alarm"] = scatter(planner.alarm(problem), "words")
+    tiling, across = _tiling(cols, turns=16 if planner.limits.software else 2)
+    looked_up = {"entries": LOOKED_UP} if entries else {}
+    planner.add(
+        Kernel(
+            "gather.wgsl.j2",
+            Tiling(tiling.workgroup, {**looked_up, **tiling.tile}),
+            operands,
+            constants={"ACROSS": across},
+            params={"most": min(entries, 2**31) - 1},
+            positions=tuple(looked_up),
+            flops=result.size * bool(addend),
+            may_idle=True,
+        )
+    )
