@@ -43,11 +43,10 @@ def sort_by_key(planner: Planner, keys: View, count: int) -> Groups:
     order = planner.new((length,), I32)
     # Single keys are sorted runs already, and any number is a place in one.
     runs = ranks = keys
-    spare: list[View] = []
     run = 1
     while run == 1 or run < length:
         ways = _FIRST_WAYS if run == 1 else _WAYS
-        merged, new_ranks = spare or [planner.new((length,), I32) for _ in range(2)]
+        merged, new_ranks = planner.new((length,), I32), planner.new((length,), I32)
         operands = {
             "keys": read(keys, "items"),
             "old_ranks": read(ranks, "items"),
@@ -58,7 +57,6 @@ def sort_by_key(planner: Planner, keys: View, count: int) -> Groups:
         }
         steps = ways * (run.bit_length() + 2) + 1
         planner.add(_searches("merge", operands, steps, length, count=count, run=run, ways=ways))
-        spare = [runs, ranks] if run > 1 else []
         runs, ranks, run = merged, new_ranks, run * ways
     bounds = planner.new((count + 1,), I32)
     operands = {"runs": read(runs, "places"), "bounds": write(bounds, "items")}
