@@ -33,12 +33,17 @@ def test_an_unsupported_case_gives_its_reason(device, held):
 
 
 def test_a_wrong_gradient_fails(monkeypatch):
-    op = OPS["geglu"]
-    right = op.gradient
-    monkeypatch.setattr(
-        op, "gradient", lambda *a, **k: dict(zip(("up", "gate"), right(*a, **k).values(), strict=True))
-    )
-    assert "the gradient of up" in first(op, sg.device(), "grad").reason
+    monkeypatch.setattr(OPS["sub"], "gradient", OPS["add"].gradient)
+    reason = first(OPS["sub"], sg.device(), "grad").reason
+    assert reason.startswith("the gradient of b has NMSE 4.0e+00")
+
+
+def test_a_rule_without_saves_is_checked_for_the_inputs_it_covers(monkeypatch):
+    monkeypatch.setattr(OPS["mul"], "saves", None)
+    monkeypatch.setattr(OPS["mul"], "gradient", lambda grad, a, b: {"a": grad * b})
+    assert first(OPS["mul"], sg.device(), "grad").status == "ok"
+    monkeypatch.setattr(OPS["mul"], "gradient", lambda grad, a, b: {"a": grad * a})
+    assert "the gradient of a" in first(OPS["mul"], sg.device(), "grad").reason
 
 
 @pytest.mark.parametrize(("without", "clock"), [((), "device"), (("timestamps",), "host")])

@@ -17,6 +17,10 @@ class OutOfRangeError(ArgumentError, IndexError):
     """An index, target or position lies outside its axis."""
 
 
+class GradientError(Error, RuntimeError):
+    """A gradient cannot be given: there is no rule for it, or what it needs was overwritten or freed."""
+
+
 class LimitError(Error):
     """The work cannot be cut into launches that the device accepts."""
 

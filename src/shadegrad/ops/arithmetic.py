@@ -2,33 +2,30 @@
 
 import operator
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from shadegrad.core.cases import Array, Case, Draw, Input, integers, normal, uniform
-from shadegrad.core.dtypes import BOOL, F32, FLOATS, I32, PLAIN, QUANTIZED, DType, promote
+from shadegrad.core.dtypes import BOOL, F32, FLOATS, I32, PLAIN, QUANTIZED, DType
 from shadegrad.core.errors import ArgumentTypeError
+from shadegrad.core.kernel import update
 from shadegrad.core.planner import Planner
 from shadegrad.core.view import View
 from shadegrad.ops import checks
 from shadegrad.ops.frames.elementwise import elementwise
+from shadegrad.ops.promotion import common_type, scalar
 from shadegrad.runtime.op import Op, register
+from shadegrad.runtime.tensor import Tensor
 
 RELATIONS = ("eq", "ne", "lt", "le", "gt", "ge")
-
-
-def _common_type(a: Any, b: Any) -> DType:
-    view, other = (a, b) if isinstance(a, View) else (b, a)
-    if isinstance(other, View):
-        return promote(view.dtype, other.dtype)
-    number = BOOL if isinstance(other, bool) else I32 if isinstance(other, int) else F32
-    return view.dtype if view.dtype in FLOATS else promote(view.dtype, number)
+_SAVES = {"mul": {"a": ("b",), "b": ("a",)}, "div": {"a": ("b",), "b": ("b", "result")}}
 
 
 def _plan(planner: Planner, operation: str, a: Any, b: Any, dtype: DType, result_type: DType) -> View:
     views = {name: value for name, value in (("a", a), ("b", b)) if isinstance(value, View)}
-    params = {name: _scalar(name, value, dtype) for name, value in (("a", a), ("b", b)) if name not in views}
+    params = {name: scalar(name, value, dtype) for name, value in (("a", a), ("b", b)) if name not in views}
     result = planner.new(checks.common_shape(**views), result_type)
     constants: dict[str, str | bool] = {"operation": operation, "floats": dtype in FLOATS}
     planner.add(
@@ -42,10 +39,10 @@ class Compare(Op):
     numbers = ("b",)
 
     def plan(self, planner: Planner, a: View, b: Any, relation: str) -> View:
-        dtype = _common_type(a, b)
+        dtype = common_type(a, b)
         if isinstance(b, float) and dtype in FLOATS:
             # As in NumPy, so that a tensor made from 0.1 equals 0.1.
-            b = _scalar("b", b, dtype, rounded_to=dtype)
+            b = scalar("b", b, dtype, rounded_to=dtype)
         return _plan(planner, checks.one_of("relation", relation, RELATIONS), a, b, dtype, BOOL)
 
     def reference(self, a: Array, b: Any, relation: str) -> Array:
@@ -66,9 +63,10 @@ class Arithmetic(Op):
 
     def __init__(self, name: str, function: Callable[[Any, Any], Any]) -> None:
         self.name, self._function = name, function
+        self.saves = _SAVES.get(name, {"a": (), "b": ()})
 
     def plan(self, planner: Planner, a: Any, b: Any) -> View:
-        dtype = _common_type(a, b)
+        dtype = common_type(a, b)
         if self.name == "sub" and dtype == BOOL:
             raise ArgumentTypeError("both sides are bool; convert one with astype('i32')")
         dtype = F32 if self.name == "div" and dtype not in FLOATS else dtype
@@ -76,6 +74,20 @@ class Arithmetic(Op):
 
     def reference(self, a: Any, b: Any) -> Array:
         return np.asarray(self._function(a, b))
+
+    def gradient(
+        self, grad: Tensor, wanted: frozenset[str], a: Any, b: Any, result: Tensor | None = None
+    ) -> dict[str, Tensor]:
+        if self.name == "mul":
+            return {name: grad * other for name, other in (("a", b), ("b", a)) if name in wanted}
+        of_a = grad / b if self.name == "div" else grad
+        if self.name == "add" or "b" not in wanted:
+            return {"a": of_a, "b": of_a}
+        return {"a": of_a, "b": -(of_a if result is None else of_a * result)}
+
+    def grad_cases(self) -> Iterator[Case]:
+        yield Case(a=Input((3, 8)), b=Input((8,), fill=uniform(1, 9)))
+        yield Case(a=2.5, b=Input((8,), fill=uniform(1, 9)))
 
     def cases(self) -> Iterator[Case]:
         divisors = uniform(1, 9)
@@ -95,15 +107,40 @@ class Arithmetic(Op):
         return Case(a=a, b=draw.tensor("b", draw.broadcast("b", shape), (*FLOATS, I32), uniform(1, 9)))
 
 
-def _scalar(name: str, value: Any, dtype: DType, rounded_to: DType = F32) -> int | float:
-    if dtype not in FLOATS:
-        return checks.whole(name, int(value))
-    if isinstance(value, int):
-        return checks.number(name, int(value))
-    with np.errstate(over="ignore"):
-        return float(rounded_to.numpy.type(value))
+class Accumulate(Op):
+    """`into += source` in one pass, for gradients."""
+
+    name = "accumulate"
+
+    def plan(self, planner: Planner, into: View, source: View) -> View:
+        checks.typed("into", into)
+        checks.broadcasts("source", source, into.shape, "into")
+        kernel = elementwise(
+            "accumulate.wgsl.j2", planner.limits, {"source": source}, {"into": into}, flops=1
+        )
+        stored = kernel.operands["into"]
+        planner.add(
+            replace(
+                kernel, operands={**kernel.operands, "into": update(stored.view, stored.axes, vector=True)}
+            )
+        )
+        return into
+
+    def reference(self, into: Array, source: Array) -> Array:
+        return np.asarray(into + source)
+
+    def cases(self) -> Iterator[Case]:
+        yield Case(into=Input((4, 1024)), source=Input((4, 1024)))
+        yield Case(into=Input((5, 7), "f16", layout="offset"), source=Input((7,)))
+
+    def draw(self, draw: Draw) -> Case:
+        shape = draw.shape()
+        return Case(
+            into=draw.tensor("into", shape), source=draw.tensor("source", draw.broadcast("source", shape))
+        )
 
 
 register(Compare())
+register(Accumulate())
 for _name, _function in (("add", np.add), ("sub", np.subtract), ("mul", np.multiply), ("div", np.divide)):
     register(Arithmetic(_name, _function))

@@ -171,6 +171,7 @@ class _Loss(Op):
 class CrossEntropy(_Loss):
     name = "cross_entropy"
     aliases = ("CROSS_ENTROPY_LOSS",)
+    saves = {"logits": ("logits", "target")}
 
     def plan(
         self,
@@ -211,7 +212,9 @@ class CrossEntropy(_Loss):
         losses = (weights * np.where(weights == 0, 0, normalise(logits)[2] - logits)).sum(-1)
         return np.asarray(losses if reduction == "none" else losses.sum())
 
-    def gradient(self, grad: Tensor, logits: Tensor, target: Tensor, **options: Any) -> dict[str, Tensor]:
+    def gradient(
+        self, grad: Tensor, wanted: frozenset[str], logits: Tensor, target: Tensor, **options: Any
+    ) -> dict[str, Tensor]:
         return {"logits": cross_entropy_backward(grad, logits, target, **options)}
 
     def grad_cases(self) -> Iterator[Case]:

@@ -1,6 +1,6 @@
 """Softmax with scale, mask, ALiBi and sinks, and its backward."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from shadegrad.core.planner import SCHEDULES, Planner
 from shadegrad.core.view import View
 from shadegrad.ops import checks
 from shadegrad.ops.frames.rows import Rows
-from shadegrad.ops.scores import apply_mask, as_mask, draw_extras, mask_input, normalise
+from shadegrad.ops.scores import alibi_slopes, apply_mask, as_mask, draw_extras, mask_input, normalise
 from shadegrad.runtime.op import Op, register
 from shadegrad.runtime.tensor import Tensor, axis_index
 
@@ -51,6 +51,10 @@ def _slopes(planner: Planner, heads: int, max_bias: float) -> View:
     return slopes
 
 
+def _per_row(planner: Planner, like: View, axis: int) -> View:
+    return planner.new((*like.shape[:axis], 1, *like.shape[axis + 1 :]))
+
+
 def _draw_shape(draw: Draw) -> tuple[int, ...]:
     if draw.flag("long"):
         return draw.length("rows", 3, huge=1 << 8), draw.length("cols", 40000, huge=1 << 30)
@@ -61,6 +65,7 @@ class Softmax(Op):
     name = "softmax"
     aliases = ("SOFT_MAX", "SOFT_MAX_EXT")
     schedules = SCHEDULES
+    saves = {"x": ("result",), "mask": ("result",), "sinks": ("result", "sink_weights")}
 
     def plan(
         self,
@@ -71,7 +76,8 @@ class Softmax(Op):
         axis: int = -1,
         scale: float = 1.0,
         alibi_max_bias: float = 0.0,
-    ) -> View:
+        weigh_sinks: bool = False,
+    ) -> list[View]:
         checks.typed("x", x)
         axis = axis_index(axis, x.ndim, "axis")
         max_bias = checks.scores_extras(x.shape, mask, sinks, alibi_max_bias)
@@ -79,6 +85,7 @@ class Softmax(Op):
         if (sinks or max_bias) and axis == x.ndim - 3:
             raise ArgumentError("axis is -3, which holds the heads that sinks and alibi_max_bias go by")
         y = planner.new(x.shape, x.dtype)
+        per_row = {"sink_weights": _per_row(planner, x, axis)} if sinks and weigh_sinks else {}
 
         def last(view: View) -> View:
             return view.pad(x.ndim).transpose(axis, -1)
@@ -89,10 +96,11 @@ class Softmax(Op):
             {name: last(view) for name, view in {"x": x, "mask": mask}.items() if view},
             {"y": last(y)},
             row_inputs={name: last(view.insert(1).insert(1)) for name, view in per_head.items() if view},
+            row_outputs={name: last(view) for name, view in per_row.items()},
             params={"scale": checks.number("scale", scale)},
             flops=5,
         ).add_to(planner)
-        return y
+        return [y, *per_row.values()]
 
     def reference(
         self,
@@ -102,13 +110,42 @@ class Softmax(Op):
         axis: int = -1,
         scale: float = 1.0,
         alibi_max_bias: float = 0.0,
-    ) -> Array:
-        return normalise(apply_mask(scale * x, mask, alibi_max_bias), sinks, axis)[0]
+        weigh_sinks: bool = False,
+    ) -> tuple[Array, ...]:
+        return normalise(apply_mask(scale * x, mask, alibi_max_bias), sinks, axis)[: 1 + weigh_sinks]
+
+    def forward(
+        self, wanted: frozenset[str], inputs: Mapping[str, Any], **options: Any
+    ) -> tuple[Any, dict[str, Tensor]]:
+        if "sinks" not in wanted:
+            return self.run(inputs, **options), {}
+        # One minus the row's sum would lose a small weight.
+        y, sink_weights = self.run(inputs, **options, weigh_sinks=True)
+        return y, {"sink_weights": sink_weights}
 
     def gradient(
-        self, grad: Tensor, x: Tensor, axis: int = -1, scale: float = 1.0, **extras: Any
+        self,
+        grad: Tensor,
+        wanted: frozenset[str],
+        result: Tensor,
+        sink_weights: Tensor | None = None,
+        axis: int = -1,
+        scale: float = 1.0,
+        alibi_max_bias: float = 0.0,
+        **inputs: View,
     ) -> dict[str, Tensor]:
-        return {"x": softmax_backward(grad, softmax(x, axis, scale=scale, **extras), axis, scale=scale)}
+        found = {}
+        if sink_weights is not None:
+            tensors = {"grad": grad, "y": result, "sink_weights": sink_weights}
+            found["x"], by_row = BACKWARD.run(tensors, axis=axis, scale=scale)
+            found["sinks"] = by_row.transpose(-3, -1)
+        elif "x" in wanted:
+            found["x"] = softmax_backward(grad, result, axis, scale=scale)
+        if "mask" in wanted:
+            found["mask"] = found["x"] if found and scale == 1 else softmax_backward(grad, result, axis)
+            if alibi_max_bias:
+                found["mask"] = found["mask"] * alibi_slopes(result.shape[-3], alibi_max_bias)[:, None, None]
+        return found
 
     def cases(self) -> Iterator[Case]:
         for shape in ((5, 1), (33, 31), (70, 128), (3, 1025), (4, 32000), (1, 2_000_003), (0, 8)):
@@ -126,7 +163,7 @@ class Softmax(Op):
 
     def grad_cases(self) -> Iterator[Case]:
         yield Case(x=Input((4, 12)), scale=0.7)
-        yield Case(x=Input((5, 3, 2)), axis=0)
+        yield Case(x=Input((3, 5, 2)), sinks=Input((3,), fill=normal(1, -12), note="faint"), axis=-2)
         yield Case(
             x=Input((3, 2, 8)),
             mask=mask_input((2, 8), "f32", "empty_row"),
@@ -143,7 +180,9 @@ class Softmax(Op):
         shape = _draw_shape(draw)
         x = draw.tensor("x", shape, FLOATS, normal(3))
         scale, axis = draw.choice("scale", (1.0, 0.125, -2.0)), draw.choice("axis", (-1, -1, -2))
-        return Case(x=x, scale=scale, axis=axis, **draw_extras(draw, shape))
+        extras = draw_extras(draw, shape)
+        weigh_sinks = "sinks" in extras and draw.flag("weigh_sinks")
+        return Case(x=x, scale=scale, axis=axis, weigh_sinks=weigh_sinks or None, **extras)
 
 
 class SoftmaxBackward(Op):
@@ -152,25 +191,38 @@ class SoftmaxBackward(Op):
     aliases = ("SOFT_MAX_BACK", "SOFT_MAX_EXT_BACK")
     schedules = SCHEDULES
 
-    def plan(self, planner: Planner, grad: View, y: View, axis: int = -1, scale: float = 1.0) -> View:
+    def plan(
+        self,
+        planner: Planner,
+        grad: View,
+        y: View,
+        sink_weights: View | None = None,
+        axis: int = -1,
+        scale: float = 1.0,
+    ) -> list[View]:
         checks.typed("grad", grad)
         checks.typed("y", y)
         checks.shaped("grad", grad, y.shape, "the shape of y")
         axis = axis_index(axis, y.ndim, "axis")
         dx = planner.new(y.shape, y.dtype)
+        per_row = {"d_sinks": _per_row(planner, y, axis)} if sink_weights else {}
         Rows(
             "softmax_backward.wgsl.j2",
             y.transpose(axis, -1).shape,
             {"grad": grad.transpose(axis, -1), "y": y.transpose(axis, -1)},
             {"dx": dx.transpose(axis, -1)},
+            {"sink_weights": sink_weights.transpose(axis, -1)} if sink_weights else {},
+            {name: view.transpose(axis, -1) for name, view in per_row.items()},
             params={"scale": checks.number("scale", scale)},
             flops=5,
         ).add_to(planner)
-        return dx
+        return [dx, *per_row.values()]
 
-    def reference(self, grad: Array, y: Array, axis: int = -1, scale: float = 1.0) -> Array:
-        dx: Array = scale * y * (grad - (y * grad).sum(axis, keepdims=True))
-        return dx
+    def reference(
+        self, grad: Array, y: Array, sink_weights: Array | None = None, axis: int = -1, scale: float = 1.0
+    ) -> list[Array]:
+        mean = (y * grad).sum(axis, keepdims=True)
+        return [scale * y * (grad - mean), *([] if sink_weights is None else [-sink_weights * mean])]
 
     def _case(self, shape: tuple[int, ...], dtype: str = "f32", **options: Any) -> Case:
         y = Input(shape, dtype, uniform(0, 2 / shape[options.get("axis", -1)]))
@@ -188,7 +240,14 @@ class SoftmaxBackward(Op):
     def draw(self, draw: Draw) -> Case:
         shape, axis = _draw_shape(draw), draw.choice("axis", (-1, -1, -2))
         y = draw.tensor("y", shape, FLOATS, uniform(0, 2 / max(1, shape[axis])))
-        return Case(grad=draw.tensor("grad", shape), y=y, axis=axis, scale=draw.choice("scale", (1.0, 0.125)))
+        rows = (*shape[:axis], 1, *shape[axis:][1:])
+        return Case(
+            grad=draw.tensor("grad", shape),
+            y=y,
+            sink_weights=Input(rows, fill=uniform(0, 1)) if draw.flag("sinks") else None,
+            axis=axis,
+            scale=draw.choice("scale", (1.0, 0.125)),
+        )
 
 
 SOFTMAX = register(Softmax())

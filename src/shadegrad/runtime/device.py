@@ -18,7 +18,7 @@ from shadegrad.runtime.connection import Connection
 from shadegrad.runtime.pool import Memory
 from shadegrad.runtime.process import refuse_if_forked
 from shadegrad.runtime.queue import Step
-from shadegrad.runtime.storage import Storage
+from shadegrad.runtime.storage import Storage, tick
 
 _CACHED_PLANS = 2048
 _DERIVED_PER_STORAGE = 8
@@ -109,6 +109,10 @@ class Device:
         base = self._base or self
         return Device(f"{base.spec}@{label}", self._adapter, base, limits)
 
+    def _allocate(self, sizes: Sequence[int]) -> Storage:
+        with self._connection.queue.lock:
+            return Storage(self._connection.pool, sizes)
+
     def _upload(self, sizes: Sequence[int], data: Array) -> Storage:
         connection = self._connection
         with connection.queue.lock:
@@ -155,6 +159,7 @@ class Device:
                 storages.append(storage or (allocate(slot.view.slot) if allocate else Storage(pool, sizes)))
             for changed in prepared.changed_inputs:
                 storages[changed].derived.clear()
+                storages[changed].version = tick()
             steps = prepared.steps
             if reused:
                 steps = [

@@ -8,19 +8,23 @@ from typing import Any, TypeVar
 import numpy as np
 
 from shadegrad.core.cases import Array, Case, Draw
-from shadegrad.core.errors import ArgumentError, ArgumentTypeError, LimitError, ShaderError
+from shadegrad.core.dtypes import as_dtype
+from shadegrad.core.errors import ArgumentError, ArgumentTypeError, GradientError, LimitError, ShaderError
 from shadegrad.core.planner import Plan, Planner, Target
 from shadegrad.core.splitting import LayoutError
 from shadegrad.core.view import View
 from shadegrad.runtime import discovery
 from shadegrad.runtime.device import Device, Prepared
+from shadegrad.runtime.in_place import refuse_outside_block
 from shadegrad.runtime.registry import BUILT_IN, OPS
 from shadegrad.runtime.settings import current_precision, current_schedule
 from shadegrad.runtime.storage import Storage
+from shadegrad.runtime.tape import current_block, record, recording, repeats
 from shadegrad.runtime.tensor import Tensor, upload
 
-TOLERANCE = {"f32": 1e-9, "f16": 1e-6, "bf16": 2e-5, "i32": 0.0, "bool": 0.0, "q8_0": 1e-6, "q4_0": 1e-6}
+TOLERANCE = {"f32": 1e-9, "f16": 1e-6, "bf16": 2e-5, "i32": 0.0, "bool": 0.0}
 """NMSE against the float64 reference, by the result's type."""
+QUANTIZED_TOLERANCE = 1e-6
 
 _NUMBERS = (int, float, np.integer, np.floating, np.bool_)
 
@@ -44,7 +48,16 @@ class Op(ABC):
     reference: Callable[..., Any]
     """`reference(**arguments)` computes the results from NumPy arrays, in float64."""
     gradient: Callable[..., Mapping[str, Tensor]] | None = None
-    """`gradient(grad, **arguments)` gives, by input name, the gradients of the first result."""
+    """`gradient(grad, **arguments)` gives, by input name, the gradients of the first result.
+
+    Each may have any float type, and the shape that its input was broadcast to.
+    """
+    saves: Mapping[str, tuple[str, ...]] | None = None
+    """For each input that has a gradient, what its rule reads: inputs, "result", or what `forward` keeps.
+
+    Only what the wanted gradients read is kept. `gradient` then also gets `wanted`, the names to give, and a
+    `View` in place of each other input. With None it gets every input, and nothing else.
+    """
     dependent_inputs: Callable[..., Mapping[str, Array]] | None = None
     """`dependent_inputs(**arguments)` gives a case's inputs that follow from its others, such as `lse`."""
 
@@ -64,7 +77,13 @@ class Op(ABC):
         return self.cases()
 
     def tolerance(self, dtype: str) -> float:
-        return TOLERANCE[dtype]
+        return QUANTIZED_TOLERANCE if as_dtype(dtype).quantized else TOLERANCE[dtype]
+
+    def forward(
+        self, wanted: frozenset[str], inputs: Mapping[str, Any], **options: Any
+    ) -> tuple[Any, Mapping[str, Tensor]]:
+        """The call when the inputs in `wanted` need gradients: its results, and more to keep by name."""
+        return self.run(inputs, **options), {}
 
     def run(self, inputs: Mapping[str, Any], **options: Any) -> Any:
         """Calls the op on tensors or arrays; an input may be None. Gives a tensor, or a tuple of them."""
@@ -73,7 +92,39 @@ class Op(ABC):
             if isinstance(inputs.get(name), _NUMBERS):
                 options[name], inputs = inputs[name], {**inputs, name: None}
                 spelled += repr(options[name])
-        device, tensors = self._on_one_device(inputs)
+        device, tensors, tracked = self._on_one_device(inputs)
+        if not (tracked and recording.get()):
+            return self._launch(device, tensors, options, spelled)
+        return self._record(device, tensors, options, spelled)
+
+    def _record(
+        self, device: Device, tensors: dict[str, Tensor], options: dict[str, Any], spelled: str
+    ) -> Any:
+        def forward(wanted: frozenset[str]) -> tuple[Any, Mapping[str, Tensor]]:
+            if type(self).forward is Op.forward:
+                return self._launch(device, tensors, options, spelled, wanted), {}
+            numbers = {name: options[name] for name in self.numbers if name in options}
+            token = recording.set(False)
+            try:
+                rest = {name: value for name, value in options.items() if name not in numbers}
+                results, kept = self.forward(wanted, tensors | numbers, **rest)
+            finally:
+                recording.reset(token)
+            # They get nodes of their own, though they may be views or the inputs themselves.
+            if isinstance(results, Tensor):
+                return results.detach(), kept
+            return tuple([None if each is None else each.detach() for each in results]), kept
+
+        return record(self, tensors, options, forward)
+
+    def _launch(
+        self,
+        device: Device,
+        tensors: dict[str, Tensor],
+        options: dict[str, Any],
+        spelled: str,
+        wanted: frozenset[str] | None = None,
+    ) -> Any:
         precision, schedule = current_precision.get(), current_schedule.get()
         # 1, 1.0 and True are equal, and so are 0.0 and -0.0, but they make different plans.
         values, views = options.values(), [tensor._view for tensor in tensors.values()]
@@ -95,13 +146,31 @@ class Op(ABC):
             prepared = device._prepare(plan, len(tensors), key)
         storages = [tensor._storage for tensor in tensors.values()]
         for changed in prepared.changed_inputs:
+            self._check_writable(*list(tensors.items())[changed], wanted)
             for slot, (name, tensor) in enumerate(tensors.items()):
                 if slot != changed and tensor._storage is storages[changed]:
                     # Kernels would race on it, and WebGPU refuses to bind it twice.
-                    return self.run({**tensors, name: tensor.clone()}, **options)
-        device._execute(prepared, storages)
+                    return self._launch(device, {**tensors, name: tensor.clone()}, options, spelled)
+        if (block := current_block.get()) is None:
+            device._execute(prepared, storages)
+        else:
+            # Storage that nothing has written yet is the same in every run.
+            origin = hash((key, *[0 if s.version == s.born > block.start else s.version for s in storages]))
+            device._execute(prepared, storages)
+            for slot in (*prepared.changed_inputs, *[s for s, _ in prepared.outputs if s >= len(tensors)]):
+                storages[slot].version = hash((origin, slot))
         results = wrap_outputs(device, prepared, storages)
         return results[0] if len(results) == 1 else results
+
+    def _check_writable(self, name: str, tensor: Tensor, wanted: frozenset[str] | None) -> None:
+        if repeats(tensor._view):
+            raise ArgumentError(f"{self.name}: {name} is a broadcast, which cannot be written; use a clone()")
+        if wanted:
+            raise GradientError(
+                f"{self.name}: {min(wanted)} requires a gradient, but the op changes {name} in place and "
+                "has none; call it under no_grad(), or assign to a slice"
+            )
+        refuse_outside_block(self.name, tensor)
 
     def make_plan(self, target: Target, views: Mapping[str, View], options: Mapping[str, Any]) -> Plan:
         """The plan for a call. Needs no device."""
@@ -132,8 +201,9 @@ class Op(ABC):
                     raise ArgumentTypeError(f"{self.name}: {error}; a tensor cannot be None") from None
                 raise
 
-    def _on_one_device(self, inputs: Mapping[str, Any]) -> tuple[Device, dict[str, Tensor]]:
-        device, first, on_host = None, "", False
+    def _on_one_device(self, inputs: Mapping[str, Any]) -> tuple[Device, dict[str, Tensor], bool]:
+        """The device, the inputs as tensors on it, and whether any of them requires a gradient."""
+        device, first, on_host, tracked = None, "", False, False
         tensors = {}
         for name, value in inputs.items():
             if value is None:
@@ -141,7 +211,10 @@ class Op(ABC):
             tensors[name] = value
             if not isinstance(value, Tensor):
                 on_host = True
-            elif device is None:
+                continue
+            if (value if value._base is None else value._base)._node is not None:
+                tracked = True
+            if device is None:
                 device, first = value._device, name
             elif value._device is not device:
                 raise ArgumentError(
@@ -153,7 +226,7 @@ class Op(ABC):
             for name, value in tensors.items():
                 if not isinstance(value, Tensor):
                     tensors[name] = upload(value, None, device, f"{self.name}: {name}")
-        return device, tensors
+        return device, tensors, tracked
 
 
 def wrap_outputs(device: Device, prepared: Prepared, storages: list[Storage]) -> tuple[Tensor | None, ...]:

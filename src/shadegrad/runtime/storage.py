@@ -1,6 +1,9 @@
 """The buffers behind a tensor and its views, addressed as one run of bytes."""
 
+import itertools
+import weakref
 from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -9,15 +12,22 @@ from shadegrad.runtime.backends.base import Buffer
 from shadegrad.runtime.pool import Pool
 from shadegrad.runtime.queue import Queue
 
+tick = itertools.count().__next__
+"""A clock that never shows the same time twice."""
+
 
 class Storage:
-    __slots__ = ("__weakref__", "buffers", "derived", "sizes")
+    __slots__ = ("__weakref__", "born", "buffers", "derived", "savers", "sizes", "version")
 
     def __init__(self, pool: Pool, sizes: Sequence[int]) -> None:
         """The caller holds the queue's lock."""
         self.sizes = sizes
         self.derived: dict[Hashable, Storage] = {}
         """What kernels have computed from these bytes; emptied when they change."""
+        self.born = self.version = tick()
+        """The version changes whenever the bytes do."""
+        self.savers: set[weakref.ref[Any]] | None = None
+        """What the tape keeps of it."""
         self.buffers = pool.lend(self, sizes)
 
     def _pieces(self, start: int, end: int) -> Iterator[tuple[Buffer, int, int, int]]:

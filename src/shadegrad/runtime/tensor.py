@@ -2,19 +2,23 @@
 
 import math
 import operator
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from shadegrad.core.cases import Array
-from shadegrad.core.dtypes import F32, DType, as_dtype
-from shadegrad.core.errors import ArgumentError, ArgumentTypeError
-from shadegrad.core.view import MAX_AXES, Shape, View, buffer_sizes, fresh_view
+from shadegrad.core.dtypes import BOOL, F32, FLOATS, I32, DType, as_dtype
+from shadegrad.core.errors import ArgumentError, ArgumentTypeError, GradientError
+from shadegrad.core.view import MAX_AXES, Shape, View, broadcast_shapes, buffer_sizes, fresh_view
 from shadegrad.runtime import host
+from shadegrad.runtime.backward import run_backward
 from shadegrad.runtime.device import Device
+from shadegrad.runtime.in_place import overwrite
 from shadegrad.runtime.registry import BUILT_IN
 from shadegrad.runtime.storage import Storage
+from shadegrad.runtime.tape import Leaf, Node, current_block, edge, recording, repeats
 
 _SPARSE_BYTES = 1 << 20
 """A view with more than this between its elements is gathered on the device before a read-back."""
@@ -62,14 +66,17 @@ def _relation(name: str) -> Any:
     return apply
 
 
+def _reduction(name: str) -> Any:
+    def apply(self: "Tensor", axis: Any = None, keepdims: bool = False) -> Any:
+        axes = tuple(axis) if isinstance(axis, list) else axis
+        return BUILT_IN[name].run({"x": self}, axis=axes, keepdims=keepdims)
+
+    return apply
+
+
 def _in_place(name: str) -> Any:
     def apply(self: "Tensor", other: Any) -> "Tensor":
-        result = BUILT_IN[name].run({"a": self, "b": other})
-        if self.dtype.numpy.kind in "ib" and result.dtype != self.dtype:
-            raise ArgumentTypeError(
-                f"{name}: cannot store {result.dtype} in a tensor of {self.dtype} in place"
-            )
-        return self.copy_(result)
+        return self._update(name, BUILT_IN[name].run({"a": self, "b": other}))
 
     return apply
 
@@ -77,11 +84,15 @@ def _in_place(name: str) -> Any:
 class Tensor:
     """An array on a device. Make one with `shadegrad.tensor`."""
 
-    __slots__ = ("__weakref__", "_device", "_storage", "_view")
+    __slots__ = ("__weakref__", "_base", "_device", "_grad", "_node", "_storage", "_view")
     __hash__ = object.__hash__
 
-    def __init__(self, device: Device, storage: Storage, view: View) -> None:
+    def __init__(self, device: Device, storage: Storage, view: View, base: "Tensor | None" = None) -> None:
         self._device, self._storage, self._view = device, storage, view
+        self._base = base
+        """The tensor that this is a view of, and whose node it shares."""
+        self._node: Node | None = None
+        self._grad: Tensor | None = None
 
     @property
     def device(self) -> Device:
@@ -103,6 +114,69 @@ class Tensor:
     def size(self) -> int:
         return self._view.size
 
+    @property
+    def requires_grad(self) -> bool:
+        return (self if self._base is None else self._base)._node is not None
+
+    @requires_grad.setter
+    def requires_grad(self, flag: bool) -> None:
+        self.requires_grad_(flag)
+
+    def requires_grad_(self, flag: bool = True) -> "Tensor":
+        """Makes this a leaf whose `.grad` backward fills, or ends that."""
+        if not isinstance(flag, int | np.bool_) or flag not in (0, 1):
+            raise ArgumentTypeError(f"requires_grad is {flag!r}; give True or False")
+        if flag == self.requires_grad:
+            return self
+        if not flag and type(self._node) is not Leaf:
+            raise GradientError("requires_grad: the tensor comes from one that requires it; use detach()")
+        if self.dtype not in FLOATS:
+            raise ArgumentTypeError(f"requires_grad: the tensor is {self.dtype}; use {' or '.join(FLOATS)}")
+        if repeats(self._view):
+            raise ArgumentError("requires_grad: the tensor is a broadcast; use its source, or a clone()")
+        self._base, self._node = None, Leaf(self) if flag else None
+        return self
+
+    @property
+    def grad(self) -> "Tensor | None":
+        """A leaf's gradient, to which each backward adds in place. What is assigned to it is copied."""
+        return self._grad
+
+    @grad.setter
+    def grad(self, value: Any) -> None:
+        if value is not self._grad:
+            self._grad = None if value is None else self._as_gradient(value, "grad").astype(self.dtype)
+
+    def _as_gradient(self, value: Any, what: str) -> "Tensor":
+        grad = value.detach() if isinstance(value, Tensor) else upload(value, F32, self._device, what)
+        if self.dtype not in FLOATS or grad.dtype not in FLOATS:
+            raise ArgumentTypeError(
+                f"{what} is {grad.dtype} and the tensor {self.dtype}; both must be floats"
+            )
+        if grad.shape != self.shape or grad.device is not self._device:
+            raise ArgumentError(f"{what} is {grad!r}; it must have the shape and device of {self!r}")
+        return grad
+
+    def detach(self) -> "Tensor":
+        """A view of the same storage that has no history and requires no gradient."""
+        return Tensor(self._device, self._storage, self._view)
+
+    def backward(self, grad: Any = None, *, retain_graph: bool = False) -> None:
+        """Adds the gradient of `(self * grad).sum()` to each leaf's `.grad`, and frees the graph."""
+        start = edge(self)
+        if start is None:
+            raise GradientError(
+                "backward: the tensor does not require a gradient; give an input requires_grad=True, "
+                "and compute outside no_grad()"
+            )
+        if grad is None and self.size != 1:
+            raise ArgumentError(f"backward: the tensor has shape {self.shape}; sum it, or give grad")
+        if grad is None or isinstance(grad, int | float):
+            seed = self._empty(self.shape, self.dtype).fill_(1 if grad is None else grad)
+        else:
+            seed = self._as_gradient(grad, "backward: grad")
+        run_backward(start, seed, retain_graph)
+
     def __repr__(self) -> str:
         return f"<shadegrad tensor {self.dtype}{list(self.shape)} on {self._device.spec}>"
 
@@ -123,7 +197,7 @@ class Tensor:
             return np.empty(view.shape, view.dtype.numpy)
         start, end = host.byte_range(view)
         if view is self._view and end - start > 4 * view.dtype.nbytes(view.size) + _SPARSE_BYTES:
-            return self.clone().numpy()
+            return self.detach().clone().numpy()
         return host.decode(self._storage.download(self._device._connection.queue, start, end), view)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
@@ -167,7 +241,14 @@ class Tensor:
         return (self[i] for i in range(len(self)))
 
     def _with(self, view: View) -> "Tensor":
-        return Tensor(self._device, self._storage, view)
+        base = self if self._base is None else self._base
+        follows = base._node is None or recording.get()
+        return Tensor(self._device, self._storage, view, base if follows else None)
+
+    def _empty(self, shape: Shape, dtype: DType) -> "Tensor":
+        """A tensor on the same device, not yet written."""
+        view = fresh_view(shape, dtype, self._device.limits)
+        return Tensor(self._device, self._device._allocate(buffer_sizes(view)), view)
 
     def __getitem__(self, key: Any) -> "Tensor":
         view = self._view.index(key)
@@ -192,6 +273,21 @@ class Tensor:
         axes = (axis_index(axis, self.ndim, "transpose: an axis") for axis in (a, b))
         return self._with(self._view.transpose(*axes))
 
+    def permute(self, *axes: Any) -> "Tensor":
+        """A view whose axis `i` is `axes[i]` of this one."""
+        given = axes[0] if len(axes) == 1 and isinstance(axes[0], tuple | list) else axes
+        order = [axis_index(axis, self.ndim, "permute: an axis") for axis in given]
+        if sorted(order) != list(range(self.ndim)):
+            raise ArgumentError(f"permute: got {tuple(given)}; name each of the {self.ndim} axes once")
+        return self._with(self._view.permute(order))
+
+    def broadcast_to(self, *shape: Any) -> "Tensor":
+        """A view that repeats this one by NumPy's rules, and cannot be written."""
+        lengths = as_shape(shape[0] if len(shape) == 1 else shape, "broadcast_to")
+        if min(lengths, default=0) < 0 or broadcast_shapes(self.shape, lengths) != lengths:
+            raise ArgumentError(f"broadcast_to: the shape {self.shape} does not broadcast to {lengths}")
+        return self._with(self._view.broadcast(lengths))
+
     @property
     def mT(self) -> "Tensor":
         return self.transpose(-2, -1)
@@ -207,7 +303,10 @@ class Tensor:
         return result
 
     def __deepcopy__(self, memo: Any) -> "Tensor":
-        return self.clone()
+        return self.detach().clone().requires_grad_(self.requires_grad)
+
+    def __copy__(self) -> "Tensor":
+        return self._with(self._view)
 
     def copy_(self, other: Any) -> "Tensor":
         """Stores `other`, broadcast and converted, in this view."""
@@ -215,14 +314,48 @@ class Tensor:
             other = upload(
                 other, F32 if self.dtype.quantized else self.dtype, self._device, "copy: the source"
             )
-        if other._storage is not self._storage or other._view != self._view:
-            BUILT_IN["copy"].run({"source": other, "into": self})
+        return self._store("copy", other)
+
+    def _store(self, op: str, source: "Tensor", updating: bool = False) -> "Tensor":
+        def write() -> None:
+            if not same_place:
+                BUILT_IN["copy"].run({"source": source, "into": self})
+
+        same_place = source._storage is self._storage and source._view == self._view
+        # `x[i] += y` ends by storing x[i] in itself.
+        if not same_place or edge(source) != edge(self):
+            overwrite(op, self, source, write, updating)
         return self
+
+    def _update(self, op: str, result: "Tensor") -> "Tensor":
+        if self.dtype in (I32, BOOL) and result.dtype != self.dtype:
+            raise ArgumentTypeError(f"{op}: cannot store {result.dtype} in a tensor of {self.dtype} in place")
+        return self._store(op, result, updating=True)
+
+    def fill_(self, value: float) -> "Tensor":
+        """Stores one number in every element of this view."""
+        overwrite("fill", self, None, lambda: BUILT_IN["fill"].run({"into": self}, value=value))
+        return self
+
+    def zero_(self) -> "Tensor":
+        return self.fill_(0)
+
+    def __abs__(self) -> "Tensor":
+        result: Tensor = BUILT_IN["abs"].run({"x": self})
+        return result
+
+    def __pow__(self, exponent: float) -> "Tensor":
+        result: Tensor = BUILT_IN["power"].run({"x": self}, exponent=exponent)
+        return result
+
+    def __ipow__(self, exponent: float) -> "Tensor":
+        return self._update("power", self**exponent)
 
     def __neg__(self) -> "Tensor":
         result: Tensor = self * -1
         return result
 
+    sum, mean, argmax = map(_reduction, ("sum", "mean", "argmax"))
     __add__, __radd__, __iadd__ = _operator("add"), _operator("add", True), _in_place("add")
     __sub__, __rsub__, __isub__ = _operator("sub"), _operator("sub", True), _in_place("sub")
     __mul__, __rmul__, __imul__ = _operator("mul"), _operator("mul", True), _in_place("mul")
@@ -233,7 +366,10 @@ class Tensor:
 
 def from_bytes(device: Device, shape: Shape, dtype: DType, data: Array) -> Tensor:
     view = fresh_view(shape, dtype, device.limits)
-    return Tensor(device, device._upload(buffer_sizes(view), data), view)
+    storage = device._upload(buffer_sizes(view), data)
+    if current_block.get():
+        storage.version = hash((zlib.crc32(np.ascontiguousarray(data).data), view))
+    return Tensor(device, storage, view)
 
 
 def upload(values: Any, dtype: DType | None, device: Device, what: str) -> Tensor:

@@ -11,12 +11,13 @@ from typing import Literal
 import numpy as np
 
 from shadegrad.core.cases import Array, Case
+from shadegrad.core.dtypes import FLOATS
 from shadegrad.core.errors import Error, LimitError
 from shadegrad.core.planner import Plan
 from shadegrad.runtime import settings
 from shadegrad.runtime.creation import tensor
 from shadegrad.runtime.device import Device
-from shadegrad.runtime.op import Op
+from shadegrad.runtime.op import TOLERANCE, Op
 from shadegrad.runtime.registry import OPS
 from shadegrad.testing.arguments import Arguments, as_stored, plan_case
 from shadegrad.testing.compare import nmse
@@ -121,16 +122,23 @@ def _test(job: Job, device: Device, plan: Plan, result: Result) -> Result:
 
 
 def _grad(job: Job, device: Device, plan: Plan, result: Result) -> Result:
-    """The op's gradients against central differences of its float64 reference."""
+    """The gradients that the tape gives, against central differences of its float64 reference."""
     if job.op.gradient is None:
         raise Fault("the op has grad_cases but no gradient")
     arguments = Arguments(job.op, job.case)
-    upstream = np.asarray(np.random.default_rng(1).normal(size=np.shape(arguments.expected()[0])), np.float32)
-    gradients = job.op.gradient(
-        tensor(upstream, device=device), **arguments.tensors(device), **job.case.options
-    )
+    tensors, first = arguments.tensors(device), plan.outputs[0]
+    assert first
+    upstream = as_stored(np.random.default_rng(1).normal(size=first.shape), first.dtype)
+    grad = tensor(upstream, first.dtype, device)
+    # A rule without `saves` shows which inputs it covers only by being called.
+    covered = job.op.gradient(grad, **tensors, **job.case.options) if job.op.saves is None else job.op.saves
+    leaves = {
+        n: each.requires_grad_() for n, each in tensors.items() if n in covered and each.dtype in FLOATS
+    }
+    outputs = job.op.run(tensors, **job.case.options)
+    (outputs[0] if isinstance(outputs, tuple) else outputs).backward(grad)
     errors = []
-    for name, gradient in gradients.items():
+    for name, leaf in leaves.items():
         values = arguments.arrays[name]
         differences = np.empty(values.shape)
         for index in np.ndindex(values.shape):
@@ -138,7 +146,8 @@ def _grad(job: Job, device: Device, plan: Plan, result: Result) -> Result:
             step[index] = _STEP
             above, below = (arguments.expected({name: values + sign * step})[0] for sign in (1, -1))
             differences[index] = ((above - below) * upstream).sum() / (2 * _STEP)
-        errors.append((f"the gradient of {name}", nmse(gradient.numpy(), differences), GRADIENT_TOLERANCE))
+        most = max(GRADIENT_TOLERANCE, TOLERANCE[leaf.dtype], TOLERANCE[first.dtype])
+        errors.append((f"the gradient of {name}", nmse(np.asarray(leaf.grad), differences), most))
     return _judge(result, errors)
 
 

@@ -1,6 +1,6 @@
 """Flash attention, forward: an online softmax over tiles, with no score matrix in memory."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from shadegrad.core.cases import Array, Case, Draw
@@ -15,6 +15,8 @@ from shadegrad.ops.attention.teams import ROWS, Teams, merge_kernel
 from shadegrad.ops.scores import as_mask
 from shadegrad.runtime.op import Op, register
 from shadegrad.runtime.tensor import Tensor
+
+_DIFFERENTIABLE = ("q", "k", "v", "sinks")
 
 
 def attention(
@@ -86,6 +88,7 @@ class Attention(Op):
     aliases = ("FLASH_ATTN_EXT",)
     schedules = SCHEDULES
     numbers = ("kv_length",)
+    saves = dict.fromkeys(_DIFFERENTIABLE, (*_DIFFERENTIABLE, "mask", "kv_length", "result", "lse"))
 
     def plan(
         self, planner: Planner, q: View, k: View, v: View, return_lse: bool = False, **options: Any
@@ -103,11 +106,18 @@ class Attention(Op):
     def dependent_inputs(self, **arguments: Any) -> dict[str, Array]:
         return cases.spoil_unused(**arguments)
 
-    def gradient(self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> dict[str, Tensor]:
-        found = attention_backward(grad, q, k, v, *attention(q, k, v, return_lse=True, **options), **options)
-        return {
-            name: each for name, each in zip(("q", "k", "v", "sinks"), found, strict=True) if each is not None
-        }
+    def forward(
+        self, wanted: frozenset[str], inputs: Mapping[str, Any], return_lse: Any = False, **options: Any
+    ) -> tuple[Any, dict[str, Tensor]]:
+        both = checks.flag("attention: return_lse", return_lse)
+        result, lse = self.run(inputs, **options, return_lse=True)
+        return (result, lse) if both else result, {"lse": lse}
+
+    def gradient(
+        self, grad: Tensor, wanted: frozenset[str], result: Tensor, return_lse: bool = False, **arguments: Any
+    ) -> dict[str, Tensor]:
+        found = attention_backward(grad, out=result, **arguments)
+        return {name: each for name, each in zip(_DIFFERENTIABLE, found, strict=True) if each is not None}
 
     def cases(self) -> Iterator[Case]:
         return cases.forward()

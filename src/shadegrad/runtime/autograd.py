@@ -1,0 +1,137 @@
+"""What users say about the tape: record nothing, or keep nothing and compute it again."""
+
+import contextvars
+import functools
+import inspect
+import weakref
+from collections.abc import Callable, Generator
+from contextlib import suppress
+from typing import Any, ParamSpec, TypeVar
+
+from shadegrad.core.errors import ArgumentTypeError
+from shadegrad.runtime.storage import tick
+from shadegrad.runtime.tape import Node, Saved, current_block, recording
+from shadegrad.runtime.tensor import Tensor
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+class no_grad:
+    """Inside `with no_grad():`, or a function under `@no_grad()`, this thread or task records nothing."""
+
+    def __init__(self) -> None:
+        self._tokens: list[contextvars.Token[bool]] = []
+
+    def __enter__(self) -> None:
+        self._tokens.append(recording.set(False))
+
+    def __exit__(self, *exception: object) -> None:
+        recording.reset(self._tokens.pop())
+
+    def __call__(self, function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+        body: Any = function
+
+        def plain(*args: Any, **kwargs: Any) -> Any:
+            with no_grad():
+                return body(*args, **kwargs)
+
+        async def coroutine(*args: Any, **kwargs: Any) -> Any:
+            with no_grad():
+                return await body(*args, **kwargs)
+
+        def generator(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
+            # A generator shares its caller's context, which must go on recording between the steps.
+            steps = body(*args, **kwargs)
+            resume, value = steps.send, None
+            while True:
+                try:
+                    with no_grad():
+                        item = resume(value)
+                except StopIteration as end:
+                    return end.value
+                try:
+                    resume, value = steps.send, (yield item)
+                except BaseException as thrown:
+                    resume, value = steps.throw, thrown
+
+        wrapper: Any = coroutine if inspect.iscoroutinefunction(function) else plain
+        return functools.wraps(function)(generator if inspect.isgeneratorfunction(function) else wrapper)
+
+
+class _Restored(BaseException):
+    """Ends a second run as soon as it has given all that was dropped."""
+
+
+class _SecondRun:
+    def __init__(self, dropped: dict[int, list[Saved]]) -> None:
+        self.start, self._dropped = tick(), dropped
+
+    def keep(self, saved: Saved) -> None:
+        assert saved.tensor is not None
+        for each in self._dropped.pop(saved.version, ()):
+            each.hold(saved.tensor._with(each.view))
+        if not self._dropped:
+            raise _Restored
+
+
+class _Argument:
+    """A tensor that fn is called with. An enclosing block may drop it like any other saved tensor."""
+
+    def __init__(self, name: int | str, tensor: Tensor) -> None:
+        self._saved, self._tracked = Saved("recompute", f"argument {name}", tensor), tensor.requires_grad
+
+    def get(self) -> Tensor:
+        tensor = self._saved.get().detach()
+        # Nothing walks the second run's graph; it only has to save what the first did.
+        tensor._node = Node(tensor, problem="a tensor left recompute's second run") if self._tracked else None
+        return tensor
+
+
+class _FirstRun:
+    """Records the usual graph, less the saved tensors that fn itself has made."""
+
+    def __init__(self, fn: Callable[..., Any], arguments: dict[int | str, Any]) -> None:
+        self._fn, self._context, self._outer = fn, contextvars.copy_context(), current_block.get()
+        self._arguments = {
+            name: _Argument(name, value) if isinstance(value, Tensor) else value
+            for name, value in arguments.items()
+        }
+        self._dropped: list[weakref.ref[Saved]] = []
+        self.start = tick()
+
+    def keep(self, saved: Saved) -> None:
+        assert saved.tensor is not None
+        if saved.tensor._storage.born > self.start:
+            saved.drop(self._restore)
+            self._dropped.append(weakref.ref(saved))
+        elif self._outer:
+            self._outer.keep(saved)
+
+    def _restore(self) -> None:
+        given = {name: v.get() if isinstance(v, _Argument) else v for name, v in self._arguments.items()}
+        args = [value for name, value in given.items() if isinstance(name, int)]
+        kwargs = {name: value for name, value in given.items() if isinstance(name, str)}
+        dropped: dict[int, list[Saved]] = {}
+        for reference in self._dropped:
+            if (saved := reference()) and saved.tensor is None:
+                dropped.setdefault(saved.version, []).append(saved)
+        context = self._context.copy()
+        context.run(current_block.set, _SecondRun(dropped))
+        with suppress(_Restored):
+            context.run(self._fn, *args, **kwargs)
+
+
+def recompute(
+    fn: Callable[Arguments, Result], /, *args: Arguments.args, **kwargs: Arguments.kwargs
+) -> Result:
+    """`fn(*args, **kwargs)`, keeping none of its intermediates: backward calls it again to get them."""
+    if not callable(fn):
+        raise ArgumentTypeError(f"recompute: fn is {type(fn).__name__}; give a function, then its arguments")
+    if not recording.get():
+        return fn(*args, **kwargs)
+    token = current_block.set(_FirstRun(fn, dict([*enumerate(args), *kwargs.items()])))
+    try:
+        return fn(*args, **kwargs)
+    finally:
+        current_block.reset(token)
