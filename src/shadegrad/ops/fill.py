@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from shadegrad.core.cases import LAYOUTS, Array, Case, Draw, Input
-from shadegrad.core.dtypes import BOOL, I32, PLAIN, Q4_0, Q8_0, as_dtype
+from shadegrad.core.dtypes import BOOL, CACHE_TYPES, I32, PLAIN, as_dtype
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError
 from shadegrad.core.planner import Planner
 from shadegrad.core.view import View, buffer_sizes, fresh_view
@@ -19,10 +19,9 @@ from shadegrad.runtime import discovery
 from shadegrad.runtime.device import Device
 from shadegrad.runtime.host import check_blocks
 from shadegrad.runtime.op import Op, register
-from shadegrad.runtime.storage import Storage
 from shadegrad.runtime.tensor import Tensor, as_shape
 
-_TYPES = (*PLAIN, Q8_0, Q4_0)
+_TYPES = (*PLAIN, *CACHE_TYPES)
 
 
 def zeros(
@@ -58,13 +57,10 @@ def _filled(
         raise ArgumentError(f"{op}: the shape is {lengths}; a length cannot be negative")
     if stored.quantized:
         check_blocks(lengths, stored, f"{op}: the tensor")
-    view, connection = fresh_view(lengths, stored, device.limits), device._connection
-    with connection.queue.lock:
-        result = Tensor(device, Storage(connection.pool, buffer_sizes(view)), view)
-    FILL.run({"into": result}, value=value)
-    if requires_grad:
-        result.requires_grad = requires_grad
-    return result
+    view = fresh_view(lengths, stored, device.limits)
+    return (
+        Tensor(device, device._allocate(buffer_sizes(view)), view).fill_(value).requires_grad_(requires_grad)
+    )
 
 
 def add_fill(planner: Planner, into: View, value: float) -> None:
@@ -117,4 +113,4 @@ class Fill(Op):
         return Case(into=into, value=draw.choice("value", (0, 1, -2.5)))
 
 
-FILL = register(Fill())
+register(Fill())

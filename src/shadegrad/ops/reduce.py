@@ -97,7 +97,7 @@ class Sum(Op):
         if self.averages and x.size:
             grad = grad / (x.size // grad.size)
         grad = grad.reshape(_reduced_shape(x.shape, _axes(axis, x.ndim), keepdims=True))
-        return {"x": grad._with(grad._view.broadcast(x.shape))}
+        return {"x": grad.broadcast_to(x.shape)}
 
     def cases(self) -> Iterator[Case]:
         steady = normal(0, 0.1)
