@@ -16,7 +16,7 @@ KOMPUTE_NUMPY = "numpy<2"
 
 
 def provide(venv: Virtualenv) -> None:
-    venv.install("torch==2.13.0")
+    venv.install("torch==2.13.0", "onnx", "onnxruntime")
     # Debian's lavapipe and glslang are too old for cooperative matrices, which the tests must reach.
     LAVAPIPE.fetch_from_conda()
     GLSLANG.fetch_from_conda()

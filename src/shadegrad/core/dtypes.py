@@ -2,7 +2,8 @@
 
 import importlib
 from functools import cached_property
-from typing import Any
+from itertools import product
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,6 +11,28 @@ from shadegrad.core.errors import ArgumentTypeError
 
 BFLOAT16 = "bfloat16"
 F32_MAX = float(np.finfo(np.float32).max)
+_FIELD_BYTES = {"": 0, "u8": 1, "f16": 2, "f32": 4}
+
+
+class NBits(NamedTuple):
+    """A layout of MatMulNBits weights. A block holds its codes, its scale and its zero point, if any."""
+
+    bits: int
+    block: int
+    scale: str
+    zero: str
+
+    @property
+    def name(self) -> str:
+        return f"nbits{self.bits}x{self.block}_{self.scale}" + (self.zero and f"_{self.zero}")
+
+    @property
+    def code_bytes(self) -> int:
+        return self.block * self.bits // 8
+
+    @property
+    def zero_offset(self) -> int:
+        return self.code_bytes + _FIELD_BYTES[self.scale]
 
 
 class DType(str):
@@ -18,11 +41,27 @@ class DType(str):
     block: int
     """Elements that are stored together."""
     block_bytes: int
+    run: int
+    """Neighbours that kernels can decode at once, as they share a scale."""
+    scales: tuple[int, ...]
+    """Where a ggml block keeps its f16 scales, in bytes."""
+    nbits: NBits | None
     _numpy: str
 
-    def __new__(cls, name: str, block: int, block_bytes: int, numpy: str) -> "DType":
+    def __new__(
+        cls,
+        name: str,
+        block: int,
+        block_bytes: int,
+        numpy: str = "float32",
+        *,
+        run: int = 32,
+        scales: tuple[int, ...] = (),
+        nbits: NBits | None = None,
+    ) -> "DType":
         self = super().__new__(cls, name)
         self.block, self.block_bytes, self._numpy = block, block_bytes, numpy
+        self.run, self.scales, self.nbits = min(run, block), scales, nbits
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -49,23 +88,53 @@ F16 = DType("f16", 1, 2, "float16")
 BF16 = DType("bf16", 1, 2, BFLOAT16)
 I32 = DType("i32", 1, 4, "int32")
 BOOL = DType("bool", 1, 1, "bool")
-Q8_0 = DType("q8_0", 32, 34, "float32")
-Q4_0 = DType("q4_0", 32, 18, "float32")
+Q8_0 = DType("q8_0", 32, 34, scales=(0,))
+Q4_0 = DType("q4_0", 32, 18, scales=(0,))
+RAW8 = DType("u8", 1, 1, "uint8")
 RAW16 = DType("u16", 1, 2, "uint16")
-"""Bits that kernels move without reading them as numbers; no tensor has this type."""
+"""Bits that kernels move without reading them as numbers; no tensor has these types."""
 
 FLOATS = (F32, F16, BF16)
-QUANTIZED = (Q8_0, Q4_0)
+CACHE_TYPES = (Q8_0, Q4_0)
+"""What kernels can quantise to."""
+WRITABLE = (
+    *CACHE_TYPES,
+    DType("q4_1", 32, 20, scales=(0, 2)),
+    DType("q5_0", 32, 22, scales=(0,)),
+    DType("q5_1", 32, 24, scales=(0, 2)),
+    DType("mxfp4", 32, 17),
+)
+"""What the host can quantise to."""
+QUANTIZED = (
+    *WRITABLE,
+    DType("q4_k", 256, 144, scales=(0, 2)),
+    DType("q5_k", 256, 176, scales=(0, 2)),
+    DType("q6_k", 256, 210, run=16, scales=(208,)),
+)
 PLAIN = (*FLOATS, I32, BOOL)
 DTYPES: dict[str, DType] = {dtype: dtype for dtype in (*PLAIN, *QUANTIZED)}
+
+NBITS_BLOCKS = (16, 32, 64, 128, 256, 512)
+NBITS = {
+    each.name: DType(each.name, each.block, each.zero_offset + _FIELD_BYTES[each.zero], nbits=each)
+    for each in map(NBits._make, product((4, 8), NBITS_BLOCKS, ("f16", "f32"), _FIELD_BYTES))
+}
+WEIGHTS = (
+    *FLOATS,
+    *QUANTIZED,
+    "nbits4x16_f16_u8",
+    "nbits4x128_f32",
+    "nbits8x32_f16_f16",
+    "nbits8x512_f32_f32",
+)
+"""What the fuzzer draws weights from: every type, with a sample of the layouts of MatMulNBits."""
+_NAMED = DTYPES | NBITS | {BFLOAT16: BF16}
 
 
 def as_dtype(given: Any, op: str = "dtype") -> DType:
     """The type for one of our names, in any letter case, or for a NumPy type."""
-    if isinstance(given, str) and given.lower() in DTYPES:
-        return DTYPES[given.lower()]
-    if isinstance(given, str) and given.lower() == BFLOAT16:
-        return BF16
+    if isinstance(given, str) and given.lower() in _NAMED:
+        return _NAMED[given.lower()]
     try:
         # NumPy would read None as float64, and "i8" or "f8" as eight bytes where ggml means bits.
         short = given is None or (isinstance(given, str) and len(given) < 4)

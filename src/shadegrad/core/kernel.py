@@ -65,6 +65,8 @@ class Operand(NamedTuple):
     access: Access
     vector: bool
     """The body uses `load4_` or `store4_`, which become single accesses where the layout allows."""
+    runs: bool = False
+    """The body uses `run_`, which decodes a whole run of a quantised view that is aligned to them."""
 
 
 def read(view: View, axes: str, *, vector: bool = False) -> Operand:

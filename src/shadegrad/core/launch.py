@@ -22,6 +22,12 @@ class Binding(NamedTuple):
     axes: tuple[str, ...]
     wide: bool
     """Four neighbours on the last axis are one aligned access."""
+    runs: bool = False
+
+    @property
+    def step(self) -> int:
+        """A launch starts on a multiple of this on the last axis."""
+        return self.dtype.run if self.runs else 4 if self.wide else 1
 
 
 class Shader(NamedTuple):

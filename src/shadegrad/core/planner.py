@@ -8,10 +8,11 @@ from shadegrad.core.dtypes import F32, I32, DType, as_dtype
 from shadegrad.core.errors import LimitError
 from shadegrad.core.kernel import Kernel
 from shadegrad.core.launch import Stage
+from shadegrad.core.lifetimes import Life, share_memory
 from shadegrad.core.limits import Limits
 from shadegrad.core.space import Space, resolve
 from shadegrad.core.splitting import LayoutError, Splitter
-from shadegrad.core.view import Shape, View, fresh_view
+from shadegrad.core.view import Shape, View, buffer_sizes, fresh_view
 
 SCHEDULES = ("portable", "subgroup")
 
@@ -34,6 +35,8 @@ class Slot(NamedTuple):
     key: Hashable = None
     alarm: str = ""
     """What to raise, with `{}` for the second word, if a kernel sets the first."""
+    shares: int = -1
+    """The slot, no longer in use by then, whose memory this one takes."""
 
 
 class Plan(NamedTuple):
@@ -41,6 +44,13 @@ class Plan(NamedTuple):
     """They are numbered on from the inputs."""
     stages: tuple[Stage, ...]
     outputs: tuple[View | None, ...]
+
+    @property
+    def scratch_bytes(self) -> int:
+        """The memory that it needs besides its inputs and results."""
+        results = {view.slot for view in self.outputs if view}
+        own = [slot.view for slot in self.slots if slot.shares < 0 and slot.view.slot not in results]
+        return sum(sum(buffer_sizes(view)) for view in own)
 
 
 class Planner:
@@ -53,7 +63,16 @@ class Planner:
         self._stages: list[Stage] = []
 
     def finish(self, outputs: tuple[View | None, ...]) -> Plan:
-        return Plan(tuple(self._slots), tuple(self._stages), outputs)
+        kept = {view.slot for view in outputs if view}
+        scratch = {s.view.slot: s.view for s in self._slots if not (s.alarm or s.key or s.view.slot in kept)}
+        lives: dict[int, Life] = {}
+        for step, stage in enumerate(self._stages):
+            for slot in scratch.keys() & {view.slot for view in stage.views}:
+                first = lives[slot].first if slot in lives else step
+                lives[slot] = Life(first, step, buffer_sizes(scratch[slot]))
+        owners = share_memory(lives)
+        slots = [slot._replace(shares=owners.get(slot.view.slot, -1)) for slot in self._slots]
+        return Plan(tuple(slots), tuple(self._stages), outputs)
 
     def new(self, shape: Sequence[int], dtype: str = F32) -> View:
         """Contiguous storage, for a result or for scratch."""

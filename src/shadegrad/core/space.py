@@ -46,8 +46,8 @@ def resolve(kernel: Kernel, vectors: bool) -> Space:
                 kernel, name, view, shape, {*batch, *kernel.tiling.tile} - {*own_batch, *named[name]}
             )
         view = view.broadcast(shape)
-        wide = vectors and operand.vector and bool(named[name]) and _aligned(view)
-        bindings.append(Binding(name, view.dtype, operand.access, own_batch, named[name], wide))
+        wide = vectors and operand.vector and bool(named[name]) and view.aligned(4)
+        bindings.append(Binding(name, view.dtype, operand.access, own_batch, named[name], wide, operand.runs))
         views.append(view)
 
     tiling = kernel.tiling
@@ -144,9 +144,3 @@ def _check_exclusive(kernel: Kernel, name: str, view: View, shape: tuple[int, ..
         raise ShaderError(
             f"{kernel.template}: {name} lacks or broadcasts an axis, so elements would be stored twice"
         )
-
-
-def _aligned(view: View) -> bool:
-    if view.strides[-1] != 1 or view.shape[-1] % 4 or view.offset % 4 or view.cut % 4:
-        return False
-    return not any(stride % 4 for stride in view.strides[:-1])

@@ -38,7 +38,8 @@ class _Addressing:
         # Negative strides work as their unsigned complements.
         self.stride_words = [stride & 0xFFFFFFFF for stride in view.strides]
         self.read_slot = view.slot if binding.access == "read" else None
-        self.wide_axis = axes[-1] if binding.wide else None
+        self.looked_up = any(space.kernel.tiling.tile.get(axis) == LOOKED_UP for axis in binding.axes)
+        self.last_axis, self.step = axes[-1] if axes else -1, binding.step
         # A binding starts where both the device's alignment and a block do.
         self.block, self.block_bytes = view.dtype.block, view.dtype.block_bytes
         self.grain = (
@@ -70,8 +71,10 @@ class Splitter:
         reduction = self.kernel.reduction
         self.reduced = self.shader.axes.index(reduction.axis) if reduction else -1
         self.resumable = all(binding.access != "write" for binding in self.shader.bindings)
-        wide = {operand.wide_axis for operand in self.operands}
-        self.steps = [4 if axis in wide else 1 for axis in range(len(space.lengths))]
+        self.steps = [1] * len(space.lengths)
+        for operand in self.operands:
+            if operand.step > 1:
+                self.steps[operand.last_axis] = max(self.steps[operand.last_axis], operand.step)
         self.positions = [self.shader.axes.index(axis) for axis in self.shader.positions]
         self.pack = param_format(self.shader).pack
         self.whole: Box = tuple([(0, length) for length in space.lengths])
@@ -147,7 +150,8 @@ class Splitter:
                 Window(operand.view.slot, buffer, start // operand.block * operand.block_bytes, size)
             )
             addresses.append(first - start)
-            moved += count * operand.block_bytes // operand.block
+            if not operand.looked_up:
+                moved += count * operand.block_bytes // operand.block
 
         if sum([window.size for window in windows]) > limits.dispatch_bytes:
             largest = max(range(len(windows)), key=lambda i: windows[i].size)

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from shadegrad.core.dtypes import RAW16, DType
+from shadegrad.core.dtypes import RAW8, RAW16, DType
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError, OutOfRangeError
 from shadegrad.core.limits import Limits
 
@@ -116,9 +116,16 @@ class View(NamedTuple):
             axis += 1
         return View(self.dtype, tuple(shape), tuple(strides), offset, self.cut, self.slot)
 
+    def aligned(self, step: int) -> bool:
+        """Whether the last axis is contiguous, and made of whole groups of `step` elements of the storage."""
+        if self.strides[-1] != 1 or self.shape[-1] % step or self.offset % step or self.cut % step:
+            return False
+        return not any(s % step for n, s in zip(self.shape[:-1], self.strides, strict=False) if n > 1)
+
     def raw(self) -> "View | None":
-        """Whole blocks as `[..., blocks, 16-bit words]`, or None when the view cuts through blocks."""
-        block, words = self.dtype.block, self.dtype.block_bytes // 2
+        """Whole blocks as `[..., blocks, words]`, or None when the view cuts through blocks."""
+        word = RAW8 if self.dtype.block_bytes % 2 else RAW16
+        block, words = self.dtype.block, self.dtype.block_bytes // word.block_bytes
         if not self.shape or self.shape[-1] % block or self.offset % block or self.strides[-1] != 1:
             return None
         outer = [0 if n == 1 else s for n, s in zip(self.shape[:-1], self.strides[:-1], strict=True)]
@@ -126,7 +133,7 @@ class View(NamedTuple):
             return None
         shape = (*self.shape[:-1], self.shape[-1] // block, words)
         strides = (*(stride // block * words for stride in outer), words, 1)
-        return View(RAW16, shape, strides, self.offset // block * words, self.cut // block * words, self.slot)
+        return View(word, shape, strides, self.offset // block * words, self.cut // block * words, self.slot)
 
 
 def _expand_ellipsis(items: tuple[Any, ...], ndim: int) -> tuple[Any, ...]:
@@ -201,7 +208,7 @@ def fresh_view(shape: Shape, dtype: DType, limits: Limits, slot: int = -1) -> Vi
     capacity = limits.storage_cut_bytes // BUFFER_GRAIN * BUFFER_GRAIN // dtype.block_bytes * dtype.block
     if math.prod(shape) <= capacity:
         return View(dtype, shape, strides, 0, 0, slot)
-    unit = next((stride for stride in strides[:-1] if stride <= capacity), 256)
+    unit = next((stride for stride in strides[:-1] if stride <= capacity), max(256, dtype.block))
     count = capacity // unit
     # A round count lets launches end on a tile's edge.
     return View(dtype, shape, strides, 0, unit * (count // 256 * 256 if count >= 1024 else count), slot)

@@ -18,6 +18,11 @@ def typed(name: str, view: View, allowed: Sequence[str] = FLOATS) -> None:
         raise ArgumentTypeError(f"{name} is {view.dtype}; use {' or '.join(allowed)}")
 
 
+def weights(name: str, view: View) -> None:
+    if view.dtype not in FLOATS and not view.dtype.quantized:
+        raise ArgumentTypeError(f"{name} is {view.dtype}; use {', '.join(FLOATS)} or a quantised type")
+
+
 def shaped(name: str, view: View, shape: Shape, why: str) -> None:
     if view.shape != shape:
         raise ArgumentError(f"{name} has shape {view.shape}; it must be {shape}, {why}")
@@ -68,6 +73,11 @@ def one_of(name: str, value: Any, allowed: Sequence[str]) -> str:
     if not isinstance(value, str) or value not in allowed:
         raise ArgumentError(f"{name} is {value!r}; use {' or '.join(map(repr, allowed))}")
     return value
+
+
+def softcap(value: Any) -> float:
+    """0 stands for none."""
+    return 0.0 if value is None or number("softcap", value) == 0 else number("softcap", value, 1e-6, 1e30)
 
 
 def scores_extras(scores: Shape, mask: View | None, sinks: View | None, alibi_max_bias: Any) -> float:

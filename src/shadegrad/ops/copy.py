@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from shadegrad.core.cases import LAYOUTS, Array, Case, Draw, Input, normal
-from shadegrad.core.dtypes import BOOL, DTYPES, F32, I32, PLAIN, QUANTIZED, RAW16, DType, as_dtype
+from shadegrad.core.dtypes import BOOL, CACHE_TYPES, DTYPES, F32, I32, PLAIN, RAW16, DType, as_dtype
 from shadegrad.core.errors import ArgumentError
 from shadegrad.core.kernel import Kernel, Tiling, read, write
 from shadegrad.core.planner import Planner
@@ -15,6 +15,7 @@ from shadegrad.ops import checks
 from shadegrad.ops.frames.elementwise import elementwise
 from shadegrad.runtime.host import check_blocks
 from shadegrad.runtime.op import Op, register
+from shadegrad.runtime.tensor import Tensor
 
 
 def whole_blocks(name: str, view: View) -> View:
@@ -46,6 +47,10 @@ def add_copy(planner: Planner, source: View, result: View) -> None:
 
 
 def _quantize(source: View, words: View, dtype: DType) -> Kernel:
+    if dtype not in CACHE_TYPES:
+        raise ArgumentError(
+            f"the device quantises to {' and '.join(CACHE_TYPES)}, not {dtype}; use shadegrad.quantize"
+        )
     blocks = source.unflatten(-1, words.shape[-2], dtype.block)
     blocks, words = (view.pad(3) for view in merge_axes([blocks, words], keep=2))
     across = 4 if words.shape[-2] < 32 else 64
@@ -72,6 +77,7 @@ def reshaped(planner: Planner, view: View, shape: tuple[int, ...]) -> View:
 class Copy(Op):
     name = "copy"
     aliases = ("CPY", "CONT", "DUP", "astype")
+    saves = {"source": ()}
 
     def plan(
         self, planner: Planner, source: View, into: View | None = None, dtype: str | None = None
@@ -96,14 +102,18 @@ class Copy(Op):
         values = np.broadcast_to(source, like.shape)
         return values.astype(stored.numpy) if stored in (I32, BOOL) else values
 
+    def gradient(self, grad: Tensor, **_: Any) -> dict[str, Tensor]:
+        return {"source": grad}
+
     def cases(self) -> Iterator[Case]:
-        for dtype in DTYPES:
+        for dtype in (*PLAIN, *CACHE_TYPES):
             yield Case(source=Input((3, 64), fill=normal(9)), dtype=dtype)
             yield Case(source=Input((5, 33), dtype, normal(9), "offset"), dtype="f32")
         for dtype in ("f16", "bool"):
             yield Case(source=Input((7,), fill=normal(9)), into=Input((5, 7), dtype, layout="offset"))
         yield Case(source=Input((2, 65, 70), "f16", layout="transposed"))
-        yield Case(source=Input((4, 96), "q4_0"))
+        for dtype in ("q4_0", "mxfp4"):
+            yield Case(source=Input((4, 96), dtype))
 
     def perf_cases(self) -> Iterator[Case]:
         for dtype in ("f32", "f16", "q8_0"):
@@ -111,7 +121,7 @@ class Copy(Op):
 
     def draw(self, draw: Draw) -> Case:
         shape = draw.shape()
-        dtype: Any = draw.choice("dtype", (*PLAIN, *QUANTIZED))
+        dtype: Any = draw.choice("dtype", (*PLAIN, *CACHE_TYPES))
         if dtype.quantized:
             # Coarser types often fall exactly between two codes, where a GPU's division decides.
             return Case(

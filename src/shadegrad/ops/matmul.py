@@ -1,21 +1,20 @@
 """out_prod, linear and matmul: three ways to name the axes of one tiled product."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from shadegrad.core.cases import Array, Case, Draw, Input, uniform
-from shadegrad.core.dtypes import FLOATS, QUANTIZED, DType, promote
+from shadegrad.core.dtypes import QUANTIZED, WEIGHTS, DType, promote
 from shadegrad.core.errors import ArgumentError
 from shadegrad.core.planner import SCHEDULES, Planner
 from shadegrad.core.view import Shape, View, broadcast_shapes, merge_axes
 from shadegrad.ops import checks
-from shadegrad.ops.frames.product import add_product
+from shadegrad.ops.frames.product import Product
 from shadegrad.runtime.op import Op, register
 from shadegrad.runtime.tensor import Tensor
-
-WEIGHTS = (*FLOATS, *QUANTIZED)
 
 
 def out_prod(a: Any, b: Any) -> Tensor:
@@ -62,8 +61,22 @@ def _product(
         # One matrix serves every batch, so the batches are more rows, and its tiles are loaded less often.
         left, result = (view.pad(2) for view in merge_axes([left, result], keep=1))
         right = right.restride(right.shape[-2:], right.strides[-2:])
-    add_product(planner, left, right, result, bias)
+    Product(left, right, result, bias).add_to(planner)
     return output
+
+
+def _summed_product(a: Tensor, b: Tensor, shape: Shape) -> Tensor:
+    """a.mT @ b, summed over the batches that share each matrix of an operand of this shape."""
+    if math.prod(shape[:-2]) == 1 and a.shape[:-1] == b.shape[:-1]:
+        # The batches are more of the summed axis, so no matrix is made for each.
+        rows = math.prod(a.shape[:-1])
+        a, b = a.reshape(rows, a.shape[-1]), b.reshape(rows, b.shape[-1])
+    product = matmul(a.mT, b)
+    for axis in range(-3, -min(len(shape), product.ndim) - 1, -1):
+        before, length, after = product.shape[:axis], product.shape[axis], product.shape[axis + 1 :]
+        if shape[axis] not in (1, length):
+            product = product.reshape(*before, shape[axis], length // shape[axis], *after).sum(axis)
+    return product
 
 
 def _grouped(weights: Array, activations: Array) -> Array:
@@ -81,13 +94,10 @@ def _draw_sizes(draw: Draw) -> tuple[Shape, Shape, int, int, int]:
     if batch and draw.flag("grouped"):
         batch = (*batch[:-1], batch[-1] * 2)
     if draw.flag("long"):
-        return (
-            batch,
-            weights,
-            draw.length("rows", 5),
-            draw.length("inner", 5000, huge=1 << 26),
-            draw.length("cols", 40),
-        )
+        inner = draw.length("inner", 5000, huge=1 << 26)
+        # Whole runs of a quantised type have a kernel of their own.
+        inner += -inner % draw.choice("inner_grain", (1, 32))
+        return batch, weights, draw.length("rows", 9), inner, draw.length("cols", 40)
     rows, inner = draw.length("rows", 140, huge=1 << 14), draw.length("inner", 100, huge=1 << 14)
     return batch, weights, rows, inner, draw.length("cols", 270, huge=1 << 18)
 
@@ -95,9 +105,10 @@ def _draw_sizes(draw: Draw) -> tuple[Shape, Shape, int, int, int]:
 class OutProd(Op):
     name = "out_prod"
     schedules = SCHEDULES
+    saves = {"a": ("b",), "b": ("a",)}
 
     def plan(self, planner: Planner, a: View, b: View) -> View:
-        checks.typed("a", a, WEIGHTS)
+        checks.weights("a", a)
         checks.typed("b", b)
         checks.with_axes("a", a, 2, "[..., K, M]")
         checks.with_axes("b", b, 2, "[..., K, N]")
@@ -112,13 +123,15 @@ class OutProd(Op):
     def reference(self, a: Array, b: Array) -> Array:
         return np.asarray(b.swapaxes(-2, -1) @ _grouped(a, b))
 
-    def gradient(self, grad: Tensor, a: Tensor, b: Tensor) -> dict[str, Tensor]:
-        return {"b": linear(grad, a).mT}
+    def gradient(self, grad: Tensor, wanted: frozenset[str], a: Any, b: Any) -> dict[str, Tensor]:
+        rules = {"a": lambda: _summed_product(b.mT, grad, a.shape), "b": lambda: linear(grad, a).mT}
+        return {name: rules[name]() for name in wanted}
 
     def cases(self) -> Iterator[Case]:
         for dtype in ("f32", "f16", "q8_0", "q4_0"):
             yield Case(a=Input((70, 96), dtype), b=Input((70, 132), layout="padded"))
             yield Case(a=Input((2, 1, 48, 160), dtype), b=Input((4, 3, 48, 37), layout="transposed"))
+        yield Case(a=Input((70, 512), "q6_k"), b=Input((70, 7), layout="transposed"))
         yield Case(a=Input((33, 33)), b=Input((33, 33)))
         yield Case(a=Input((1, 64), "q4_0"), b=Input((1, 1)))
         yield Case(a=Input((0, 3)), b=Input((0, 2)))
@@ -148,11 +161,12 @@ class OutProd(Op):
 class Linear(Op):
     name = "linear"
     aliases = ("MUL_MAT",)
+    saves = {"x": ("weight",), "weight": ("x",), "bias": ()}
     schedules = SCHEDULES
 
     def plan(self, planner: Planner, x: View, weight: View, bias: View | None = None) -> View:
         checks.typed("x", x)
-        checks.typed("weight", weight, WEIGHTS)
+        checks.weights("weight", weight)
         checks.with_axes("x", x, 1, "[..., K]")
         checks.with_axes("weight", weight, 2, "[..., M, K]")
         if bias:
@@ -171,23 +185,38 @@ class Linear(Op):
         return np.asarray(x @ _grouped(weight, x).swapaxes(-2, -1) + (0 if bias is None else bias))
 
     def gradient(
-        self, grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None
+        self, grad: Tensor, wanted: frozenset[str], x: Any, weight: Any, bias: Any = None
     ) -> dict[str, Tensor]:
-        return {"x": out_prod(weight, grad.mT)}
+        rows = grad[..., None, :] if x.ndim == 1 else grad
+        rules = {
+            "x": lambda: out_prod(weight, rows.mT),
+            "weight": lambda: _summed_product(rows, x[None] if x.ndim == 1 else x, weight.shape),
+            "bias": lambda: grad,
+        }
+        return {name: rules[name]() for name in wanted}
 
     def cases(self) -> Iterator[Case]:
         for dtype in ("f16", "q4_0"):
             yield Case(x=Input((2, 35, 96)), weight=Input((68, 96), dtype), bias=Input((68,)))
         yield Case(x=Input((300, 2100)), weight=Input((40, 2100)), bias=Input((40,)))
-        yield Case(x=Input((1024,)), weight=Input((100, 1024), "q8_0"))
+        for dtype in ("f16", *QUANTIZED):
+            yield Case(x=Input((1024,)), weight=Input((100, 1024), dtype))
+        yield Case(x=Input((3, 4352)), weight=Input((21, 4352), "q4_k"))
+        yield Case(x=Input((2, 200), "f16"), weight=Input((30, 200), "nbits4x32_f16_u8"))
+        yield Case(x=Input((130, 576)), weight=Input((8, 576)))
         yield Case(x=Input((8, 45, 30), "bf16"), weight=Input((2, 63, 30), "bf16"))
 
     def grad_cases(self) -> Iterator[Case]:
-        yield Case(x=Input((3, 32)), weight=Input((8, 32), "q8_0"), bias=Input((8,)))
+        yield Case(x=Input((32,)), weight=Input((8, 32), "q8_0"))
+        yield Case(x=Input((2, 3, 8)), weight=Input((4, 8)), bias=Input((4,)))
+        yield Case(x=Input((4, 3, 8)), weight=Input((2, 4, 8)))
 
     def perf_cases(self) -> Iterator[Case]:
-        for tokens in (1, 128):
-            yield Case(x=Input((tokens, 2048)), weight=Input((2048, 2048), "q4_0"))
+        for dtype in ("f16", *QUANTIZED):
+            for tokens in (1, 128):
+                yield Case(x=Input((tokens, 2048)), weight=Input((2048, 2048), dtype))
+        yield Case(x=Input((4, 2048)), weight=Input((2048, 2048), "q4_0"))
+        yield Case(x=Input((512, 2048)), weight=Input((8, 2048)))
 
     def draw(self, draw: Draw) -> Case:
         batch, weights, rows, inner, cols = _draw_sizes(draw)
@@ -201,11 +230,12 @@ class Linear(Op):
 class Matmul(Op):
     name = "matmul"
     aliases = ("MUL_MAT",)
+    saves = {"a": ("b",), "b": ("a",)}
     schedules = SCHEDULES
 
     def plan(self, planner: Planner, a: View, b: View) -> View:
         for name, view in (("a", a), ("b", b)):
-            checks.typed(name, view, WEIGHTS)
+            checks.weights(name, view)
             checks.with_axes(name, view, 1, "a vector, a matrix or a batch of matrices")
         left, right = a.pad(2), b.insert(-1) if b.ndim == 1 else b
         fits = (
@@ -222,6 +252,23 @@ class Matmul(Op):
 
     def reference(self, a: Array, b: Array) -> Array:
         return np.asarray(a @ b)
+
+    def gradient(self, grad: Tensor, wanted: frozenset[str], a: Any, b: Any) -> dict[str, Tensor]:
+        grad = grad[..., None] if b.ndim == 1 else grad
+        grad = grad[..., None, :] if a.ndim == 1 else grad
+        found = {}
+        if "a" in wanted:
+            right = b[:, None] if b.ndim == 1 else b
+            found["a"] = _summed_product(grad.mT, right.mT, a.shape if a.ndim > 1 else (1, *a.shape))
+        if "b" in wanted:
+            shape = b.shape if b.ndim > 1 else (*b.shape, 1)
+            found["b"] = _summed_product(a[None] if a.ndim == 1 else a, grad, shape).reshape(b.shape)
+        return found
+
+    def grad_cases(self) -> Iterator[Case]:
+        yield Case(a=Input((2, 1, 4, 8)), b=Input((3, 8, 4)))
+        yield Case(a=Input((8,)), b=Input((2, 8, 4)))
+        yield Case(a=Input((2, 4, 8)), b=Input((8,)))
 
     def cases(self) -> Iterator[Case]:
         yield Case(a=Input((65, 128)), b=Input((128, 72)))

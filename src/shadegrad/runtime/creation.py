@@ -4,44 +4,45 @@ from typing import Any
 
 import numpy as np
 
-from shadegrad.core.dtypes import QUANTIZED, DType, as_dtype
+from shadegrad.core.dtypes import CACHE_TYPES, QUANTIZED, WRITABLE, DType, as_dtype
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError
-from shadegrad.runtime import discovery, host
+from shadegrad.runtime import discovery, host, nbits
 from shadegrad.runtime.device import Device
-from shadegrad.runtime.tensor import Tensor, from_bytes, upload
+from shadegrad.runtime.tensor import Tensor, from_bytes, integer, upload
 
 
 def tensor(
     array: Any, dtype: Any = None, device: Device | str | None = None, requires_grad: bool = False
 ) -> Tensor:
     """A copy of `array` on a device. float64 becomes f32, and other integers i32."""
-    if requires_grad:
-        raise ArgumentError(
-            "tensor: requires_grad is True, but nothing records gradients; call the backward ops"
-        )
     stored = None if dtype is None else as_dtype(dtype, "tensor")
-    if not isinstance(array, Tensor):
-        return upload(array, stored, discovery.device(device), "tensor: array")
-    target = array.device if device is None else discovery.device(device)
-    copy = array.clone() if stored is None else array.astype(stored)
-    if target is array.device:
+    if isinstance(array, Tensor):
+        result = _copy(array.detach(), stored, array.device if device is None else discovery.device(device))
+    else:
+        result = upload(array, stored, discovery.device(device), "tensor: array")
+    return result.requires_grad_() if requires_grad else result
+
+
+def _copy(source: Tensor, dtype: DType | None, device: Device) -> Tensor:
+    if dtype and dtype.quantized and dtype not in (*CACHE_TYPES, source.dtype):
+        return upload(source.numpy(), dtype, device, "quantize: array")
+    copy = source.clone() if dtype is None else source.astype(dtype)
+    if device is source.device:
         return copy
-    return (
-        from_blocks(copy.blocks(), copy.dtype, target)
-        if copy.dtype.quantized
-        else tensor(copy.numpy(), None, target)
-    )
+    if copy.dtype.quantized:
+        return from_bytes(device, copy.shape, copy.dtype, copy.blocks().reshape(-1))
+    return tensor(copy.numpy(), None, device)
 
 
-def _quantized_type(dtype: Any, op: str) -> DType:
-    if not isinstance(dtype, str) or dtype.lower() not in QUANTIZED:
-        raise ArgumentError(f"{op}: the type is {dtype!r}; use one of {', '.join(QUANTIZED)}")
+def _one_of(dtype: Any, allowed: tuple[DType, ...], op: str) -> DType:
+    if not isinstance(dtype, str) or dtype.lower() not in allowed:
+        raise ArgumentError(f"{op}: the type is {dtype!r}; use one of {', '.join(allowed)}")
     return as_dtype(dtype)
 
 
 def quantize(array: Any, dtype: str, device: Device | str | None = None) -> Tensor:
     """`array` in ggml blocks along its last axis, rounded as ggml does."""
-    stored = _quantized_type(dtype, "quantize")
+    stored = _one_of(dtype, WRITABLE, "quantize")
     if isinstance(array, Tensor):
         return tensor(array, stored, device)
     return upload(array, stored, discovery.device(device), "quantize: array")
@@ -49,7 +50,7 @@ def quantize(array: Any, dtype: str, device: Device | str | None = None) -> Tens
 
 def from_blocks(blocks: Any, dtype: str, device: Device | str | None = None) -> Tensor:
     """A quantised tensor from raw ggml blocks: bytes, with whole blocks on the last axis."""
-    stored, array = _quantized_type(dtype, "from_blocks"), host.as_array(blocks, "from_blocks: blocks")
+    stored, array = _one_of(dtype, QUANTIZED, "from_blocks"), host.as_array(blocks, "from_blocks: blocks")
     if array.dtype != np.uint8:
         raise ArgumentTypeError(
             f"from_blocks: blocks is {array.dtype}; give uint8, or use quantize for values"
@@ -61,3 +62,26 @@ def from_blocks(blocks: Any, dtype: str, device: Device | str | None = None) -> 
         )
     shape = (*array.shape[:-1], array.shape[-1] // stored.block_bytes * stored.block)
     return from_bytes(discovery.device(device), shape, stored, np.ascontiguousarray(array).reshape(-1))
+
+
+def from_nbits(
+    packed: Any,
+    scales: Any,
+    zero_points: Any = None,
+    *,
+    k: int,
+    block_size: int,
+    bits: int = 4,
+    device: Device | str | None = None,
+) -> Tensor:
+    """The quantised weight [N, k] of an ONNX MatMulNBits node, from its inputs and attributes."""
+    stored, blocks = nbits.repack(
+        host.as_array(packed, "from_nbits: packed"),
+        host.as_array(scales, "from_nbits: scales"),
+        None if zero_points is None else host.as_array(zero_points, "from_nbits: zero_points"),
+        integer(k, "from_nbits: k"),
+        integer(block_size, "from_nbits: block_size"),
+        integer(bits, "from_nbits: bits"),
+    )
+    shape = (len(blocks), blocks.shape[1] * stored.block)
+    return from_bytes(discovery.device(device), shape, stored, blocks.reshape(-1))[:, :k]

@@ -6,9 +6,10 @@ import gguf
 import numpy as np
 
 from shadegrad.core.cases import Array
-from shadegrad.core.dtypes import BFLOAT16, I32, DType, as_dtype
+from shadegrad.core.dtypes import BFLOAT16, I32, WRITABLE, DType, as_dtype
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError
 from shadegrad.core.view import MAX_AXES, View
+from shadegrad.runtime import nbits
 
 
 def as_array(values: Any, what: str) -> Array:
@@ -49,14 +50,32 @@ def check_blocks(shape: tuple[int, ...], dtype: DType, what: str) -> None:
 
 
 def _quantize(values: Array, dtype: DType, what: str) -> Array:
+    if dtype not in WRITABLE:
+        raise ArgumentError(
+            f"{what} cannot be quantised to {dtype}; use {', '.join(WRITABLE)}, or load finished blocks"
+        )
     if values.size == 0:
         return np.empty(0, np.uint8)
     with np.errstate(all="ignore"):
         blocks: Array = gguf.quants.quantize(values, gguf.GGMLQuantizationType[dtype.upper()])
     # One bad value would spoil its whole block.
-    if not np.isfinite(blocks.reshape(-1, dtype.block_bytes).view(np.float16)[:, 0]).all():
-        raise ArgumentError(f"{what} holds NaN, infinity or a value too large for the f16 scales of {dtype}")
+    if not all(np.isfinite(each).all() for each in (values, *scale_fields(blocks, dtype))):
+        raise ArgumentError(f"{what} holds NaN, infinity or a value too large for the scales of {dtype}")
     return blocks
+
+
+def scale_fields(data: Array, dtype: DType) -> list[Array]:
+    """Views of the f16 scales in a run of ggml blocks."""
+    blocks = data.reshape(-1, dtype.block_bytes)
+    return [blocks[:, at : at + 2].view(np.float16)[:, 0] for at in dtype.scales]
+
+
+def dequantize(data: Array, dtype: DType) -> Array:
+    blocks = data.reshape(-1, dtype.block_bytes)
+    if dtype.nbits:
+        return nbits.dequantize(blocks, dtype.nbits).reshape(-1)
+    values: Array = gguf.quants.dequantize(blocks, gguf.GGMLQuantizationType[dtype.upper()])
+    return values.reshape(-1)
 
 
 def byte_range(view: View) -> tuple[int, int]:
@@ -68,11 +87,7 @@ def byte_range(view: View) -> tuple[int, int]:
 def decode(data: Array, view: View) -> Array:
     """A view's values, from the bytes of its `byte_range`."""
     dtype = view.dtype
-    if dtype.quantized:
-        blocks = data.reshape(-1, dtype.block_bytes)
-        flat = gguf.quants.dequantize(blocks, gguf.GGMLQuantizationType[dtype.upper()]).reshape(-1)
-    else:
-        flat = data.view(dtype.numpy)
+    flat = dequantize(data, dtype) if dtype.quantized else data.view(dtype.numpy)
     first = view.offset - view.span[0] // dtype.block * dtype.block
     strides = [stride * flat.itemsize for stride in view.strides]
     values: Array = np.ndarray(view.shape, flat.dtype, flat.view(np.uint8), first * flat.itemsize, strides)

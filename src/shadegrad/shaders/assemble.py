@@ -3,7 +3,7 @@
 import re
 from typing import Any, Literal
 
-from shadegrad.core.dtypes import BOOL, F32, I32
+from shadegrad.core.dtypes import F32, I32
 from shadegrad.core.errors import ShaderError
 from shadegrad.core.kernel import Constant
 from shadegrad.core.launch import Binding, Shader, param_fields
@@ -30,7 +30,8 @@ def assemble(
     variables = _variables(shader) | {"audit": audit, "uniform_params": uniform_params, "browser": browser}
     if audit:
         variables |= auditing.VARIABLES
-    parts = ["library.wgsl.j2", *(["audit.wgsl.j2"] if audit else []), "accessors.wgsl.j2"]
+    decodes = any(binding.dtype.quantized for binding in shader.bindings)
+    parts = ["library.wgsl.j2", *["codes.wgsl.j2"] * decodes, *["audit.wgsl.j2"] * audit, "accessors.wgsl.j2"]
     lines = [line for part in parts for line in render_lines(part, variables)]
     lines += render_lines(shader.template, variables) + render_lines("entry.wgsl.j2", variables)
     body = _drop_unused(join(lines), {"enter", *(auditing.HOOKS if audit else ())})
@@ -86,7 +87,7 @@ def _word_type(binding: Binding) -> str:
     if binding.dtype.quantized:
         return "u32"
     if binding.wide:
-        return "u32" if binding.dtype == BOOL else "vec2<u32>"
+        return "u32" if binding.dtype.block_bytes == 1 else "vec2<u32>"
     # Neighbours share a word, and other lanes may be storing them.
     return "u32" if binding.access == "read" else "atomic<u32>"
 

@@ -1,16 +1,17 @@
 """Makes a case's tensors, and the float64 arrays that hold exactly the same values."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from shadegrad.core.cases import Array, Case, Input
-from shadegrad.core.dtypes import BOOL, I32, DType, as_dtype
+from shadegrad.core.dtypes import BOOL, I32, WRITABLE, DType, as_dtype
 from shadegrad.core.limits import Limits
 from shadegrad.core.planner import Plan, Target
 from shadegrad.core.view import View, dense_strides
-from shadegrad.runtime import host
+from shadegrad.runtime import host, nbits
 from shadegrad.runtime.device import Device
 from shadegrad.runtime.op import Op
 from shadegrad.runtime.tensor import Tensor, from_bytes
@@ -38,13 +39,35 @@ def _decode(data: Array, shape: tuple[int, ...], dtype: DType) -> Array:
     )
 
 
+def random_blocks(count: int, dtype: DType, rng: np.random.Generator) -> Array:
+    """For the types that nothing here can quantise to: any codes, with scales that keep values near 1."""
+    data = rng.integers(0, 256, (count, dtype.block_bytes), np.uint8)
+    for scales in host.scale_fields(data, dtype):
+        scales[:] = rng.uniform(-2e-3, 2e-3, count)
+    if layout := dtype.nbits:
+        levels = 1 << layout.bits
+        points = rng.uniform(0, levels, count)
+        data = nbits.repack(
+            data[:, : layout.code_bytes],
+            rng.uniform(-4 / levels, 4 / levels, count).astype(as_dtype(layout.scale).numpy),
+            points.astype(nbits.FIELD_TYPES[layout.zero]) if layout.zero else None,
+            layout.block,
+            layout.block,
+            layout.bits,
+        )[1]
+    return data.reshape(-1)
+
+
 class Placed:
     """An input inside its parent tensor, whose other elements would spoil any result that read them."""
 
     def __init__(self, spec: Input, rng: np.random.Generator) -> None:
         self.spec, self.dtype = spec, as_dtype(spec.dtype)
         self._shape, self._order, self._slices = spec.placement()
-        self._store(spec.fill(rng, spec.shape))
+        if self.dtype.quantized and self.dtype not in WRITABLE:
+            self._keep(random_blocks(math.prod(self._shape) // self.dtype.block, self.dtype, rng))
+        else:
+            self._store(spec.fill(rng, spec.shape))
 
     def inside(self, parent: Array) -> Array:
         key: Any = (*self._slices, ...)
@@ -70,8 +93,8 @@ class Placed:
             return
         spoiled = np.ones(self._shape, bool)
         self.inside(spoiled)[...] = np.isnan(values)
-        scales = self._data.reshape(-1, self.dtype.block_bytes).view(np.float16)[:, 0]
-        scales[spoiled.reshape(-1, self.dtype.block).all(1)] = np.nan
+        for scales in host.scale_fields(self._data, self.dtype):
+            scales[spoiled.reshape(-1, self.dtype.block).all(1)] = np.nan
         self._keep(self._data)
 
     def upload(self, device: Device) -> tuple[Tensor, Tensor]:

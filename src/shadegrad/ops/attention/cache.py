@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from shadegrad.core.cases import LAYOUTS, Array, Case, Draw, Input, integers
-from shadegrad.core.dtypes import F32, FLOATS, I32, QUANTIZED
+from shadegrad.core.dtypes import CACHE_TYPES, F32, FLOATS, I32
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError
 from shadegrad.core.kernel import Kernel, Reduction, Tiling, ceil_div, read, scatter
 from shadegrad.core.planner import Planner
@@ -68,7 +68,7 @@ class WriteCache(Op):
     numbers = ("position",)
 
     def plan(self, planner: Planner, cache: View, rows: View, position: Any) -> View:
-        checks.typed("cache", cache, (*FLOATS, *QUANTIZED))
+        checks.typed("cache", cache, (*FLOATS, *CACHE_TYPES))
         checks.typed("rows", rows)
         checks.with_axes("cache", cache, 4, "[batch, KV heads, keys, head size]", 4)
         checks.with_axes("rows", rows, 4, "[batch, KV heads, new keys, head size]", 4)
@@ -98,7 +98,7 @@ class WriteCache(Op):
 
     def cases(self) -> Iterator[Case]:
         rows = Input((2, 3, 5, 64), layout="swapped")
-        for dtype in ("f16", "bf16", *QUANTIZED):
+        for dtype in ("f16", "bf16", *CACHE_TYPES):
             for position in (7, Input((2,), "i32", integers(0, 35))):
                 yield Case(cache=Input((2, 3, 40, 64), str(dtype)), rows=rows, position=position)
 
@@ -113,7 +113,7 @@ class WriteCache(Op):
             draw.length("rows", 20),
         )
         spare = draw.length("spare", 200, huge=1 << 22)
-        dtype = draw.choice("cache_type", (*FLOATS, *QUANTIZED))
+        dtype = draw.choice("cache_type", (*FLOATS, *CACHE_TYPES))
         size = draw.choice("size", (32, 64, 96) if dtype.quantized else (64, 1, 7, 80))
         layout = draw.choice("cache_layout", ("dense", "swapped") if dtype.quantized else LAYOUTS)
         on_device = draw.flag("on_device")

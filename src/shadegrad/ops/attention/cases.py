@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from shadegrad.core.cases import Array, Case, Draw, Input, integers, normal
-from shadegrad.core.dtypes import FLOATS, I32, QUANTIZED
+from shadegrad.core.dtypes import CACHE_TYPES, FLOATS, I32
 from shadegrad.ops.attention.reference import lengths_of
 from shadegrad.ops.scores import draw_extras, mask_input
 
@@ -137,8 +137,8 @@ def draw(draw: Draw) -> Case:
         kv_length = draw.tensor("kv_length", (batch,), [I32], integers(0, keys))
     return Case(
         q=draw.tensor("q", (batch, heads, queries, dk)),
-        k=draw.tensor("k", (batch, kv_heads, keys, dk), (*FLOATS, *QUANTIZED)),
-        v=draw.tensor("v", (batch, kv_heads, keys, dv), (*FLOATS, *QUANTIZED)),
+        k=draw.tensor("k", (batch, kv_heads, keys, dk), (*FLOATS, *CACHE_TYPES)),
+        v=draw.tensor("v", (batch, kv_heads, keys, dv), (*FLOATS, *CACHE_TYPES)),
         **draw_extras(draw, (batch, heads, queries, keys)),
         kv_length=kv_length,
         causal=draw.choice("causal", (None, True)),

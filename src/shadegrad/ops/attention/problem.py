@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from shadegrad.core.dtypes import FLOATS, I32, QUANTIZED
+from shadegrad.core.dtypes import I32
 from shadegrad.core.errors import ArgumentError, LimitError
 from shadegrad.core.kernel import floor_pow2
 from shadegrad.core.planner import Planner
@@ -44,7 +44,7 @@ def _check_shapes(q: View, k: View, v: View) -> None:
     checks.typed("q", q)
     checks.with_axes("q", q, 4, "[batch, heads, queries, head size]", 4)
     for name, view in (("k", k), ("v", v)):
-        checks.typed(name, view, (*FLOATS, *QUANTIZED))
+        checks.weights(name, view)
         checks.with_axes(name, view, 4, "[batch, KV heads, keys, head size]", 4)
     (batch, heads, queries, dk), (_, kv_heads, keys, _) = q.shape, k.shape
     checks.shaped("k", k, (batch, kv_heads, keys, dk), "with the batch and head size of q")
@@ -85,9 +85,7 @@ def describe(
     reach = length if window is None else min(checks.whole("window", window, 1, 1 << 63), length)
     params: dict[str, int | float] = {
         "scale": max(1, dk) ** -0.5 if scale is None else checks.number("scale", scale),
-        "softcap": 0.0
-        if softcap is None or checks.number("softcap", softcap) == 0
-        else checks.number("softcap", softcap, 1e-6, 1e30),
+        "softcap": checks.softcap(softcap),
         "max_bias": max_bias,
         "alibi_power": float(floor_pow2(heads)),
         "group": group,

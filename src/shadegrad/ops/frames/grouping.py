@@ -27,6 +27,17 @@ class Groups(NamedTuple):
     """Key k has the places from bounds[k] up to bounds[k + 1]. Keys out of range follow the last bound."""
 
 
+class Tiles(NamedTuple):
+    """Groups laid out in tiles of equal height, each holding one key's rows. What is unused holds -1."""
+
+    choices: View
+    """[tiles]: each tile's key."""
+    members: View
+    """[tiles, height]: the index of each place's key."""
+    sources: View
+    """The same over `share`, for keys of which so many in a row stand for one row of data."""
+
+
 def most_keys(limits: Limits) -> int:
     """Searches go anywhere among the keys, so these must fit one binding: 2^25 of them in 128 MiB."""
     room = min(limits.binding_bytes, limits.storage_cut_bytes, limits.dispatch_bytes // STORAGE_BUFFER_FLOOR)
@@ -62,6 +73,28 @@ def sort_by_key(planner: Planner, keys: View, count: int) -> Groups:
     operands = {"runs": read(runs, "places"), "bounds": write(bounds, "items")}
     planner.add(_searches("bounds", operands, length.bit_length() + 1, count + 1, count=count))
     return Groups(order, ranks, bounds)
+
+
+def tile_groups(planner: Planner, groups: Groups, height: int, share: int = 1) -> Tiles:
+    """For at least one key, and a height up to 128."""
+    keys = groups.bounds.size - 1
+    count = (groups.order.size - 1) // height + keys
+    tiles = Tiles(*(planner.new(shape, I32) for shape in ((count,), (count, height), (count, height))))
+    operands = {
+        "bounds": read(groups.bounds, "keys"),
+        "order": read(groups.order, "places"),
+        "choices": write(tiles.choices, "picks"),
+        "members": write(tiles.members, "picks rows"),
+        "sources": write(tiles.sources, "picks rows"),
+    }
+    search = Reduction("keys", lambda n: n.bit_length() + 1)
+    tiling = Tiling(128, {"picks": 1})
+    planner.add(
+        Kernel(
+            "grouping/tiles.wgsl.j2", tiling, operands, search, params={"share": share}, positions=("picks",)
+        )
+    )
+    return tiles
 
 
 def _searches(name: str, operands: dict[str, Operand], steps: int, items: int, **params: int) -> Kernel:

@@ -59,3 +59,24 @@ def add_gather(
             may_idle=True,
         )
     )
+
+
+def add_scatter(planner: Planner, source: View, ids: View, table: View) -> None:
+    """table[ids[...], :] = source[..., :], for ids that differ. One outside the table is passed over."""
+    source, ids = (view.pad(2) for view in merge_axes([source, ids.insert(-1)], keep=1))
+    tiling, across = _tiling(table.shape[1], turns=16 if planner.limits.software else 2)
+    operands = {
+        "ids": read(ids.index((..., 0)), "... rows"),
+        "source": read(source, "... rows cols", vector=True),
+        "table": scatter(table, "entries cols", vector=True),
+    }
+    planner.add(
+        Kernel(
+            "scatter.wgsl.j2",
+            Tiling(tiling.workgroup, {"entries": LOOKED_UP, **tiling.tile}),
+            operands,
+            constants={"ACROSS": across},
+            positions=("entries",),
+            may_idle=True,
+        )
+    )

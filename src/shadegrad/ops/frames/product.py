@@ -1,101 +1,165 @@
-"""The one tiled matrix product: the Python side of matmul.wgsl.j2."""
+"""The one matrix product: the Python side of product/frame.wgsl.j2."""
 
 import math
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 from shadegrad.core.dtypes import F32
-from shadegrad.core.kernel import Kernel, Operand, Reduction, Tiling, ceil_div, read, update, write
-from shadegrad.core.limits import Limits
+from shadegrad.core.kernel import (
+    LOOKED_UP,
+    Kernel,
+    Operand,
+    Reduction,
+    Tiling,
+    ceil_div,
+    read,
+    scatter,
+    update,
+    write,
+)
 from shadegrad.core.planner import Planner
+from shadegrad.core.splitting import FLOPS_PER_BYTE
 from shadegrad.core.view import View
+from shadegrad.ops.frames import product_schedules as schedules
 from shadegrad.ops.frames.elementwise import sum_parts
 
-_LONGEST_SUM = {"f32": 2048, "f16": 1 << 15, "bf16": 1 << 15}
-"""By result type: with more equal terms than this, an f32 sum drifts past the tolerance."""
+_LONGEST_SUM = 2048
+"""With more equal terms than this, a sum drifts past the tolerance of an f32 result."""
+_LONGEST_ROUGH_SUM = 1 << 15
+_THIN = 16
 
 
-class _Schedule(NamedTuple):
-    tiling: Tiling
-    constants: dict[str, int]
-    loops: int
-    """Loop iterations for each DEPTH steps along the inner axis."""
-
-
-def _portable(limits: Limits, rows: int, cols: int) -> _Schedule:
-    """Both operands pass through shared memory, and a lane keeps 8 x 8 sums: 16 multiply-adds a load."""
-    depth, lane_rows, vectors = 16, 8, 2
-    tile_rows = tile_cols = 64
-    roomy = limits.invocations >= 256 and limits.shared_bytes >= 32768 and not limits.software
-    if rows <= 16:
-        tile_rows, lane_rows, vectors = 16, 4, 1
-    elif roomy and min(rows, cols) >= 128 and rows * cols >= 128 * 128 * limits.busy_groups:
-        tile_rows = tile_cols = 128
-    # Two vectors of padding put the lines that one wave stores on different banks.
-    left_pitch, right_pitch = tile_rows // 4 + 2, tile_cols // 4 + 2
-    shared = {
-        "left_tile": ("vec4<f32>", depth * left_pitch),
-        "right_tile": ("vec4<f32>", depth * right_pitch),
-    }
-    workgroup = tile_rows // lane_rows * tile_cols // (4 * vectors)
-    constants = {"DEPTH": depth, "ROWS": lane_rows, "VECTORS": vectors}
-    constants |= {"LEFT_PITCH": left_pitch, "RIGHT_PITCH": right_pitch}
-    return _Schedule(Tiling(workgroup, {"rows": tile_rows, "cols": tile_cols}, shared), constants, depth + 6)
-
-
-def _subgroup(limits: Limits, rows: int) -> _Schedule:
-    """No shared memory and no barriers. A CPU spills to its cache cheaply, so it keeps more rows."""
-    tile_rows = 4 if rows <= 4 else min(4 * limits.subgroup_size, 32 if limits.software else 16)
-    workgroup = max(limits.subgroup_size, 16 if limits.software else 64)
-    constants = {"DEPTH": 4, "ROWS": tile_rows, "VECTORS": 1}
-    return _Schedule(Tiling(workgroup, {"rows": tile_rows, "cols": 4 * workgroup}), constants, 1)
-
-
-def _along_memory(view: View, first: str, second: str) -> Operand:
-    """A matrix whose last axis is the one along which its elements lie closer."""
-    pitches = [
-        abs(stride) if length > 1 else math.inf
-        for length, stride in zip(view.shape, view.strides, strict=True)
-    ]
-    if pitches[-2] < pitches[-1]:
-        return read(view.transpose(-2, -1), f"... {second} {first}", vector=True)
-    return read(view, f"... {first} {second}", vector=True)
-
-
-def add_product(planner: Planner, left: View, right: View, result: View, bias: View | None = None) -> None:
+@dataclass(frozen=True)
+class Product:
     """result [..., rows, cols] = left [..., rows, inner] @ right [..., inner, cols] + bias [cols]."""
-    limits, (rows, cols), inner = planner.limits, result.shape[-2:], left.shape[-1]
-    # Wide subgroups come with fast shared memory, and then a broadcast per four multiply-adds is the slower.
-    subgroups = planner.use_subgroups(preferred=limits.subgroup_size <= 16)
-    tiling, constants, loops = _subgroup(limits, rows) if subgroups else _portable(limits, rows, cols)
-    inputs = {"left": _along_memory(left, "rows", "inner"), "right": _along_memory(right, "inner", "cols")}
 
-    def kernel(outputs: dict[str, Operand], parts: int = 0) -> Kernel:
+    left: View
+    right: View
+    result: View
+    bias: View | None = None
+    choices: View | None = None
+    """[picks]: which matrix of right [experts, inner, cols] each one of left [picks, rows, inner] takes.
+
+    A choice out of range costs nothing, and leaves its result unset.
+    """
+    bounds: View | None = None
+    """[picks + 1]: each of result [picks, rows, cols] is summed over its own stretch of inner.
+
+    Both operands have inner as their slower axis.
+    """
+    skipped: int = 0
+    """Where inner starts, as `bounds` counts."""
+    accumulate: bool = False
+    """Adds to what an f32 result holds."""
+
+    def add_to(self, planner: Planner) -> None:
+        rows, cols = self.result.shape[-2:]
+        if cols < rows and cols <= _THIN and not (self.bias or self.choices or self.bounds):
+            # Tiles come in small heights, but not in small widths.
+            left, right, result = (view.transpose(-2, -1) for view in (self.right, self.left, self.result))
+            replace(self, left=left, right=right, result=result).add_to(planner)
+            return
+        kernels = _Kernels(self, planner)
+        if self.accumulate:
+            planner.add(kernels.in_place())
+        elif self.result.dtype != F32 and (self.choices or self.bounds):
+            planner.add(*kernels.in_parts(1))
+        else:
+            whole = kernels.in_place() if self.result.dtype == F32 else kernels.direct()
+            # On a CPU the second dispatch costs as much as a few thousand steps.
+            shortest = max(2048 if planner.limits.software else 256, 2 * kernels.schedule.depth)
+            planner.add_reduction(whole, kernels.in_parts, shortest=shortest, state_bytes=4 * cols)
+
+
+def _inner_is_fast(view: View) -> bool:
+    """Whether the elements of [..., outer, inner] lie closest along inner."""
+    outer, inner = (
+        abs(stride) if length > 1 else math.inf
+        for length, stride in zip(view.shape[-2:], view.strides[-2:], strict=True)
+    )
+    return inner <= outer
+
+
+class _Kernels:
+    def __init__(self, product: Product, planner: Planner) -> None:
+        self.product, self.planner = product, planner
+        (rows, cols), self.inner = product.result.shape[-2:], product.left.shape[-1]
+        left, right = product.left, product.right.transpose(-2, -1)
+        left_fast, right_fast = (_inner_is_fast(view) and not product.bounds for view in (left, right))
+        runs = False
+        if right_fast and rows <= schedules.streamed_rows(planner.limits):
+            runs = right.dtype.quantized and right.aligned(right.dtype.run)
+            self.schedule = schedules.stream(planner, rows, self.inner, cols, right.dtype.run if runs else 4)
+            left_fast = True
+        else:
+            self.schedule = schedules.tiled(planner, rows, cols)
+
+        def operand(view: View, leading: str, outer: str, inner_last: bool) -> Operand:
+            leading = leading if product.choices else "" if product.bounds else "..."
+            if inner_last:
+                return read(view, f"{leading} {outer} inner".strip(), vector=True)
+            return read(view.transpose(-2, -1), f"{leading} inner {outer}".strip(), vector=True)
+
+        self.inputs = {
+            "left": operand(left, "picks", "rows", left_fast),
+            "right": operand(right, "experts", "cols", right_fast)._replace(runs=runs),
+        }
+        self.tile: dict[str, int] = {}
+        self.positions: tuple[str, ...] = ()
+        if product.choices:
+            self.inputs["choices"] = read(product.choices, "picks")
+            self.tile, self.positions = {"experts": LOOKED_UP, "picks": 1}, ("experts",)
+        elif product.bounds:
+            self.inputs["starts"] = read(product.bounds.index(slice(-1)), "picks")
+            self.inputs["ends"] = read(product.bounds.index(slice(1, None)), "picks")
+            self.tile, self.positions = {"picks": 1}, ("inner",)
+        self.bias = {"bias": read(product.bias, "cols", vector=True)} if product.bias else {}
+
+    def direct(self) -> Kernel:
+        return self._kernel({"result": write(self.product.result, "... rows cols", vector=True)} | self.bias)
+
+    def in_place(self) -> Kernel:
+        """An f32 result holds its own running sums."""
+        return self._kernel(self._state(self.product.result.insert(-2)) | self.bias, 1)
+
+    def in_parts(self, parts: int) -> list[Kernel]:
+        result = self.product.result
+        if parts == 1 and result.dtype == F32:
+            return [self.in_place()]
+        sums = self.planner.new((*result.shape[:-1], parts, result.shape[-1]))
+        return [self._kernel(self._state(sums), parts), sum_parts(sums, result, self.product.bias)]
+
+    def _state(self, sums: View) -> dict[str, Operand]:
+        access = scatter if self.product.choices else update
+        return {"sums": access(sums, f"{'picks' if self.tile else '...'} rows parts cols", vector=True)}
+
+    def _kernel(self, outputs: dict[str, Operand], parts: int = 0) -> Kernel:
+        product, schedule = self.product, self.schedule
+        tiling, shares = schedule.tiling, max(1, parts)
+        exact = product.result.dtype == F32 and self.planner.precision == "exact"
+        picks = product.result.shape[0] if product.bounds else 1
+        unevenness: float = picks
+        if product.choices:
+            # The planner cannot count the traffic of a looked-up matrix, which outweighs a few rows' FLOPs.
+            dtype = product.right.dtype
+            unevenness += FLOPS_PER_BYTE * dtype.block_bytes / dtype.block / (2 * product.result.shape[1])
         return Kernel(
-            "matmul.wgsl.j2",
-            Tiling(tiling.workgroup, {"parts": 1, **tiling.tile}, tiling.shared) if parts else tiling,
-            inputs | outputs,
+            f"product/{schedule.name}.wgsl.j2",
+            Tiling(
+                tiling.workgroup,
+                {**self.tile, **({"parts": 1} if parts else {}), **tiling.tile},
+                tiling.shared,
+            ),
+            self.inputs | outputs,
             Reduction(
                 "inner",
-                lambda n: (ceil_div(n, max(1, parts) * constants["DEPTH"]) + 2) * loops,
-                longest=_LONGEST_SUM[result.dtype] * max(1, parts),
+                lambda n: (ceil_div(n, shares * schedule.depth) + 2) * schedule.loops + schedule.closing,
+                longest=(_LONGEST_SUM if exact else _LONGEST_ROUGH_SUM) * shares * schedule.terms,
             ),
-            constants=constants,
-            params={"all_parts": parts},
-            positions=("parts",) if parts else (),
-            flops=2 * result.size * inner,
-            subgroups=subgroups,
+            constants={"DEPTH": schedule.depth, **schedule.constants},
+            params={"all_parts": parts, "accumulate": int(product.accumulate), "skipped": product.skipped},
+            positions=self.positions + ("parts",) * bool(parts),
+            flops=2 * product.result.size * self.inner / max(1, picks),
+            unevenness=unevenness,
+            subgroups=schedule.subgroups,
+            may_idle=bool(product.choices),
         )
-
-    extra = {"bias": read(bias, "cols", vector=True)} if bias else {}
-
-    def in_parts(parts: int) -> list[Kernel]:
-        # An f32 result can hold its own running sums.
-        in_place = parts == 1 and result.dtype == F32
-        sums = result.insert(-2) if in_place else planner.new((*result.shape[:-1], parts, cols))
-        state = {"sums": update(sums, "... rows parts cols", vector=True)}
-        return (
-            [kernel(state | extra, 1)] if in_place else [kernel(state, parts), sum_parts(sums, result, bias)]
-        )
-
-    whole = kernel({"result": write(result, "... rows cols", vector=True)} | extra)
-    planner.add_reduction(whole, in_parts, shortest=256, state_bytes=4 * cols)
