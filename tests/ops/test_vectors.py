@@ -8,6 +8,7 @@ import pytest
 
 import shadegrad as sg
 from shadegrad.runtime.registry import OPS
+from shadegrad.testing.arguments import widen
 from shadegrad.testing.compare import nmse
 
 VECTORS = Path(__file__).with_name("vectors")
@@ -34,11 +35,33 @@ def attention(t, p):
     return "attention", t | {"mask": uncycled(t.get("mask"), t["q"])}, options
 
 
-def geglu(t, p, form):
+def gate_and_up(t, p):
     if "x" in t:
         halves = [t["x"][..., : t["x"].shape[-1] // 2], t["x"][..., t["x"].shape[-1] // 2 :]]
-        t = dict(zip(("up", "gate") if p["swapped"] else ("gate", "up"), halves, strict=True))
-    return "geglu", t, {"approximate": form}
+        return dict(zip(("up", "gate") if p["swapped"] else ("gate", "up"), halves, strict=True))
+    return t
+
+
+def rope(name, t, p):
+    dims, base, factor = p["n_dims"], p["freq_base"], 1 / p["freq_scale"]
+    frequencies, gain = sg.rope_frequencies(dims, base) / factor, 1.0
+    if p["ext_factor"]:
+        betas = {"beta_fast": p["beta_fast"], "beta_slow": p["beta_slow"]}
+        frequencies, gain = sg.yarn_frequencies(
+            dims, base, factor=factor, original_context=p["n_ctx_orig"], **betas
+        )
+    if "freq_factors" in t:
+        frequencies = frequencies / t["freq_factors"].numpy()
+    turned = {"x": t["x"]} if name == "rope" else {"grad": t["dy"]}
+    inputs = turned | {"positions": t["pos"], "frequencies": sg.tensor(frequencies, device=t["pos"].device)}
+    return name, inputs, {"interleaved": p["mode"] == "normal", "gain": gain * p["attn_factor"]}
+
+
+def adamw(t, p):
+    lr, beta1, beta2, eps, decay, c1, c2 = t["adamw_params"].numpy().tolist()
+    inputs = {"weight": t["w"], "grad": t["grad"], "m": t["m"], "v": t["v"]}
+    inputs["coefficients"] = sg.tensor([lr, c1, c2, 1], device=t["w"].device)
+    return "adamw_step", inputs, {"betas": (beta1, beta2), "eps": eps, "weight_decay": decay}
 
 
 CALLS = {
@@ -57,40 +80,54 @@ CALLS = {
     ),
     "out_prod": lambda t, p: ("out_prod", {"a": t["a"], "b": t["b"].mT if p["b_transposed"] else t["b"]}, {}),
     "mul_mat": lambda t, p: ("linear", {"x": t["x"], "weight": t["w"]}, {}),
-    **{op: lambda t, p, form=form: geglu(t, p, form) for op, form in GEGLU_FORMS.items()},
+    "mul_mat_id": lambda t, p: ("linear_id", {"x": t["x"], "weight": t["w"], "ids": t["ids"]}, {}),
+    "add_id": lambda t, p: ("add_id", t, {}),
+    **{
+        op: lambda t, p, form=form: ("geglu", gate_and_up(t, p), {"approximate": form})
+        for op, form in GEGLU_FORMS.items()
+    },
+    "swiglu": lambda t, p: ("swiglu", gate_and_up(t, p), {}),
+    "swiglu_oai": lambda t, p: ("swiglu_oai", t, p),
+    "rms_norm": lambda t, p: ("rms_norm", t, p),
+    "rms_norm_back": lambda t, p: ("rms_norm_backward", {"grad": t["dy"], "x": t["x"]}, p),
+    "rope": lambda t, p: rope("rope", t, p),
+    "rope_back": lambda t, p: rope("rope_backward", t, p),
+    "opt_step_adamw": adamw,
 }
-PATHS = [
-    path
-    for path in sorted(VECTORS.glob("*.npz"))
-    if path.stem.partition("__")[0] in CALLS and not any(kind in path.stem for kind in ("mxfp4", "_K_"))
-]
+PATHS = sorted(VECTORS.glob("*.npz"))
 
 
 def ggmls_own_error(op, types):
     """What the README gives for the rounding inside ggml, and our own tolerance where it gives none."""
-    if op == "mul_mat":
+    if op in ("mul_mat", "mul_mat_id"):
         return {"f32": 1e-9, "f16": 1e-7}.get(types["w"], 3e-4)
     if op == "flash_attn_ext":
         return {"f32": 1e-9, "f16": 2e-5}.get(types["k"], 1e-4)
-    return 2e-7 if op in ("geglu", "geglu_quick") else 1e-9
+    return {"geglu": 2e-7, "geglu_quick": 2e-7, "rope": 1e-8, "rope_back": 1e-8}.get(op, 1e-9)
+
+
+def listed(results):
+    return [each for each in results if each is not None] if isinstance(results, tuple) else [results]
 
 
 def test_the_vectors_are_all_there():
-    assert (len(list(VECTORS.glob("*.npz"))), len(PATHS)) == (151, 98)
+    assert len(PATHS) == 151
 
 
 @pytest.mark.parametrize("path", PATHS, ids=lambda path: path.stem)
 def test_vector(device, path):
     with np.load(path) as file:
         meta, theirs = json.loads(str(file["meta"])), file["out"]
+        later = [file[name] for name in meta["outputs"][1:]]
         tensors = {
             name: (sg.from_blocks if file[name].dtype == np.uint8 else sg.tensor)(file[name], kind, device)
             for name, kind in meta["types"].items()
         }
     name, inputs, options = CALLS[meta["op"]](tensors, meta["params"])
-    ours = OPS[name].run(inputs, **options).numpy()
-    arrays = {key: value.numpy().astype(np.float64) for key, value in inputs.items() if value is not None}
-    assert nmse(ours, np.reshape(OPS[name].reference(**arrays, **options), ours.shape)) <= 1e-9
+    arrays = {key: widen(value.numpy()) for key, value in inputs.items() if value is not None}
+    results = [each.numpy() for each in listed(OPS[name].run(inputs, **options))]
+    for got, want in zip(results, listed(OPS[name].reference(**arrays, **options)), strict=True):
+        assert nmse(got, np.reshape(want, got.shape)) <= 1e-9
 
     if name == "attention":
         theirs = theirs.swapaxes(1, 2)
@@ -105,4 +142,5 @@ def test_vector(device, path):
             theirs
             + OPS["softmax"].reference(logits) * (labels.sum(-1, keepdims=True) - 1) * arrays["grad"] / rows
         )
-    assert nmse(ours, theirs.reshape(ours.shape)) <= ggmls_own_error(meta["op"], meta["types"])
+    for got, want in zip(results, [theirs, *later], strict=True):
+        assert nmse(got, want.reshape(got.shape)) <= ggmls_own_error(meta["op"], meta["types"])

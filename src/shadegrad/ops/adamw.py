@@ -1,0 +1,232 @@
+"""The kernels of an AdamW step, which keep all that varies from step to step on the device."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from shadegrad.core.cases import Array, Case, Draw, Input, integers, normal, uniform
+from shadegrad.core.dtypes import F32, F32_MAX, FLOATS, I32
+from shadegrad.core.errors import ArgumentError, ArgumentTypeError
+from shadegrad.core.kernel import Kernel, Reduction, Tiling, ceil_div, read, update, write
+from shadegrad.core.planner import Planner
+from shadegrad.core.view import View
+from shadegrad.ops import checks
+from shadegrad.ops.copy import reshaped
+from shadegrad.ops.fill import add_fill
+from shadegrad.ops.frames.elementwise import elementwise
+from shadegrad.ops.frames.rows import LONGEST_RUN
+from shadegrad.ops.frames.sums import add_sum
+from shadegrad.runtime.op import Op, register
+
+Betas = tuple[float, float]
+
+_BETAS = ((0.9, 0.999), (0.0, 0.5), (0.99, 0.99999))
+
+
+def checked_betas(name: str, betas: Any) -> Betas:
+    if not isinstance(betas, tuple | list) or len(betas) != 2:
+        raise ArgumentTypeError(f"{name} is {betas!r}; give two numbers")
+    first, second = (checks.number(f"{name}[{i}]", beta, 0, 1) for i, beta in enumerate(betas))
+    if 1 in (first, second):
+        raise ArgumentError(f"{name} is {betas!r}; each must be below 1")
+    return first, second
+
+
+class AdamwStep(Op):
+    """Updates a weight and its moments `m` and `v` in place.
+
+    `coefficients` holds the learning rate, `1 / (1 - beta ** step)` for each beta, and a factor for the
+    gradient. A negative factor leaves everything as it is.
+    """
+
+    name = "adamw_step"
+    aliases = ("OPT_STEP_ADAMW",)
+
+    def plan(
+        self,
+        planner: Planner,
+        weight: View,
+        grad: View,
+        m: View,
+        v: View,
+        coefficients: View,
+        betas: Betas,
+        eps: float,
+        weight_decay: float,
+    ) -> tuple[View, View, View]:
+        state = {"weight": weight, "m": m, "v": v}
+        for name, view in {**state, "grad": grad}.items():
+            checks.typed(name, view, [F32] if name in ("m", "v") else FLOATS)
+            checks.shaped(name, view, weight.shape, "the shape of weight")
+        checks.typed("coefficients", coefficients, [F32])
+        checks.shaped("coefficients", coefficients, (4,), "a row of adamw_advance's result")
+        beta1, beta2 = checked_betas("betas", betas)
+        # 1 - beta is taken here, as it would keep few digits in f32.
+        params = {"beta1": beta1, "beta2": beta2, "rest1": 1 - beta1, "rest2": 1 - beta2}
+        params["eps"] = checks.number("eps", eps, 0)
+        params["weight_decay"] = checks.number("weight_decay", weight_decay, 0)
+        kernel = elementwise("adamw_step.wgsl.j2", planner.limits, {"grad": grad}, state, None, params, 16)
+        operands = {name: kernel.operands[name]._replace(access="update") for name in state}
+        operands["coefficients"] = read(coefficients, "four", vector=True)
+        planner.add(replace(kernel, operands={**kernel.operands, **operands}))
+        return weight, m, v
+
+    def reference(
+        self,
+        weight: Array,
+        grad: Array,
+        m: Array,
+        v: Array,
+        coefficients: Array,
+        betas: Betas,
+        eps: float,
+        weight_decay: float,
+    ) -> tuple[Array, Array, Array]:
+        lr, c1, c2, scale = coefficients
+        if scale < 0:
+            return weight, m, v
+        m = betas[0] * m + (1 - betas[0]) * scale * grad
+        v = betas[1] * v + (1 - betas[1]) * (scale * grad) ** 2
+        return weight * (1 - lr * weight_decay) - lr * c1 * m / (np.sqrt(c2 * v) + eps), m, v
+
+    def _case(self, weight: Input, scale: float = 1.0, betas: Betas = _BETAS[0], **others: Input) -> Case:
+        plain = Input(weight.shape)
+        inputs = {
+            "grad": plain._replace(dtype=weight.dtype),
+            "m": plain,
+            "v": plain._replace(fill=uniform(0, 1)),
+        }
+        # A rate this high lets no error in the update hide behind the weight.
+        coefficients = Input((4,), fill=lambda *_: np.array([0.5, 2.0, 30.0, scale]), note=f"scale{scale}")
+        options = {"betas": betas, "eps": 1e-3, "weight_decay": 0.1}
+        return Case(weight=weight, **inputs | others, coefficients=coefficients, **options)
+
+    def cases(self) -> Iterator[Case]:
+        yield self._case(Input((33, 100)))
+        yield self._case(Input((33, 100)), scale=-1.0)
+        yield self._case(Input((9, 67), "bf16", layout="transposed"), scale=0.3, betas=_BETAS[1])
+
+    def perf_cases(self) -> Iterator[Case]:
+        for shape in ((16, 4096), (1024, 4096)):
+            yield self._case(Input(shape))
+
+    def draw(self, draw: Draw) -> Case:
+        shape = draw.shape()
+        return self._case(
+            draw.tensor("weight", shape),
+            draw.choice("scale", (1.0, 0.3, -1.0)),
+            draw.choice("betas", _BETAS),
+            grad=draw.tensor("grad", shape),
+            m=draw.tensor("m", shape, [F32]),
+            v=draw.tensor("v", shape, [F32], uniform(0, 1)),
+        )
+
+
+class AdamwAdvance(Op):
+    """Adds 1 to each parameter's count in `steps`, and gives each its `coefficients` for `adamw_step`.
+
+    With the gradients' `norm` they clip to `max_norm`; one that is not finite makes this no step at all.
+    """
+
+    name = "adamw_advance"
+
+    def plan(
+        self,
+        planner: Planner,
+        steps: View,
+        lr: View,
+        betas: Betas,
+        norm: View | None = None,
+        max_norm: float | None = None,
+    ) -> tuple[View, View]:
+        checks.typed("steps", steps, [I32])
+        checks.with_axes("steps", steps, 1, "[parameters]", most=1)
+        coefficients = planner.new((steps.size, 4))
+        operands = {
+            "steps": update(steps, "parameters"),
+            "coefficients": write(coefficients, "parameters four", vector=True),
+        }
+        for name, view in {"lr": lr, "norm": norm}.items():
+            if view:
+                checks.typed(name, view, [F32])
+                checks.shaped(name, view, (), "one number")
+                operands[name] = read(view, "")
+        logs = [math.log(max(beta, 1e-30)) for beta in checked_betas("betas", betas)]
+        params = {"log_beta1": logs[0], "log_beta2": logs[1]}
+        if norm:
+            params["max_norm"] = min(checks.number("max_norm", max_norm, 0, math.inf), F32_MAX)
+        planner.add(Kernel("adamw_advance.wgsl.j2", Tiling(64, {"parameters": 64}), operands, params=params))
+        return coefficients, steps
+
+    def reference(
+        self, steps: Array, lr: Array, betas: Betas, norm: Array | None = None, max_norm: float = math.inf
+    ) -> tuple[Array, Array]:
+        size = 0.0 if norm is None else float(norm)
+        scale = min(1, max_norm / (size + 1e-6)) if math.isfinite(size) else -1
+        corrections = [1 / (1 - beta ** (steps + 1.0)) for beta in betas]
+        return np.stack(np.broadcast_arrays(lr, *corrections, scale), -1), steps + math.isfinite(size)
+
+    def cases(self) -> Iterator[Case]:
+        lr, early, late = Input(()), Input((70,), I32, integers(0, 9)), Input((70,), I32, integers(300, 9000))
+        yield Case(steps=early, lr=lr, betas=_BETAS[0])
+        yield Case(steps=late, lr=lr, betas=_BETAS[0], norm=Input((), fill=uniform(2, 9)), max_norm=1.0)
+        overflowed = Input((), fill=normal(0, math.inf), note="infinite")
+        yield Case(steps=early, lr=lr, betas=_BETAS[1], norm=overflowed, max_norm=1.0)
+
+    def draw(self, draw: Draw) -> Case:
+        last = draw.choice("last", (3, 1000, 1 << 30))
+        steps = draw.tensor(
+            "steps", (draw.length("parameters", 600, huge=1 << 20),), [I32], integers(0, last)
+        )
+        clipping = {"norm": Input((), fill=uniform(0, 2)), "max_norm": 1.0} if draw.flag("clipped") else {}
+        return Case(steps=steps, lr=Input(()), betas=draw.choice("betas", _BETAS), **clipping)
+
+
+class SumOfSquares(Op):
+    """The sum of the squares of all elements of any number of tensors, with one dispatch for each."""
+
+    name = "sum_of_squares"
+
+    def plan(self, planner: Planner, **tensors: View) -> View:
+        lanes = 32 if planner.limits.software else 128
+        shares = {name: planner.parts(1, x.size, lanes * 16, state_bytes=4) for name, x in tensors.items()}
+        sums, result = planner.new((max(shares.values(), default=1),)), planner.new(())
+        add_fill(planner, sums, 0)
+        for name, x in tensors.items():
+            checks.typed(name, x)
+            # In the order of memory a transposed tensor needs no copy.
+            ordered = x.permute(np.argsort(np.abs(x.strides))[::-1].tolist())
+            flat = reshaped(planner, ordered, (x.size,))
+            planner.add(self._kernel(flat, sums.index(slice(shares[name])), lanes))
+        add_sum(planner, sums, [0], result)
+        return result
+
+    def _kernel(self, x: View, sums: View, lanes: int) -> Kernel:
+        stride = sums.size * lanes * 4
+        return Kernel(
+            "sum_of_squares.wgsl.j2",
+            Tiling(lanes, {"parts": 1}, {"exchange": ("f32", lanes)}),
+            {"x": read(x, "items", vector=True), "sums": update(sums, "parts")},
+            Reduction("items", lambda n: ceil_div(n, stride) + 10, longest=LONGEST_RUN * stride),
+            params={"all_parts": sums.size},
+            positions=("parts",),
+            flops=2 * x.size,
+        )
+
+    def reference(self, **tensors: Array) -> Array:
+        return np.asarray(sum(np.square(x).sum() for x in tensors.values()))
+
+    def cases(self) -> Iterator[Case]:
+        yield Case(a=Input((300, 400), layout="transposed"), b=Input((8,), fill=normal(99)), c=Input((0, 4)))
+        yield Case(a=Input((9, 67), "bf16", layout="padded"))
+
+    def draw(self, draw: Draw) -> Case:
+        return Case(a=draw.tensor("a", draw.shape()), b=draw.tensor("b", draw.batch("second")))
+
+
+STEP = register(AdamwStep())
+ADVANCE = register(AdamwAdvance())
+SUM_OF_SQUARES = register(SumOfSquares())

@@ -1,0 +1,187 @@
+"""RMS normalisation and its backward."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from shadegrad.core.cases import Array, Case, Draw, Input, normal
+from shadegrad.core.dtypes import FLOATS
+from shadegrad.core.kernel import Kernel, Reduction, Tiling, ceil_div, read, update
+from shadegrad.core.planner import SCHEDULES, Planner
+from shadegrad.core.view import Shape, View
+from shadegrad.ops import checks
+from shadegrad.ops.copy import reshaped
+from shadegrad.ops.frames.elementwise import sum_parts
+from shadegrad.ops.frames.rows import LONGEST_RUN, Rows
+from shadegrad.runtime.op import Op, register
+from shadegrad.runtime.tensor import Tensor
+
+_SHRINK = 2.0**-80
+"""Brings the squares of the largest floats back into range, and leaves room to add them."""
+
+
+def rms_norm(x: Any, weight: Any = None, *, eps: float = 1e-6) -> Tensor:
+    """x / sqrt(mean(x ** 2) + eps) * weight, over the last axis."""
+    result: Tensor = RMS_NORM.run({"x": x, "weight": weight}, eps=eps)
+    return result
+
+
+def rms_norm_backward(
+    grad: Any, x: Any, weight: Any = None, *, eps: float = 1e-6
+) -> tuple[Tensor, Tensor | None]:
+    """The gradient of `x`, and in f32 that of `weight` if there is one."""
+    result: tuple[Tensor, Tensor | None] = BACKWARD.run({"grad": grad, "x": x, "weight": weight}, eps=eps)
+    return result
+
+
+def _check(x: View, weight: View | None, eps: Any) -> dict[str, float]:
+    """Gives the kernel's parameters."""
+    checks.typed("x", x)
+    checks.with_axes("x", x, 1, "[..., columns]")
+    if weight:
+        checks.typed("weight", weight)
+        checks.shaped("weight", weight, x.shape[-1:], "one per column of x")
+    return {"eps": checks.number("eps", eps, 0), "per_column": 1 / max(1, x.shape[-1]), "shrink": _SHRINK}
+
+
+def _weight_gradient(planner: Planner, grad: View, x: View, inverses: View) -> View:
+    rows, cols = inverses.size, x.shape[-1]
+    lanes = 32 if planner.limits.software else 64
+    parts = planner.parts(ceil_div(cols, lanes * 4), rows, shortest=16, state_bytes=16)
+    sums = planner.new((parts, cols))
+    kernel = Kernel(
+        "rms_norm_weight.wgsl.j2",
+        Tiling(lanes, {"parts": 1, "cols": lanes * 4}),
+        {
+            "grad": read(reshaped(planner, grad, (rows, cols)), "rows cols", vector=True),
+            "x": read(reshaped(planner, x, (rows, cols)), "rows cols", vector=True),
+            "inverses": read(reshaped(planner, inverses, (rows,)), "rows"),
+            "sums": update(sums, "parts cols", vector=True),
+        },
+        Reduction("rows", lambda n: ceil_div(n, parts) + 1, longest=LONGEST_RUN * parts),
+        params={"all_parts": parts},
+        positions=("parts",),
+        flops=3 * x.size,
+    )
+    planner.add(kernel)
+    if parts == 1:
+        return sums.index(0)
+    dweight = planner.new((cols,))
+    planner.add(sum_parts(sums.insert(0), dweight.insert(0)))
+    return dweight
+
+
+def _inverse_rms(x: Array, eps: float) -> Array:
+    rms = np.sqrt(np.square(x).sum(-1, keepdims=True) / max(1, x.shape[-1]) + eps)
+    inverse: Array = np.divide(1, rms, out=np.zeros_like(rms), where=rms != 0)
+    return inverse
+
+
+def _uneven_rows(rng: np.random.Generator, shape: Shape) -> Array:
+    """Rows of zeros, rows that eps outweighs, plain ones, and ones whose squares overflow f32."""
+    return rng.normal(0, np.resize([0, 1e-4, 1, 1e19, 1e30], (shape[0], 1)), shape)
+
+
+class _Norm(Op):
+    schedules = SCHEDULES
+    tensors: tuple[str, ...]
+
+    def _case(self, x: Input, weight: str | None = "f32", **options: Any) -> Case:
+        inputs = {name: x if name == "x" else x._replace(fill=normal(), note="") for name in self.tensors}
+        return Case(**inputs, weight=Input(x.shape[-1:], weight) if weight else None, **options)
+
+    def cases(self) -> Iterator[Case]:
+        yield self._case(Input((3, 23, 128)), eps=1e-5)
+        yield self._case(Input((10, 128), fill=_uneven_rows, note="uneven"))
+        yield self._case(Input((2, 3, 67), "f16", normal(1000), "offset", "large"), "f16")
+        yield self._case(Input((1, 100_000)), None)
+
+    def perf_cases(self) -> Iterator[Case]:
+        for shape in ((1, 4096), (512, 4096), (16384, 128)):
+            yield self._case(Input(shape))
+
+    def draw(self, draw: Draw) -> Case:
+        shape = draw.shape()
+        if draw.flag("long"):
+            shape = draw.length("few_rows", 3, huge=1 << 8), draw.length("many_cols", 40000, huge=1 << 30)
+        return Case(
+            **{name: draw.tensor(name, shape, FLOATS, normal(3)) for name in self.tensors},
+            weight=draw.tensor("weight", shape[-1:]) if draw.flag("weighted") else None,
+            eps=draw.choice("eps", (1e-6, 0.5)),
+        )
+
+
+class RmsNorm(_Norm):
+    name = "rms_norm"
+    tensors = ("x",)
+    saves = {"x": ("x", "weight"), "weight": ("x", "weight")}
+
+    def plan(self, planner: Planner, x: View, weight: View | None = None, eps: float = 1e-6) -> View:
+        params, y = _check(x, weight, eps), planner.new(x.shape, x.dtype)
+        inputs = {"x": x, "weight": weight} if weight else {"x": x}
+        Rows("rms_norm.wgsl.j2", x.shape, inputs, {"y": y}, params=params, flops=4).add_to(planner)
+        return y
+
+    def reference(self, x: Array, weight: Array | None = None, eps: float = 1e-6) -> Array:
+        y: Array = x * _inverse_rms(x, eps) * (1 if weight is None else weight)
+        return y
+
+    def gradient(
+        self, grad: Tensor, wanted: frozenset[str], x: Tensor, weight: Tensor | None = None, eps: float = 1e-6
+    ) -> dict[str, Tensor]:
+        inputs = {"grad": grad, "x": x, "weight": weight}
+        dx, dweight = BACKWARD.run(inputs, eps=eps, frozen="weight" not in wanted)
+        return {"x": dx} if dweight is None else {"x": dx, "weight": dweight}
+
+    def grad_cases(self) -> Iterator[Case]:
+        yield self._case(Input((2, 2, 36)), eps=0.1)
+
+
+class RmsNormBackward(_Norm):
+    name = "rms_norm_backward"
+    backward_of = "rms_norm"
+    aliases = ("RMS_NORM_BACK",)
+    tensors = ("grad", "x")
+
+    def plan(
+        self,
+        planner: Planner,
+        grad: View,
+        x: View,
+        weight: View | None = None,
+        eps: float = 1e-6,
+        frozen: bool = False,
+    ) -> tuple[View, View | None]:
+        """`frozen` leaves out the weight's gradient."""
+        params = _check(x, weight, eps)
+        checks.typed("grad", grad)
+        checks.shaped("grad", grad, x.shape, "the shape of x")
+        dx = planner.new(x.shape, x.dtype)
+        inverses = planner.new((*x.shape[:-1], 1)) if weight and not frozen else None
+        Rows(
+            "rms_norm.wgsl.j2",
+            x.shape,
+            {name: view for name, view in {"grad": grad, "x": x, "weight": weight}.items() if view},
+            {"dx": dx},
+            row_outputs={"inverses": inverses} if inverses else {},
+            constants={"single": x.shape[-1] == 1},
+            params=params,
+            flops=9,
+        ).add_to(planner)
+        return dx, _weight_gradient(planner, grad, x, inverses) if inverses else None
+
+    def reference(
+        self, grad: Array, x: Array, weight: Array | None = None, eps: float = 1e-6, frozen: bool = False
+    ) -> tuple[Array, Array | None]:
+        inverse, cols = _inverse_rms(x, eps), x.shape[-1]
+        y, dy = x * inverse, grad if weight is None else grad * weight
+        dx = (dy - y * (y * dy).sum(-1, keepdims=True) / max(1, cols)) * inverse
+        if weight is None or frozen:
+            return dx, None
+        return dx, (grad * y).reshape(math.prod(x.shape[:-1]), cols).sum(0)
+
+
+RMS_NORM = register(RmsNorm())
+BACKWARD = register(RmsNormBackward())
