@@ -155,7 +155,7 @@ class Argmax(Op):
         ).add_to(planner)
         return result
 
-    def reference(self, x: Array, axis: int | None = None, keepdims: bool = False) -> Array:
+    def reference(self, x: Array, axis: Any = None, keepdims: bool = False) -> Array:
         return np.asarray(x.argmax(axis, keepdims=keepdims))
 
     def cases(self) -> Iterator[Case]:

@@ -68,7 +68,7 @@ class Where(Op):
         return _plan(planner, self.name, common_type(a, b), condition=condition, a=a, b=b)
 
     def reference(self, condition: Array, a: Any, b: Any) -> Array:
-        return np.where(condition, a, b)
+        return np.asarray(np.where(condition, a, b))
 
     def gradient(
         self, grad: Tensor, wanted: frozenset[str], condition: Any, a: Any, b: Any

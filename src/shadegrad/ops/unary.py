@@ -21,7 +21,6 @@ from shadegrad.runtime.tensor import Tensor
 
 _MOST_FACTORS = 64
 """Up to this a whole power is a product; beyond it that rounds worse than exp and log."""
-_ROOTS = {0.5: "sqrt", -0.5: "rsqrt"}
 _SHAPE = (4, 64)
 
 
@@ -40,6 +39,11 @@ def _activation(unit: Unit) -> _Function:
     return _Function(lambda x, **o: factor(x, **o)[0], lambda x, **o: factor(x, **o)[1], options=unit.forms)
 
 
+def _power_slope(x: Array, exponent: float) -> Any:
+    # NumPy takes x ** 0.5 as a square root, which differs from other powers at -0 and -inf.
+    return 0.5 / np.sqrt(x) if exponent == 0.5 else exponent * np.float_power(x, exponent and exponent - 1)
+
+
 _UNITS = {"silu": Swiglu(), "gelu": Geglu()}
 _POSITIVE = uniform(0.1, 9)
 _FUNCTIONS = {
@@ -54,7 +58,7 @@ _FUNCTIONS = {
     "abs": _Function(np.abs, np.sign),
     "power": _Function(
         lambda x, exponent: x**exponent,
-        lambda x, exponent: exponent * x ** (exponent - 1 if exponent else 0),
+        _power_slope,
         _POSITIVE,
         ({"exponent": 3}, {"exponent": -1.3}),
     ),
@@ -129,8 +133,8 @@ def _power(exponent: Any, dtype: DType, slope: bool) -> tuple[str, dict[str, int
     if dtype == I32:
         return "product", {"count": checks.whole("exponent", exponent, 0)}
     factor = float(np.float32(checks.number("exponent", exponent)))
-    if factor in _ROOTS:
-        return _ROOTS[factor], {}
+    if factor == 0.5:
+        return "sqrt", {}
     # The slope of x ** 0 is 0 everywhere, not 0 / x.
     raised = factor - 1 if slope and factor else factor
     if raised.is_integer() and -_MOST_FACTORS <= raised <= _MOST_FACTORS:
