@@ -144,6 +144,10 @@ def test_copies_are_independent_and_pickling_is_refused(device):
         (lambda t: t[[0]], TypeError, "use integers"),
         (lambda t: t[::0], ValueError, "step"),
         (lambda t: t.transpose(0, 2), ValueError, "has 2 axes"),
+        (lambda t: t.permute(0, -2), ValueError, "each of the 2 axes once"),
+        (lambda t: t.broadcast_to(3), ValueError, "does not broadcast"),
+        (lambda t: t[0].broadcast_to(2, 3).copy_(t), ValueError, "cannot be written"),
+        (lambda t: t.sum(dim=0), TypeError, "sum: "),
         (lambda t: t.item(), ValueError, "one element"),
         (lambda t: t.astype("q8_0"), ValueError, "multiple of 32"),
         (lambda t: t.copy_(np.ones(2)), ValueError, "broadcast"),
@@ -200,3 +204,24 @@ def test_numpy_scalars_that_print_alike_do_not_share_a_plan(device):
     tensor = sg.tensor([1024.0], device=device)
     with np.printoptions(legacy="1.25"):
         assert [(tensor * np.float16(0.1)).item(), (tensor * 0.1).item()] == [102.375, np.float32(102.4)]
+
+
+def test_permute_and_broadcast_to_agree_with_numpy(device):
+    array = RNG.normal(size=(3, 1, 4)).astype(np.float32)
+    tensor = sg.tensor(array, device=device)
+    assert_array_equal(tensor.permute(-1, 0, 1), array.transpose(2, 0, 1))
+    assert_array_equal(tensor.broadcast_to((2, 3, 5, 4)) + 1, np.broadcast_to(array, (2, 3, 5, 4)) + 1)
+
+
+def test_methods_run_on_the_device_and_numpys_functions_on_the_host():
+    tensor = sg.tensor([[1.0, -4.0], [3.0, 2.0]])
+    results = [
+        tensor.sum(),
+        tensor.mean([0], keepdims=True),
+        tensor.argmax(1),
+        abs(tensor)[0],
+        tensor[0] ** 2,
+    ]
+    assert [each.numpy().tolist() for each in results] == [2, [[2, -1]], [0, 0], [1, 4], [1, 16]]
+    on_host = [np.sum(tensor), np.mean(tensor, dtype=np.float64), np.argmax(tensor)]
+    assert (on_host, [type(each) for each in on_host]) == ([2, 0.5, 2], [np.float32, np.float64, np.intp])

@@ -20,7 +20,10 @@ from shadegrad.runtime.op import Op, register
 from shadegrad.runtime.tensor import Tensor
 
 RELATIONS = ("eq", "ne", "lt", "le", "gt", "ge")
-_SAVES = {"mul": {"a": ("b",), "b": ("a",)}, "div": {"a": ("b",), "b": ("b", "result")}}
+_SAVES: dict[str, dict[str, tuple[str, ...]]] = {
+    "mul": {"a": ("b",), "b": ("a",)},
+    "div": {"a": ("b",), "b": ("b", "result")},
+}
 
 
 def _plan(planner: Planner, operation: str, a: Any, b: Any, dtype: DType, result_type: DType) -> View:

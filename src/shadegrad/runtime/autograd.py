@@ -55,8 +55,9 @@ class no_grad:
                 except BaseException as thrown:
                     resume, value = steps.throw, thrown
 
-        wrapper: Any = coroutine if inspect.iscoroutinefunction(function) else plain
-        return functools.wraps(function)(generator if inspect.isgeneratorfunction(function) else wrapper)
+        other = coroutine if inspect.iscoroutinefunction(body) else plain
+        wrapper: Any = generator if inspect.isgeneratorfunction(body) else other
+        return functools.wraps(function)(wrapper)
 
 
 class _Restored(BaseException):

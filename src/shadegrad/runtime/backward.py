@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Sequence
 from operator import attrgetter
 from typing import TYPE_CHECKING
@@ -14,6 +15,9 @@ from shadegrad.runtime.tape import Edge, Leaf, Node, current_block, recording
 
 if TYPE_CHECKING:
     from shadegrad.runtime.tensor import Tensor
+
+_settling = threading.Lock()
+"""Threads may each walk a graph of their own to the same leaves."""
 
 
 def _survey(start: Node) -> dict[Node, int]:
@@ -65,10 +69,11 @@ class _Walk:
         if tensor is None or type(tensor._node) is not Leaf:
             return
         grad = terms.total()
-        if tensor._grad is not None:
-            accumulate(tensor._grad, grad)
-        else:
-            tensor._grad = grad.detach() if _is_unshared(grad, since, others) else grad.clone()
+        with _settling:
+            if tensor._grad is not None:
+                accumulate(tensor._grad, grad)
+            else:
+                tensor._grad = grad.detach() if _is_unshared(grad, since, others) else grad.clone()
 
 
 def run_backward(start: Edge, grad: Tensor, retain_graph: bool) -> None:

@@ -24,16 +24,20 @@ def accumulate(into: Tensor, source: Tensor) -> None:
     BUILT_IN["accumulate"].run({"into": into, "source": source})
 
 
+def _is_dense(view: View) -> bool:
+    return view.strides == dense_strides(view.shape)
+
+
 class Mirror:
     """New storage with the addresses of `view`, so that each view within it has its place here too."""
 
     def __init__(self, like: Tensor, view: View, dtype: DType) -> None:
         self._low, high = view.span if view.size else (view.offset, view.offset)
-        self.flat = like._empty((high - self._low,), dtype)
+        self.all = like._empty(view.shape if _is_dense(view) else (high - self._low,), dtype)
 
     def __getitem__(self, view: View) -> Tensor:
-        place = self.flat._view.restride(view.shape, view.strides)
-        return self.flat._with(place._replace(offset=view.offset - self._low))
+        place = self.all._view.restride(view.shape, view.strides)
+        return self.all._with(place._replace(offset=view.offset - self._low))
 
 
 def _sum_to(grad: Tensor, shape: Shape, dtype: DType) -> Tensor:
@@ -89,7 +93,7 @@ class GradientSum:
             view = view.restride(lengths, view.strides)
         if grad._view.shape != view.shape:
             grad = _sum_to(grad, view.shape, whole.dtype)
-        if view != whole and view.size == whole.size > 0 and whole.strides == dense_strides(whole.shape):
+        if view != whole and view.size == whole.size > 0 and _is_dense(whole):
             view, grad = whole, _by_address(grad, view).reshape(whole.shape)
         terms = self._terms.setdefault(view, [])
         terms.append(grad)
@@ -106,7 +110,7 @@ class GradientSum:
         apart = _apart(views)
         mirror = Mirror(like, whole, whole.dtype if apart else F32)
         if sum(view.size for view in (views if apart else views[:1])) < whole.size:
-            mirror.flat.zero_()
+            mirror.all.zero_()
         for view in views:
             grad = _total(self._terms.pop(view))
             if apart or view is views[0]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from shadegrad.core.dtypes import FLOATS
-from shadegrad.core.errors import GradientError
+from shadegrad.core.errors import ArgumentError, GradientError
 from shadegrad.core.view import View
 from shadegrad.runtime.gradient_sum import Mirror
 from shadegrad.runtime.registry import BUILT_IN
@@ -17,18 +17,19 @@ if TYPE_CHECKING:
 
 
 class Overwrite(Node):
-    """Its edges go to the source, if `has_source`, and to the old values, if any edge is left."""
+    """Its edges go to the source and to the old values that are left, as far as each has a history."""
 
     __slots__ = ("has_source", "region")
     has_source: bool
     region: View
 
     def gradients(self, grad: Tensor) -> Sequence[Tensor]:
-        if self.region == self.view and len(self.edges) == self.has_source:
+        has_old = len(self.edges) > self.has_source
+        if self.region == self.view:
             return [grad]
         mirror = Mirror(grad, self.view, grad.dtype)
         whole, region = mirror[self.view].copy_(grad), mirror[self.region]
-        if len(self.edges) == self.has_source:
+        if not has_old:
             return [region]
         of_source = [region.clone()] if self.has_source else []
         region.zero_()
@@ -54,7 +55,8 @@ def _rescue_saved(into: Tensor) -> None:
 def overwrite(
     op: str, into: Tensor, source: Tensor | None, write: Callable[[], object], updating: bool = False
 ) -> None:
-    """Calls `write`, which changes `into`. With `updating`, `source` was computed from it, as for `+=`."""
+    """Calls `write`, which changes `into`. `updating` is for `+=`, whose source may have saved `into`."""
+    check_writable(op, "the destination", into)
     base = into if into._base is None else into._base
     new, old = None if source is None else edge(source), edge(base)
     if not ((new or old) and recording.get()):
@@ -68,7 +70,6 @@ def overwrite(
         )
     if repeats(base._view):
         raise GradientError(f"{op}: the destination is part of a broadcast; change a clone()")
-    refuse_outside_block(op, into)
     token = recording.set(False)
     try:
         if updating:
@@ -76,13 +77,16 @@ def overwrite(
         write()
     finally:
         recording.reset(token)
-    if into.dtype in FLOATS:
-        covered = updating and new and into.size == base.size
-        base._node = node = Overwrite(base, [each for each in (new, None if covered else old) if each])
+    edges = [each for each in (new, old if into.size < base.size else None) if each]
+    base._node = None
+    if edges and into.dtype in FLOATS:
+        base._node = node = Overwrite(base, edges)
         node.has_source, node.region = new is not None, into._view
 
 
-def refuse_outside_block(op: str, changed: Tensor) -> None:
+def check_writable(op: str, name: str, changed: Tensor) -> None:
+    if repeats(changed._view):
+        raise ArgumentError(f"{op}: {name} is a broadcast, which cannot be written; change a clone()")
     block = current_block.get()
     if block and changed._storage.born < block.start:
         raise GradientError(

@@ -15,11 +15,11 @@ from shadegrad.core.splitting import LayoutError
 from shadegrad.core.view import View
 from shadegrad.runtime import discovery
 from shadegrad.runtime.device import Device, Prepared
-from shadegrad.runtime.in_place import refuse_outside_block
+from shadegrad.runtime.in_place import check_writable
 from shadegrad.runtime.registry import BUILT_IN, OPS
 from shadegrad.runtime.settings import current_precision, current_schedule
 from shadegrad.runtime.storage import Storage
-from shadegrad.runtime.tape import current_block, record, recording, repeats
+from shadegrad.runtime.tape import current_block, record, recording
 from shadegrad.runtime.tensor import Tensor, upload
 
 TOLERANCE = {"f32": 1e-9, "f16": 1e-6, "bf16": 2e-5, "i32": 0.0, "bool": 0.0}
@@ -146,7 +146,13 @@ class Op(ABC):
             prepared = device._prepare(plan, len(tensors), key)
         storages = [tensor._storage for tensor in tensors.values()]
         for changed in prepared.changed_inputs:
-            self._check_writable(*list(tensors.items())[changed], wanted)
+            written = list(tensors)[changed]
+            check_writable(self.name, written, tensors[written])
+            if wanted:
+                raise GradientError(
+                    f"{self.name}: {min(wanted)} requires a gradient, but the op changes {written} in place "
+                    "and has none; call it under no_grad(), or assign to a slice"
+                )
             for slot, (name, tensor) in enumerate(tensors.items()):
                 if slot != changed and tensor._storage is storages[changed]:
                     # Kernels would race on it, and WebGPU refuses to bind it twice.
@@ -155,22 +161,12 @@ class Op(ABC):
             device._execute(prepared, storages)
         else:
             # Storage that nothing has written yet is the same in every run.
-            origin = hash((key, *[0 if s.version == s.born > block.start else s.version for s in storages]))
+            versions = [0 if each.version == each.born > block.start else each.version for each in storages]
             device._execute(prepared, storages)
             for slot in (*prepared.changed_inputs, *[s for s, _ in prepared.outputs if s >= len(tensors)]):
-                storages[slot].version = hash((origin, slot))
+                storages[slot].version = hash((key, device, slot, *versions))
         results = wrap_outputs(device, prepared, storages)
         return results[0] if len(results) == 1 else results
-
-    def _check_writable(self, name: str, tensor: Tensor, wanted: frozenset[str] | None) -> None:
-        if repeats(tensor._view):
-            raise ArgumentError(f"{self.name}: {name} is a broadcast, which cannot be written; use a clone()")
-        if wanted:
-            raise GradientError(
-                f"{self.name}: {min(wanted)} requires a gradient, but the op changes {name} in place and "
-                "has none; call it under no_grad(), or assign to a slice"
-            )
-        refuse_outside_block(self.name, tensor)
 
     def make_plan(self, target: Target, views: Mapping[str, View], options: Mapping[str, Any]) -> Plan:
         """The plan for a call. Needs no device."""

@@ -67,9 +67,12 @@ def _relation(name: str) -> Any:
 
 
 def _reduction(name: str) -> Any:
-    def apply(self: "Tensor", axis: Any = None, keepdims: bool = False) -> Any:
+    def apply(self: "Tensor", axis: Any = None, keepdims: bool = False, **keywords: Any) -> Any:
+        if "out" in keywords:
+            # `np.sum(tensor)` comes here, always with `out`, and means NumPy's own.
+            return getattr(self.numpy(), name)(axis=axis, keepdims=keepdims, **keywords)
         axes = tuple(axis) if isinstance(axis, list) else axis
-        return BUILT_IN[name].run({"x": self}, axis=axes, keepdims=keepdims)
+        return BUILT_IN[name].run({"x": self}, axis=axes, keepdims=keepdims, **keywords)
 
     return apply
 
@@ -368,7 +371,7 @@ def from_bytes(device: Device, shape: Shape, dtype: DType, data: Array) -> Tenso
     view = fresh_view(shape, dtype, device.limits)
     storage = device._upload(buffer_sizes(view), data)
     if current_block.get():
-        storage.version = hash((zlib.crc32(np.ascontiguousarray(data).data), view))
+        storage.version = hash((zlib.crc32(np.ascontiguousarray(data).data), view, device))
     return Tensor(device, storage, view)
 
 
