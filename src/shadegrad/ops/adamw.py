@@ -146,7 +146,7 @@ class AdamwAdvance(Op):
         checks.with_axes("steps", steps, 1, "[parameters]", most=1)
         coefficients = planner.new((steps.size, 4))
         operands = {
-            "steps": update(steps, "parameters"),
+            "taken": update(steps, "parameters"),
             "coefficients": write(coefficients, "parameters four", vector=True),
         }
         for name, view in {"lr": lr, "norm": norm}.items():
