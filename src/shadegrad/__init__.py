@@ -1,5 +1,6 @@
 """Compute shaders on Vulkan and WebGPU, with the kernels to run and train language models."""
 
+from shadegrad import optim
 from shadegrad.core.errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -8,20 +9,36 @@ from shadegrad.core.errors import (
     DeviceLostError,
     Error,
     ForkError,
+    GradientError,
     LimitError,
     NoDeviceError,
     OutOfMemoryError,
     OutOfRangeError,
     ShaderError,
 )
+from shadegrad.ops.add_id import add_id
 from shadegrad.ops.attention.backward import attention_backward
 from shadegrad.ops.attention.cache import write_cache
 from shadegrad.ops.attention.forward import attention
+from shadegrad.ops.concatenate import concatenate
 from shadegrad.ops.cross_entropy import cross_entropy, cross_entropy_backward
+from shadegrad.ops.embedding import embedding
+from shadegrad.ops.fill import full, ones, zeros
+from shadegrad.ops.frequencies import llama3_frequencies, rope_frequencies, yarn_frequencies
 from shadegrad.ops.geglu import geglu, geglu_backward
+from shadegrad.ops.linear_cross_entropy import linear_cross_entropy
+from shadegrad.ops.linear_id import linear_id
 from shadegrad.ops.matmul import linear, matmul, out_prod
+from shadegrad.ops.norm import rms_norm, rms_norm_backward
+from shadegrad.ops.reduce import argmax, mean, sum
+from shadegrad.ops.rope import rope, rope_backward
+from shadegrad.ops.routing import route_experts, top_k
+from shadegrad.ops.select import clip, maximum, minimum, where
 from shadegrad.ops.softmax import softmax, softmax_backward
-from shadegrad.runtime.creation import from_blocks, quantize, tensor
+from shadegrad.ops.swiglu import swiglu, swiglu_backward, swiglu_oai, swiglu_oai_backward
+from shadegrad.ops.unary import abs, exp, gelu, log, relu, rsqrt, sigmoid, silu, sqrt, tanh
+from shadegrad.runtime.autograd import no_grad, recompute
+from shadegrad.runtime.creation import from_blocks, from_nbits, quantize, tensor
 from shadegrad.runtime.device import Device
 from shadegrad.runtime.discovery import device, devices
 from shadegrad.runtime.settings import precision, schedule
@@ -36,29 +53,72 @@ __all__ = [
     "DeviceLostError",
     "Error",
     "ForkError",
+    "GradientError",
     "LimitError",
     "NoDeviceError",
     "OutOfMemoryError",
     "OutOfRangeError",
     "ShaderError",
     "Tensor",
+    "abs",
+    "add_id",
+    "argmax",
     "attention",
     "attention_backward",
+    "clip",
+    "concatenate",
     "cross_entropy",
     "cross_entropy_backward",
     "device",
     "devices",
+    "embedding",
+    "exp",
     "from_blocks",
+    "from_nbits",
+    "full",
     "geglu",
     "geglu_backward",
+    "gelu",
     "linear",
+    "linear_cross_entropy",
+    "linear_id",
+    "llama3_frequencies",
+    "log",
     "matmul",
+    "maximum",
+    "mean",
+    "minimum",
+    "no_grad",
+    "ones",
+    "optim",
     "out_prod",
     "precision",
     "quantize",
+    "recompute",
+    "relu",
+    "rms_norm",
+    "rms_norm_backward",
+    "rope",
+    "rope_backward",
+    "rope_frequencies",
+    "route_experts",
+    "rsqrt",
     "schedule",
+    "sigmoid",
+    "silu",
     "softmax",
     "softmax_backward",
+    "sqrt",
+    "sum",
+    "swiglu",
+    "swiglu_backward",
+    "swiglu_oai",
+    "swiglu_oai_backward",
+    "tanh",
     "tensor",
+    "top_k",
+    "where",
     "write_cache",
+    "yarn_frequencies",
+    "zeros",
 ]

@@ -22,7 +22,10 @@ def check(mode, job, device):
 
 @pytest.mark.parametrize("job", list(runner.jobs("test", ALL)), ids=name)
 def test_as_the_device_would_run_it(device, job):
-    check("test", job, device)
+    if job.schedule == "matrix" and device.backend == "webgpu":
+        assert "cooperative matrices" in runner.run("test", job, device).reason
+    else:
+        check("test", job, device)
 
 
 @pytest.mark.parametrize("job", list(runner.jobs("grad", ALL)), ids=name)

@@ -52,11 +52,11 @@ def test_quantising_rounds_as_gguf_does(dtype):
 
 
 def test_k_quants_cannot_be_made():
-    with pytest.raises(sg.ArgumentError, match="q4_k.*q8_0"):
+    with pytest.raises(sg.ArgumentError, match=r"q4_k.*q8_0"):
         sg.quantize(np.ones(256), "q4_k")
     with pytest.raises(sg.ArgumentError, match="q6_k"):
         sg.tensor(np.ones(256), "q6_k")
-    with pytest.raises(sg.ArgumentError, match="shadegrad.quantize"):
+    with pytest.raises(sg.ArgumentError, match=r"shadegrad\.quantize"):
         sg.tensor(np.ones(256)).astype("q5_0")
 
 

@@ -29,7 +29,7 @@ def test_an_unsupported_case_gives_its_reason(device, held):
     job = next(runner.jobs("test", [OPS["softmax"]], schedule="subgroup"))
     result = runner.run("test", job, held(device, "subgroups"))
     assert result.status == "unsupported"
-    assert "needs subgroups" in result.reason
+    assert "needs subgroup" in result.reason
 
 
 def test_a_wrong_gradient_fails(monkeypatch):

@@ -43,6 +43,10 @@ def run(arguments: argparse.Namespace) -> bool:
     if arguments.schedule == "subgroup" and not limits.subgroup_size:
         # The smallest size makes shaders that are right on every device with subgroups.
         limits = replace(limits, subgroup_size=4)
+    if arguments.schedule == "matrix" and not arguments.limits:
+        limits = profile("nvidia")
+    if arguments.lang == "wgsl":
+        limits = limits.without("matrices")
     plans = [
         (op.name, plan_case(op, case, limits, arguments.schedule))
         for op in selection.ops([arguments.op], arguments.load)

@@ -15,7 +15,7 @@ from pathlib import Path
 from shadegrad.cli import selection
 from shadegrad.core.errors import ArgumentError
 from shadegrad.core.limits import Limits
-from shadegrad.core.planner import SCHEDULES
+from shadegrad.core.planner import ALL_SCHEDULES, SCHEDULE_FEATURES
 from shadegrad.core.profiles import profile
 from shadegrad.runtime.device import Device
 from shadegrad.runtime.op import Op
@@ -80,10 +80,11 @@ def _report(
 
 def _trials(arguments: argparse.Namespace, ops: Sequence[Op], device: Device | None) -> list[Trial]:
     limits = profile(arguments.limits) if arguments.limits else None
-    schedules = [arguments.schedule] if arguments.schedule else list(SCHEDULES)
-    if device and "subgroups" not in device.limits.features and "subgroup" in schedules:
-        print(f"{device.spec} has no subgroups, so that schedule is left out", file=sys.stderr)
-        schedules.remove("subgroup")
+    schedules = [arguments.schedule] if arguments.schedule else list(ALL_SCHEDULES)
+    for name, feature in SCHEDULE_FEATURES.items():
+        if device and feature not in device.limits.features and name in schedules:
+            print(f"{device.spec} has no {feature}, so that schedule is left out", file=sys.stderr)
+            schedules.remove(name)
     trials = [
         Trial(op, each, device, limits, arguments.seed)
         for op in ops

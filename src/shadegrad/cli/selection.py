@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from shadegrad.core.errors import ArgumentError
-from shadegrad.core.planner import SCHEDULES
+from shadegrad.core.planner import ALL_SCHEDULES
 from shadegrad.core.profiles import PROFILES
 from shadegrad.runtime import discovery
 from shadegrad.runtime.device import Device
@@ -21,7 +21,7 @@ from shadegrad.runtime.registry import OPS
 
 def add_kernel_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--limits", metavar="NAME", help=f"hold to a device's limits: {', '.join(PROFILES)}")
-    parser.add_argument("--schedule", choices=SCHEDULES, help="only this schedule")
+    parser.add_argument("--schedule", choices=ALL_SCHEDULES, help="only this schedule")
     parser.add_argument(
         "--load",
         metavar="FILE",

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from shadegrad.core.limits import UNLIMITED
+from shadegrad.core.limits import UNLIMITED, MatrixUnit
 from shadegrad.core.view import View
 
 Access = Literal["read", "write", "update", "scatter"]
@@ -125,3 +125,5 @@ class Kernel:
     subgroups: bool = False
     may_idle: bool = False
     """Data on the device decides whether a workgroup stores anything."""
+    matrices: MatrixUnit | None = None
+    """The body uses the functions of matrices.glsl.j2."""

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from shadegrad.core.dtypes import DType
 from shadegrad.core.kernel import Access, Constant, Kernel
+from shadegrad.core.limits import MatrixUnit
 from shadegrad.core.view import View
 
 Box = tuple[tuple[int, int], ...]
@@ -49,6 +50,7 @@ class Shader(NamedTuple):
     subgroups: bool
     audit: bool = False
     """The accessors check and count what the body does, in one more binding."""
+    matrices: MatrixUnit | None = None
 
 
 @lru_cache(maxsize=4096)

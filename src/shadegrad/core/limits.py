@@ -1,12 +1,15 @@
 """What a device can do, as plain data."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 UNLIMITED = 1 << 62
 STORAGE_BUFFER_FLOOR = 8
 
 FEATURES = {
     "subgroups": "subgroup shuffles and broadcasts",
+    "matrices": "cooperative matrices of f16 with f32 sums",
+    "packed_dots": "dot products of four 8-bit integers",
     "vector_loads": "loads and stores of four elements at once",
     "mask_skipping": "attention passes over hidden tiles",
     "timestamps": "timing on the device",
@@ -26,6 +29,15 @@ CEILINGS = (
     "loop_steps",
     "work",
 )
+
+
+class MatrixUnit(NamedTuple):
+    """One multiply-add of [rows, inner] by [inner, cols], which a subgroup of exactly `lanes` does."""
+
+    rows: int
+    cols: int
+    inner: int
+    lanes: int
 
 
 @dataclass(frozen=True)
@@ -54,6 +66,8 @@ class Limits:
     features: frozenset[str] = BASELINE_FEATURES
     software: bool = False
     """The driver runs on the CPU: few groups fill it, and barriers are dear."""
+    matrix_unit: MatrixUnit | None = None
+    """Set where `features` has "matrices"."""
 
     @property
     def busy_groups(self) -> int:

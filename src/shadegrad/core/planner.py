@@ -1,20 +1,27 @@
 """Collects an op's storages and kernels into a plan. Pure: the same call always gives the same plan."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from types import MappingProxyType
+from typing import NamedTuple, TypeVar
 
 from shadegrad.core.dtypes import F32, I32, DType, as_dtype
 from shadegrad.core.errors import LimitError
 from shadegrad.core.kernel import Kernel
 from shadegrad.core.launch import Stage
 from shadegrad.core.lifetimes import Life, share_memory
-from shadegrad.core.limits import Limits
+from shadegrad.core.limits import FEATURES, Limits
 from shadegrad.core.space import Space, resolve
 from shadegrad.core.splitting import LayoutError, Splitter
 from shadegrad.core.view import Shape, View, buffer_sizes, fresh_view
 
 SCHEDULES = ("portable", "subgroup")
+ROUNDING_SCHEDULES = ("matrix", "packed")
+"""They round f32 activations, to f16 and to 8 bits, and so take them only under fast precision."""
+ALL_SCHEDULES = SCHEDULES + ROUNDING_SCHEDULES
+SCHEDULE_FEATURES = {"subgroup": "subgroups", "matrix": "matrices", "packed": "packed_dots"}
+
+Option = TypeVar("Option")
 
 
 class Target(NamedTuple):
@@ -24,6 +31,8 @@ class Target(NamedTuple):
     precision: str = "exact"
     schedule: str | None = None
     """Forces a schedule on the ops that have it."""
+    tuning: Mapping[str, str] = MappingProxyType({})
+    """By the key of a choice, the name of the option that was fastest on this device."""
 
 
 class Slot(NamedTuple):
@@ -44,6 +53,8 @@ class Plan(NamedTuple):
     """They are numbered on from the inputs."""
     stages: tuple[Stage, ...]
     outputs: tuple[View | None, ...]
+    choices: Mapping[str, tuple[str, ...]] = MappingProxyType({})
+    """What tuning could change: the options of each choice that was made, the default first."""
 
     @property
     def scratch_bytes(self) -> int:
@@ -57,7 +68,8 @@ class Planner:
     """What an op's `plan` method adds its storages and kernels to."""
 
     def __init__(self, target: Target, inputs: int) -> None:
-        self.limits, self.precision, self._schedule = target
+        self.limits, self.precision, self._schedule, self._tuning = target
+        self._choices: dict[str, tuple[str, ...]] = {}
         self._inputs = inputs
         self._slots: list[Slot] = []
         self._stages: list[Stage] = []
@@ -72,7 +84,7 @@ class Planner:
                 lives[slot] = Life(first, step, buffer_sizes(scratch[slot]))
         owners = share_memory(lives)
         slots = [slot._replace(shares=owners.get(slot.view.slot, -1)) for slot in self._slots]
-        return Plan(tuple(slots), tuple(self._stages), outputs)
+        return Plan(tuple(slots), tuple(self._stages), outputs, self._choices)
 
     def new(self, shape: Sequence[int], dtype: str = F32) -> View:
         """Contiguous storage, for a result or for scratch."""
@@ -93,12 +105,38 @@ class Planner:
         self._slots[-1] = Slot(view, alarm=message)
         return view
 
+    def choose(self, key: str, options: Mapping[str, Option]) -> Option:
+        """The option that tuning found fastest for calls like this one, else the first.
+
+        All must be right. The key has what their speeds depend on, with sizes as a few classes.
+        """
+        if len(options) > 1:
+            self._choices[key] = tuple(options)
+        name = self._tuning.get(key, "")
+        return options[name] if name in options else next(iter(options.values()))
+
+    def schedules(self, *preferred: str) -> list[str]:
+        """Those of an op's schedules that may be taken here, in its own order. One must be "portable"."""
+        limits = self.limits
+        usable = [
+            name
+            for name in preferred
+            if name == "portable"
+            or (
+                SCHEDULE_FEATURES[name] in limits.features
+                and (name != "subgroup" or limits.subgroup_size >= 4)
+            )
+        ]
+        if self._schedule not in preferred:
+            return usable
+        if self._schedule not in usable:
+            needs = FEATURES[SCHEDULE_FEATURES[self._schedule]]
+            raise LimitError(f"the {self._schedule} schedule needs {needs}, which the device lacks")
+        return [self._schedule]
+
     def use_subgroups(self, *, preferred: bool = True) -> bool:
         """Whether to take the subgroup schedule, given the op's own preference."""
-        available = "subgroups" in self.limits.features and self.limits.subgroup_size >= 4
-        if self._schedule == "subgroup" and not available:
-            raise LimitError("the subgroup schedule needs subgroups of 4 or more, which the device lacks")
-        return available and (preferred if self._schedule is None else self._schedule == "subgroup")
+        return self.schedules(*(SCHEDULES[::-1] if preferred else SCHEDULES))[0] == "subgroup"
 
     def add(self, *kernels: Kernel) -> None:
         """Runs kernels after those added before, each in as many launches as the limits call for."""

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from shadegrad.core.errors import ArgumentError
-from shadegrad.core.limits import FEATURES, UNLIMITED, Limits
+from shadegrad.core.limits import FEATURES, UNLIMITED, Limits, MatrixUnit
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 
@@ -28,6 +28,7 @@ def _profile(
     *,
     work: int = SLOW_DEVICE_WORK,
     dispatch_bytes: int = UNLIMITED,
+    matrices: MatrixUnit | None = None,
 ) -> Limits:
     return Limits(
         invocations=invocations,
@@ -40,12 +41,16 @@ def _profile(
         dispatch_bytes=dispatch_bytes,
         work=work,
         subgroup_size=subgroup_size,
-        features=frozenset(FEATURES),
+        features=frozenset(FEATURES).difference([] if matrices else ["matrices"]),
+        matrix_unit=matrices,
     )
 
 
 _U32_MAX = (1 << 32) - 1
-_LAVAPIPE = replace(_profile(1024, 32, 65535, 128 * MIB, 16, 2 * GIB, 1000000, 8), software=True)
+_LAVAPIPE = replace(
+    _profile(1024, 32, 65535, 128 * MIB, 16, 2 * GIB, 1000000, 8, matrices=MatrixUnit(8, 8, 8, 8)),
+    software=True,
+)
 
 PROFILES = {
     "webgpu-default": _profile(256, 16, 65535, 128 * MIB, 256, 256 * MIB, 8, 0),
@@ -63,10 +68,32 @@ PROFILES = {
     "apple-m": _profile(1024, 32, GIB, _U32_MAX, 16, 4 * GIB, 31, 32),
     "intel-arc": _profile(1024, 48, 65536, 1073741820, 64, 4294901760, 33554432, 8, work=DISCRETE_GPU_WORK),
     "intel-uhd": _profile(1024, 32, 65536, 1073741820, 64, 4294901760, 200, 8),
-    "amd-rdna": _profile(1024, 32, 65535, _U32_MAX, 4, 2 * GIB, 8388606, 32, work=DISCRETE_GPU_WORK),
-    "nvidia": _profile(1024, 48, 2 * GIB - 1, _U32_MAX, 16, 4292870144, 1048576, 32, work=DISCRETE_GPU_WORK),
+    "amd-rdna": _profile(
+        1024,
+        32,
+        65535,
+        _U32_MAX,
+        4,
+        2 * GIB,
+        8388606,
+        32,
+        work=DISCRETE_GPU_WORK,
+        matrices=MatrixUnit(16, 16, 16, 64),
+    ),
+    "nvidia": _profile(
+        1024,
+        48,
+        2 * GIB - 1,
+        _U32_MAX,
+        16,
+        4292870144,
+        1048576,
+        32,
+        work=DISCRETE_GPU_WORK,
+        matrices=MatrixUnit(16, 16, 16, 32),
+    ),
     "lavapipe": _LAVAPIPE,
-    "lavapipe-22": replace(_LAVAPIPE, loop_steps=OLD_LAVAPIPE_LOOP_STEPS),
+    "lavapipe-22": replace(_LAVAPIPE, loop_steps=OLD_LAVAPIPE_LOOP_STEPS).without("matrices"),
     "swiftshader": replace(_profile(256, 32, 65535, GIB, 256, GIB, 30, 4), software=True),
 }
 

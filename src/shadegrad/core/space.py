@@ -62,7 +62,8 @@ def resolve(kernel: Kernel, vectors: bool) -> Space:
         bindings=tuple(bindings),
         constants=tuple(kernel.constants.items()),
         params=tuple((k, "f32" if isinstance(v, float) else "i32") for k, v in kernel.params.items()),
-        subgroups=kernel.subgroups,
+        subgroups=kernel.subgroups or bool(kernel.matrices),
+        matrices=kernel.matrices,
     )
     return Space(kernel, shader, tuple(lengths.values()), tuple(views))
 

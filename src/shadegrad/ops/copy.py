@@ -106,7 +106,7 @@ class Copy(Op):
         return {"source": grad}
 
     def cases(self) -> Iterator[Case]:
-        for dtype in (*PLAIN, *CACHE_TYPES):
+        for dtype in map(str, (*PLAIN, *CACHE_TYPES)):
             yield Case(source=Input((3, 64), fill=normal(9)), dtype=dtype)
             yield Case(source=Input((5, 33), dtype, normal(9), "offset"), dtype="f32")
         for dtype in ("f16", "bool"):

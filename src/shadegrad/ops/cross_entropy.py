@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -59,42 +59,117 @@ def cross_entropy_backward(
     return d_logits
 
 
-def _rows(
-    planner: Planner, logits: View, target: View, reduction: str, ignore_index: int, smoothing: float
-) -> Rows:
-    """Checks the arguments, and declares what the forward and backward kernels have in common."""
-    checks.typed("logits", logits)
-    checks.typed("target", target, (I32, *FLOATS))
-    checks.with_axes("logits", logits, 1, "[..., classes]")
-    checks.one_of("reduction", reduction, REDUCTIONS)
-    smoothing = checks.number("label_smoothing", smoothing, 0, 1)
-    classes, indexed = logits.shape[-1], target.dtype == I32
-    if indexed:
-        checks.shaped(
-            "target", target, logits.shape[:-1], "a class index per row; dense weights must be floats"
+class Upstream(NamedTuple):
+    """What each row's gradient is multiplied by."""
+
+    factor: float
+    per_row: View | None
+    """It broadcasts to the rows, with a last axis of length 1."""
+    counted: View | None
+    """The number of rows to divide by."""
+
+
+class Loss:
+    """Checks a loss's options against logits of some shape, and declares its kernels."""
+
+    def __init__(
+        self,
+        planner: Planner,
+        op: str,
+        shape: Shape,
+        target: View,
+        reduction: str = "mean",
+        ignore_index: int = -100,
+        label_smoothing: float = 0.0,
+    ) -> None:
+        checks.typed("target", target, (I32, *FLOATS))
+        self.planner, self.shape, self.target, self.indexed = planner, shape, target, target.dtype == I32
+        self.reduction = checks.one_of("reduction", reduction, REDUCTIONS)
+        self.smoothing = checks.number("label_smoothing", label_smoothing, 0, 1)
+        if self.indexed:
+            checks.shaped("target", target, shape[:-1], "a class index per row; dense weights must be floats")
+        else:
+            checks.shaped("target", target, shape, "a weight per logit; class indices must be integers")
+        if shape[-1] > checks.I32_MAX:
+            raise LimitError(f"has {shape[-1]} classes; 32-bit indices end at {checks.I32_MAX}")
+        self.ignore_index, self.count = checks.whole("ignore_index", ignore_index), math.prod(shape[:-1])
+        allowed = f"from 0 to {shape[-1] - 1}, or {ignore_index} to be ignored"
+        self.alarm = planner.alarm(f"{op}: target holds {{}}; it must be {allowed}") if self.indexed else None
+
+    def kernel(
+        self,
+        logits: View,
+        target: View,
+        losses: View | None = None,
+        upstream: Upstream | None = None,
+        softcap: float = 0.0,
+    ) -> Rows:
+        """For some or all of the rows. Class indices and `losses` have a last axis of length 1.
+
+        With `upstream`, the caller adds where the gradient goes.
+        """
+        factor, per_row, counted = upstream or (0.0, None, None)
+        row_inputs = {"targets": target if self.indexed else None, "upstream": per_row, "counted": counted}
+        return Rows(
+            "cross_entropy.wgsl.j2",
+            logits.shape,
+            {"logits": logits} | ({} if self.indexed else {"labels": target}),
+            row_inputs={name: view for name, view in row_inputs.items() if view},
+            row_outputs={"losses": losses} if losses else {},
+            alarm=self.alarm,
+            constants={"indexed": self.indexed, "forward": bool(losses), "capped": bool(softcap)},
+            params={
+                "confidence": 1.0 - self.smoothing,
+                "spread": self.smoothing / max(1, self.shape[-1]),
+                "ignore_index": self.ignore_index,
+                "classes": self.shape[-1],
+                "grad": factor,
+                "softcap": softcap,
+            },
+            needs_column=self.indexed,
+            flops=6,
         )
-    else:
-        checks.shaped("target", target, logits.shape, "a weight per logit; class indices must be integers")
-    if classes > checks.I32_MAX:
-        raise LimitError(f"has {classes} classes; 32-bit indices end at {checks.I32_MAX}")
-    ignore_index = checks.whole("ignore_index", ignore_index)
-    allowed = f"from 0 to {classes - 1}, or {ignore_index} to be ignored"
-    return Rows(
-        "cross_entropy.wgsl.j2",
-        logits.shape,
-        {"logits": logits} | ({} if indexed else {"labels": target}),
-        row_inputs={"targets": target.insert(-1)} if indexed else {},
-        alarm=planner.alarm(f"cross_entropy: target holds {{}}; it must be {allowed}") if indexed else None,
-        constants={"indexed": indexed, "backward": False},
-        params={
-            "confidence": 1.0 - smoothing,
-            "spread": smoothing / max(1, classes),
-            "ignore_index": ignore_index,
-            "classes": classes,
-        },
-        needs_column=indexed,
-        flops=6,
-    )
+
+    def reduce(self, losses: View) -> View:
+        if self.reduction == "none":
+            return losses
+        loss, mean = self.planner.new(()), self.reduction == "mean"
+        total(
+            self.planner,
+            loss,
+            self._flat(losses),
+            self._flat(self.target) if mean and self.indexed else None,
+            ignore_index=self.ignore_index,
+            factor=1 / max(1, self.count) if mean else 1.0,
+        )
+        return loss
+
+    def upstream(self, grad: Any) -> Upstream:
+        per_row = counted = None
+        factor = 1.0 if isinstance(grad, View) else checks.number("grad", grad)
+        if isinstance(grad, View):
+            checks.typed("grad", grad)
+            # ggml's losses have shape [1].
+            grad = grad.restride((), ()) if grad.size == 1 else grad
+            checks.broadcasts("grad", grad, self.shape[:-1] if self.reduction == "none" else (), "the loss")
+            per_row = grad.insert(-1)
+        if self.reduction == "mean" and self.indexed:
+            counted = self.planner.new(())
+            total(self.planner, counted, targets=self._flat(self.target), ignore_index=self.ignore_index)
+        elif self.reduction == "mean":
+            factor /= max(1, self.count)
+        return Upstream(factor, per_row, counted)
+
+    def _flat(self, view: View) -> View:
+        return reshaped(self.planner, view, (self.count,))
+
+
+def _describe(planner: Planner, logits: View, target: View, options: dict[str, Any]) -> tuple[Loss, View]:
+    """The loss, and the target as its kernel takes it."""
+    checks.typed("logits", logits)
+    checks.with_axes("logits", logits, 1, "[..., classes]")
+    loss = Loss(planner, "cross_entropy", logits.shape, target, **options)
+    return loss, target.insert(-1) if loss.indexed else target
 
 
 def _weights(logits: Array, target: Array, reduction: str, ignore_index: int, smoothing: float) -> Array:
@@ -107,7 +182,7 @@ def _weights(logits: Array, target: Array, reduction: str, ignore_index: int, sm
     return weights / max(1, counted.sum()) if reduction == "mean" else weights
 
 
-def _targets(classes: int, ignored: float) -> Fill:
+def class_indices(classes: int, ignored: float) -> Fill:
     return lambda rng, shape: np.where(rng.random(shape) < ignored, -100, rng.integers(0, classes, shape))
 
 
@@ -115,7 +190,7 @@ class _Loss(Op):
     schedules = SCHEDULES
 
     def _case(self, logits: Input, target: Input | None = None, **options: Any) -> Case:
-        target = target or Input(logits.shape[:-1], "i32", _targets(logits.shape[-1], 0.2))
+        target = target or Input(logits.shape[:-1], "i32", class_indices(logits.shape[-1], 0.2))
         return Case(logits=logits, target=target, **options)
 
     def _dense(self, shape: Shape) -> Input:
@@ -126,7 +201,7 @@ class _Loss(Op):
         for reduction in REDUCTIONS:
             yield self._case(logits, reduction=reduction)
             yield self._case(logits, self._dense(logits.shape), reduction=reduction, label_smoothing=0.1)
-        yield self._case(logits, Input((3, 11), "i32", _targets(100, 1), note="ignored"))
+        yield self._case(logits, Input((3, 11), "i32", class_indices(100, 1), note="ignored"))
         yield self._case(Input((300, 4), fill=normal(3, 1e4), note="large"), label_smoothing=0.2)
         confident = Input(
             (8, 32000),
@@ -158,7 +233,7 @@ class _Loss(Op):
             target = draw.tensor("target", shape, FLOATS, uniform(0, 2 / shape[-1]))
         else:
             target = draw.tensor(
-                "target", shape[:-1], [I32], _targets(shape[-1], draw.choice("ignored", (0, 0.3, 1)))
+                "target", shape[:-1], [I32], class_indices(shape[-1], draw.choice("ignored", (0, 0.3, 1)))
             )
         return self._case(
             draw.tensor("logits", shape, FLOATS, normal(3)),
@@ -173,32 +248,11 @@ class CrossEntropy(_Loss):
     aliases = ("CROSS_ENTROPY_LOSS",)
     saves = {"logits": ("logits", "target")}
 
-    def plan(
-        self,
-        planner: Planner,
-        logits: View,
-        target: View,
-        reduction: str = "mean",
-        ignore_index: int = -100,
-        label_smoothing: float = 0.0,
-    ) -> View:
-        rows = _rows(planner, logits, target, reduction, ignore_index, label_smoothing)
+    def plan(self, planner: Planner, logits: View, target: View, **options: Any) -> View:
+        loss, target = _describe(planner, logits, target, options)
         losses = planner.new(logits.shape[:-1])
-        replace(rows, row_outputs={"losses": losses.insert(-1)}).add_to(planner)
-        if reduction == "none":
-            return losses
-        loss, count, mean = planner.new(()), losses.size, reduction == "mean"
-        targets = reshaped(planner, target, (count,)) if mean and target.dtype == I32 else None
-        factor = 1 / max(1, count) if mean else 1.0
-        total(
-            planner,
-            loss,
-            reshaped(planner, losses, (count,)),
-            targets,
-            ignore_index=int(ignore_index),
-            factor=factor,
-        )
-        return loss
+        loss.kernel(logits, target, losses.insert(-1)).add_to(planner)
+        return loss.reduce(losses)
 
     def reference(
         self,
@@ -229,40 +283,11 @@ class CrossEntropyBackward(_Loss):
     aliases = ("CROSS_ENTROPY_LOSS_BACK",)
     numbers = ("grad",)
 
-    def plan(
-        self,
-        planner: Planner,
-        grad: Any,
-        logits: View,
-        target: View,
-        reduction: str = "mean",
-        ignore_index: int = -100,
-        label_smoothing: float = 0.0,
-    ) -> View:
-        rows = _rows(planner, logits, target, reduction, ignore_index, label_smoothing)
-        row_inputs, count = dict(rows.row_inputs), math.prod(logits.shape[:-1])
-        factor = 1.0 if isinstance(grad, View) else checks.number("grad", grad)
-        if isinstance(grad, View):
-            checks.typed("grad", grad)
-            # ggml's losses have shape [1].
-            upstream = grad.restride((), ()) if grad.size == 1 else grad
-            checks.broadcasts("grad", upstream, logits.shape[:-1] if reduction == "none" else (), "the loss")
-            row_inputs["upstream"] = upstream.insert(-1)
-        if reduction == "mean" and target.dtype == I32:
-            row_inputs["counted"] = counted = planner.new(())
-            total(
-                planner, counted, targets=reshaped(planner, target, (count,)), ignore_index=int(ignore_index)
-            )
-        elif reduction == "mean":
-            factor /= max(1, count)
+    def plan(self, planner: Planner, grad: Any, logits: View, target: View, **options: Any) -> View:
+        loss, target = _describe(planner, logits, target, options)
+        kernel = loss.kernel(logits, target, upstream=loss.upstream(grad))
         d_logits = planner.new(logits.shape, logits.dtype)
-        replace(
-            rows,
-            outputs={"d_logits": d_logits},
-            row_inputs=row_inputs,
-            constants={**rows.constants, "backward": True},
-            params={**rows.params, "grad": factor},
-        ).add_to(planner)
+        replace(kernel, outputs={"d_logits": d_logits}).add_to(planner)
         return d_logits
 
     def reference(

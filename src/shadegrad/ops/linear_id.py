@@ -1,6 +1,6 @@
 """A linear layer in which each token picks its experts."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -36,7 +36,8 @@ def _check(planner: Planner, x: View, ids: View, experts: int) -> None:
     checks.with_axes("ids", ids, 2, "[tokens, slots]", 2)
     if x.ndim != 3 or x.shape[:2] not in (ids.shape, (ids.shape[0], 1)):
         raise ArgumentError(
-            f"x has shape {x.shape} and ids has shape {ids.shape}; x must be [tokens, slots, K] or [tokens, 1, K]"
+            f"x has shape {x.shape} and ids has shape {ids.shape}; "
+            "x must be [tokens, slots, K] or [tokens, 1, K]"
         )
     check_range(planner, ids, experts - 1, f"linear_id: ids holds {{}}; it must be from 0 to {experts - 1}")
 
@@ -83,7 +84,7 @@ class LinearId(Op):
     def plan(self, planner: Planner, x: View, weight: View, ids: View) -> View:
         checks.weights("weight", weight)
         checks.with_axes("weight", weight, 3, "[experts, M, K]", 3)
-        experts, cols, inner = weight.shape
+        experts, cols, _ = weight.shape
         _check(planner, x, ids, experts)
         checks.shaped("weight", weight, (experts, cols, x.shape[2]), "with the last axis of x")
         result = planner.new((*ids.shape, cols), x.dtype)
@@ -110,7 +111,7 @@ class LinearId(Op):
     def gradient(
         self, grad: Tensor, wanted: frozenset[str], x: Any, weight: Any, ids: Tensor
     ) -> dict[str, Tensor]:
-        rules = {
+        rules: dict[str, Callable[[], Tensor]] = {
             "x": lambda: linear_id(grad, weight.mT, ids),
             "weight": lambda: BACKWARD.run({"grad": grad, "x": x, "ids": ids}, experts=weight.shape[0]),
         }

@@ -261,8 +261,10 @@ class Matmul(Op):
             right = b[:, None] if b.ndim == 1 else b
             found["a"] = _summed_product(grad.mT, right.mT, a.shape if a.ndim > 1 else (1, *a.shape))
         if "b" in wanted:
-            shape = b.shape if b.ndim > 1 else (*b.shape, 1)
-            found["b"] = _summed_product(a[None] if a.ndim == 1 else a, grad, shape).reshape(b.shape)
+            product = _summed_product(
+                a[None] if a.ndim == 1 else a, grad, b.shape if b.ndim > 1 else (*b.shape, 1)
+            )
+            found["b"] = product if b.ndim > 1 else product[..., 0]
         return found
 
     def grad_cases(self) -> Iterator[Case]:

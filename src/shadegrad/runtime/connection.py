@@ -18,7 +18,7 @@ from shadegrad.runtime.quirks import surest_subgroup, with_known_faults
 from shadegrad.runtime.settings import disabled_features
 from shadegrad.runtime.storage import Storage
 from shadegrad.shaders.assemble import assemble
-from shadegrad.shaders.glslang import compile_glsl
+from shadegrad.shaders.glslang import compile_glsl, lacking_features
 
 _PROBE_LANES = 128
 
@@ -28,6 +28,8 @@ class Connection:
         limits = with_known_faults(adapter).without(*disabled_features())
         self.queue = Queue(adapter.open(limits))
         uses_driver(self)
+        if self.queue.backend.language == "spirv":
+            limits = limits.without(*lacking_features())
         self.pool = Pool(self.queue, adapter)
         self._pipelines: dict[Shader, Pipeline] = {}
         measured = self._probe_subgroups(limits) if "subgroups" in limits.features else 0

@@ -8,7 +8,7 @@ from typing import Any
 
 from shadegrad.core.errors import ArgumentError
 from shadegrad.core.limits import FEATURES
-from shadegrad.core.planner import SCHEDULES
+from shadegrad.core.planner import ALL_SCHEDULES
 
 PRECISIONS = ("exact", "fast")
 
@@ -33,8 +33,8 @@ def precision(mode: str) -> AbstractContextManager[None]:
 
 
 def schedule(name: str) -> AbstractContextManager[None]:
-    """Inside `with schedule("portable"):` or `"subgroup"`, ops that have that schedule take it."""
-    return _set(current_schedule, name, SCHEDULES)
+    """Inside `with schedule("portable"):`, "subgroup", "matrix" or "packed", calls that can take it do."""
+    return _set(current_schedule, name, ALL_SCHEDULES)
 
 
 def disabled_features() -> list[str]:

@@ -26,6 +26,8 @@ def assemble(
     browser: bool = False,
 ) -> Source:
     """`browser` adds the `enable subgroups;` that browsers require and wgpu refuses."""
+    if shader.matrices and language == "wgsl":
+        raise ShaderError(f"{shader.template} uses cooperative matrices, which WGSL does not have")
     audit = shader.audit
     variables = _variables(shader) | {"audit": audit, "uniform_params": uniform_params, "browser": browser}
     if audit:
@@ -42,7 +44,8 @@ def assemble(
 
     # Translating is also the check of the subset, so that both languages refuse the same bodies.
     buffers = {f"{binding.name}_data" for binding in shader.bindings}
-    translated = to_glsl(body, dict(param_fields(shader)), buffers)
+    translated = to_glsl(body, dict(param_fields(shader)), buffers, matrices=bool(shader.matrices))
+    variables["packed_dots"] = "dot4I8Packed" in body.text
     if language == "glsl":
         body = translated
     prelude = render_lines(f"prelude.{language}.j2", variables)
@@ -56,6 +59,8 @@ def _variables(shader: Shader) -> dict[str, Any]:
     constants: dict[str, Constant] = {"WORKGROUP": shader.workgroup}
     constants |= {f"TILE_{axis.upper()}": length for axis, length in named_tile.items()}
     constants |= dict(shader.constants)
+    if shader.matrices:
+        constants["SUBGROUP"] = shader.matrices.lanes
     fields = param_fields(shader)
     texts = [value for value in constants.values() if isinstance(value, str)]
     for name in [*constants, *texts, *dict(fields), *dict(shader.shared)]:

@@ -12,6 +12,7 @@ from shadegrad.core.errors import CompilerError, ShaderError
 from shadegrad.shaders import cache as disk
 
 OLDEST = 11
+_OLDEST_FOR = {"matrices": 14, "packed_dots": 16}
 _FLAGS = ("--target-env", "vulkan1.1", "--stdin", "-S", "comp")
 _ADVICE = (
     f"install glslang {OLDEST} or later (`apt install glslang-tools`, `brew install glslang`, "
@@ -28,6 +29,12 @@ def find() -> tuple[str, str]:
     if path is None:
         raise CompilerError(f"{names[0]} was not found: {_ADVICE}")
     return path, _version(path)
+
+
+def lacking_features() -> list[str]:
+    """What a device may have, but this compiler cannot express."""
+    major = int(find()[1].partition(".")[0])
+    return [feature for feature, oldest in _OLDEST_FOR.items() if major < oldest]
 
 
 @cache

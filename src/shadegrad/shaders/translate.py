@@ -19,7 +19,10 @@ _BUILTINS = {name: name for name in _SAME.split()} | {
     "select": "mix",
     "round": "roundEven",
     "inverseSqrt": "inversesqrt",
+    "pack2x16float": "packHalf2x16",
+    "pack4x8snorm": "packSnorm4x8",
     "unpack2x16float": "unpackHalf2x16",
+    "dot4I8Packed": "packed_dot",
     "extractBits": "extract_bits",
     "workgroupBarrier": "barrier",
 }
@@ -45,9 +48,15 @@ def glsl_type(kind: str) -> str:
     return _Translator(join([(kind, "a declared type")]), {}, ()).type(0)[0]
 
 
-def to_glsl(source: Source, fields: Mapping[str, str], private: Collection[str] = ()) -> Source:
+def to_glsl(
+    source: Source, fields: Mapping[str, str], private: Collection[str] = (), matrices: bool = False
+) -> Source:
     """`fields` gives the types of the members of `p`; `private` names what only accessors may touch."""
-    return _Translator(source, fields, private).run()
+    translator = _Translator(source, fields, private)
+    if matrices:
+        translator.structs |= {"MatrixA", "MatrixB", "MatrixSum"}
+        translator.functions |= {word: "" for word in translator.tokens.words if word.startswith("matrix_")}
+    return translator.run()
 
 
 class _Translator:

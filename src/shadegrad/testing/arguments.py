@@ -9,7 +9,7 @@ import numpy as np
 from shadegrad.core.cases import Array, Case, Input
 from shadegrad.core.dtypes import BOOL, I32, WRITABLE, DType, as_dtype
 from shadegrad.core.limits import Limits
-from shadegrad.core.planner import Plan, Target
+from shadegrad.core.planner import ROUNDING_SCHEDULES, Plan, Target
 from shadegrad.core.view import View, dense_strides
 from shadegrad.runtime import host, nbits
 from shadegrad.runtime.device import Device
@@ -19,7 +19,11 @@ from shadegrad.runtime.tensor import Tensor, from_bytes
 
 def plan_case(op: Op, case: Case, limits: Limits, schedule: str | None) -> Plan:
     views = {name: each.view(limits) for name, each in case.inputs.items()}
-    return op.make_plan(Target(limits, schedule=schedule), views, case.options)
+    return op.make_plan(Target(limits, precision_for(schedule), schedule), views, case.options)
+
+
+def precision_for(schedule: str | None) -> str:
+    return "fast" if schedule in ROUNDING_SCHEDULES else "exact"
 
 
 def widen(values: Array) -> Array:

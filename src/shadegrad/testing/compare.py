@@ -7,6 +7,8 @@ import numpy as np
 from shadegrad.core.cases import Array
 
 _HUGE = 1e30
+ROUNDING_TOLERANCE = {"matrix": 2e-5, "packed": 5e-4}
+"""The NMSE that a schedule may add by rounding its operands, under fast precision."""
 
 
 def error_energy(got: Array, want: Array) -> tuple[float, float]:

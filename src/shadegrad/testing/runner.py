@@ -19,8 +19,8 @@ from shadegrad.runtime.creation import tensor
 from shadegrad.runtime.device import Device
 from shadegrad.runtime.op import TOLERANCE, Op
 from shadegrad.runtime.registry import OPS
-from shadegrad.testing.arguments import Arguments, as_stored, plan_case
-from shadegrad.testing.compare import nmse
+from shadegrad.testing.arguments import Arguments, as_stored, plan_case, precision_for
+from shadegrad.testing.compare import ROUNDING_TOLERANCE, nmse
 from shadegrad.testing.guarded import Fault, Output, run_guarded
 
 GRADIENT_TOLERANCE = 1e-8
@@ -37,6 +37,10 @@ class Job:
     @property
     def params(self) -> str:
         return f"{self.case},schedule={self.schedule}" if self.schedule else str(self.case)
+
+    @property
+    def rounding(self) -> float:
+        return ROUNDING_TOLERANCE.get(self.schedule or "", 0.0)
 
 
 @dataclass(frozen=True)
@@ -75,7 +79,8 @@ def run(mode: str, job: Job, device: Device) -> Result:
     result = Result(device.spec, job.op.name, job.schedule or "auto", job.params)
     try:
         plan = plan_case(job.op, job.case, device.limits, job.schedule)
-        with settings.schedule(job.schedule) if job.schedule else nullcontext():
+        forced = settings.schedule(job.schedule) if job.schedule else nullcontext()
+        with forced, settings.precision(precision_for(job.schedule)):
             return MODES[mode](job, device, plan, result)
     except LimitError as error:
         return replace(result, status="unsupported", reason=str(error))
@@ -117,7 +122,10 @@ def _test(job: Job, device: Device, plan: Plan, result: Result) -> Result:
     pairs = pair_with_reference(run_guarded(device, plan, arguments), arguments)
     return _judge(
         result,
-        [(f"result {i}", nmse(got.values, want), job.op.tolerance(got.dtype)) for i, got, want in pairs],
+        [
+            (f"result {i}", nmse(got.values, want), job.op.tolerance(got.dtype) + job.rounding)
+            for i, got, want in pairs
+        ],
     )
 
 
@@ -146,7 +154,7 @@ def _grad(job: Job, device: Device, plan: Plan, result: Result) -> Result:
             step[index] = _STEP
             above, below = (arguments.expected({name: values + sign * step})[0] for sign in (1, -1))
             differences[index] = ((above - below) * upstream).sum() / (2 * _STEP)
-        most = max(GRADIENT_TOLERANCE, TOLERANCE[leaf.dtype], TOLERANCE[first.dtype])
+        most = max(GRADIENT_TOLERANCE, TOLERANCE[leaf.dtype], TOLERANCE[first.dtype]) + job.rounding
         errors.append((f"the gradient of {name}", nmse(np.asarray(leaf.grad), differences), most))
     return _judge(result, errors)
 

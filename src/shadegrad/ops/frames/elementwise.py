@@ -10,7 +10,7 @@ _WORKGROUP = 128
 _LONG_ROW = 512
 
 
-def _tiling(cols: int, turns: int) -> tuple[Tiling, int]:
+def row_tiling(cols: int, turns: int) -> tuple[Tiling, int]:
     """A tiling for rows of this length, in which a lane takes `turns` vectors, and the lanes per row."""
     across = _WORKGROUP if cols >= _LONG_ROW else 8
     return Tiling(_WORKGROUP, {"rows": _WORKGROUP // across, "cols": across * 4 * turns}), across
@@ -32,7 +32,7 @@ def elementwise(
     rows, cols = views[0].shape[-2:]
     # One row is tiled as a long one whatever its length, so that a new length compiles nothing.
     # Starting a workgroup is dear on a CPU, and free on a GPU, which wants many.
-    tiling, across = _tiling(cols if rows > 1 else _LONG_ROW, turns=16 if limits.software else 2)
+    tiling, across = row_tiling(cols if rows > 1 else _LONG_ROW, turns=16 if limits.software else 2)
     operands = {
         name: (write if name in outputs else read)(view, "... rows cols", vector=True)
         for name, view in zip(named, views, strict=True)
@@ -49,7 +49,7 @@ def elementwise(
 
 def sum_parts(sums: View, result: View, bias: View | None = None) -> Kernel:
     """result[..., row, col] is the sum over part of sums[..., row, part, col], plus bias[..., col]."""
-    tiling, across = _tiling(result.shape[-1], turns=1)
+    tiling, across = row_tiling(result.shape[-1], turns=1)
     operands = {
         "sums": read(sums, "... rows parts cols", vector=True),
         "result": write(result, "... rows cols", vector=True),

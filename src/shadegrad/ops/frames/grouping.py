@@ -8,7 +8,7 @@ from shadegrad.core.kernel import Kernel, Operand, Reduction, Tiling, read, scat
 from shadegrad.core.limits import STORAGE_BUFFER_FLOOR, Limits
 from shadegrad.core.planner import Planner
 from shadegrad.core.view import BUFFER_GRAIN, View
-from shadegrad.ops.frames.elementwise import _tiling
+from shadegrad.ops.frames.elementwise import row_tiling
 
 _SEARCHERS = Tiling(64, {"items": 64})
 _FIRST_WAYS, _WAYS = 32, 8
@@ -150,7 +150,7 @@ def _sums(
         operands["ends"] = read(bounds.index(slice(1, None)), "rows")
     steps = 2 * _BLOCK + 2
     turns = max(1, min(16 if limits.software else 2, (limits.loop_steps - 1) // steps))
-    tiling, across = _tiling(result.shape[1], turns)
+    tiling, across = row_tiling(result.shape[1], turns)
     return Kernel(
         "grouping/sums.wgsl.j2",
         tiling,

@@ -3,7 +3,7 @@
 from shadegrad.core.kernel import LOOKED_UP, Kernel, Tiling, read, scatter
 from shadegrad.core.planner import Planner
 from shadegrad.core.view import View, merge_axes
-from shadegrad.ops.frames.elementwise import _tiling
+from shadegrad.ops.frames.elementwise import row_tiling
 
 
 def check_range(planner: Planner, values: View, most: int, problem: str) -> None:
@@ -45,7 +45,7 @@ def add_gather(
         operands["addend"] = read(views["addend"], "... rows cols", vector=True)
     if problem:
         operands["alarm"] = scatter(planner.alarm(problem), "words")
-    tiling, across = _tiling(cols, turns=16 if planner.limits.software else 2)
+    tiling, across = row_tiling(cols, turns=16 if planner.limits.software else 2)
     looked_up = {"entries": LOOKED_UP} if entries else {}
     planner.add(
         Kernel(
@@ -64,7 +64,7 @@ def add_gather(
 def add_scatter(planner: Planner, source: View, ids: View, table: View) -> None:
     """table[ids[...], :] = source[..., :], for ids that differ. One outside the table is passed over."""
     source, ids = (view.pad(2) for view in merge_axes([source, ids.insert(-1)], keep=1))
-    tiling, across = _tiling(table.shape[1], turns=16 if planner.limits.software else 2)
+    tiling, across = row_tiling(table.shape[1], turns=16 if planner.limits.software else 2)
     operands = {
         "ids": read(ids.index((..., 0)), "... rows"),
         "source": read(source, "... rows cols", vector=True),

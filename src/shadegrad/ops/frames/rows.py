@@ -43,10 +43,20 @@ class Rows:
     """Per element."""
     state: str = "f32"
     """The type of a row's four numbers: f32 or i32."""
+    in_place: str = ""
+    """An input that `emit` overwrites. It needs a row output, which keeps the row in one launch."""
+    present: View | None = None
+    """Like a row input. A row whose value is negative has no columns, and costs nothing."""
+
+    @property
+    def emits(self) -> bool:
+        return bool(self.outputs or self.in_place)
 
     def add_to(self, planner: Planner) -> None:
         phases = _Phases(self, planner)
-        planner.add_reduction(phases.whole(), phases.in_parts, shortest=phases.team * 32, state_bytes=16)
+        # A shorter share saves less than the two more dispatches cost.
+        shortest = max(phases.team * 32, 8192)
+        planner.add_reduction(phases.whole(), phases.in_parts, shortest=shortest, state_bytes=16)
 
 
 class _Phases:
@@ -63,13 +73,14 @@ class _Phases:
         self.longest = self.team * 4 * LONGEST_RUN
         self.shuffled = min(self.team, lanes)
 
-        named = {**rows.inputs, **rows.outputs, **rows.row_inputs, **rows.row_outputs}
+        self.row_inputs = {**rows.row_inputs, **({"present": rows.present} if rows.present else {})}
+        named = {**rows.inputs, **rows.outputs, **self.row_inputs, **rows.row_outputs}
         views = [view.broadcast((*rows.shape[:-1], view.pad(1).shape[-1])) for view in named.values()]
         self.views = {name: view.pad(2) for name, view in zip(named, merge_axes(views, keep=1), strict=True)}
         self.outer = next(iter(self.views.values())).shape[:-1]
 
     def whole(self) -> Kernel:
-        passes = 1 + bool(self.rows.outputs)
+        passes = 1 + self.rows.emits
         operands = self._columns(emitting=True) | self._per_row(reporting=True)
         return self._kernel(
             "whole",
@@ -86,7 +97,7 @@ class _Phases:
         merge = self._per_row(reporting=True) | {"states": read(states, "... rows parts state", vector=True)}
         reduction = Reduction("cols", lambda n: self._turns(ceil_div(n, parts)), longest=self.longest * parts)
         kernels = [self._kernel("partial", {"parts": 1}, reduce, reduction, 0.5, parts)]
-        if self.rows.outputs:
+        if self.rows.emits:
             summaries = self.planner.new((*self.outer, 4), self.rows.state)
             merge["summaries"] = write(summaries, "... rows state", vector=True)
             emit = self._columns(emitting=True) | self._per_row(reporting=False)
@@ -105,10 +116,14 @@ class _Phases:
         operands = {name: read(self.views[name], "... rows cols", vector=True) for name in self.rows.inputs}
         for name in self.rows.outputs if emitting else ():
             operands[name] = write(self.views[name], "... rows cols", vector=True)
+        if emitting and self.rows.in_place:
+            operands[self.rows.in_place] = scatter(
+                self.views[self.rows.in_place], "... rows cols", vector=True
+            )
         return operands
 
     def _per_row(self, reporting: bool) -> dict[str, Operand]:
-        operands = {name: read(self.views[name].index((..., 0)), "... rows") for name in self.rows.row_inputs}
+        operands = {name: read(self.views[name].index((..., 0)), "... rows") for name in self.row_inputs}
         for name in self.rows.row_outputs if reporting else ():
             view = self.views[name]
             single = view.shape[-1] == 1
@@ -143,7 +158,7 @@ class _Phases:
                 "shuffled": self.shuffled,
                 "phase": phase,
                 "state_type": str(rows.state),
-                "emits": bool(rows.outputs),
+                "emits": rows.emits,
                 "reports": bool(rows.row_outputs or rows.alarm),
                 **rows.constants,
             },
@@ -151,6 +166,7 @@ class _Phases:
             positions=("parts",) * bool(parts) + ("cols",) * (rows.needs_column and phase != "merge"),
             flops=share_of_flops * rows.flops * math.prod(rows.shape),
             subgroups=self.subgroups and phase != "emit",
+            may_idle=bool(rows.present) and phase == "emit",
         )
 
 

@@ -21,6 +21,7 @@ Kind = Literal["discrete", "integrated", "virtual", "other", "software"]
 Buffer = Any
 """A backend's own handle; hashable by identity."""
 Pipeline = Any
+Recording = Any
 
 
 class Dispatch(NamedTuple):
@@ -70,6 +71,18 @@ class Backend(ABC):
     @abstractmethod
     def submit(self, dispatches: Sequence[Dispatch], timed: bool = False) -> None:
         """Start 1 to `MAX_BATCH` dispatches, after everything before them, and do not wait."""
+
+    def record(self, dispatches: Sequence[Dispatch]) -> Recording:
+        """Prepare any number of dispatches to be replayed. Their buffers live until it is discarded."""
+        return tuple(dispatches)
+
+    def replay(self, recording: Recording) -> None:
+        """Start a recording as one submission, after everything before it, and do not wait."""
+        for start in range(0, len(recording), MAX_BATCH):
+            self.submit(recording[start : start + MAX_BATCH])
+
+    def discard(self, recording: Recording) -> None:  # noqa: B027
+        """Give back what a recording holds. The device is idle."""
 
     @abstractmethod
     def wait(self, timeout: float, running: int = 0) -> bool:

@@ -6,12 +6,13 @@ from typing import Literal, NamedTuple
 
 from shadegrad.core.dtypes import as_dtype
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError, LimitError, ShaderError
-from shadegrad.core.limits import Limits
+from shadegrad.core.limits import Limits, MatrixUnit
 from shadegrad.core.planner import Plan
 from shadegrad.core.view import fresh_view
 from shadegrad.runtime.device import Device
 from shadegrad.runtime.op import Op
 from shadegrad.testing.arguments import Arguments, plan_case
+from shadegrad.testing.compare import ROUNDING_TOLERANCE
 from shadegrad.testing.fuzz.audited import audit
 from shadegrad.testing.fuzz.choices import Choices, Chooser, shrink
 from shadegrad.testing.fuzz.limits import draw_limits
@@ -22,6 +23,9 @@ from shadegrad.testing.guarded import Fault
 _MOST_LAUNCHES = 512
 """Larger plans are refused, as larger ones still are in real use; checking them finds nothing new."""
 _HUGE = (False,) * 99 + (True,)
+_MATRIX_UNITS = tuple(
+    map(MatrixUnit._make, [(16, 16, 16, 32), (16, 8, 16, 32), (16, 16, 16, 64), (8, 16, 16, 16)])
+)
 
 
 class Outcome(NamedTuple):
@@ -72,7 +76,7 @@ class Trial:
                 _require_spare_binding(self.device, plan)
                 audit(device, plan, arguments)
                 layer = "values"
-                check_values(device, plan, arguments)
+                check_values(device, plan, arguments, ROUNDING_TOLERANCE.get(self.schedule, 0.0))
         except LimitError as error:
             # A real device must take every case of a usual size.
             excused = chooser.huge or made_up or layer == "audit"
@@ -84,6 +88,9 @@ class Trial:
         return Outcome("passed", chooser.made, "")
 
     def _held(self, limits: Limits, chooser: Chooser) -> Limits:
+        if self.schedule == "matrix" and not self.limits:
+            unit = None if self.device else chooser.choice("matrix_unit", _MATRIX_UNITS)
+            limits = replace(limits, features=limits.features | {"matrices"}, matrix_unit=unit)
         if self.device:
             limits = self.device.limits.within(limits)
             # Kernels must also be right when a subgroup is larger than they were told.

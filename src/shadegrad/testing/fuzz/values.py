@@ -15,12 +15,13 @@ _ROUNDINGS = 32
 """How many f32 roundings of its inputs a sound kernel's own may add up to."""
 
 
-def check_values(device: Device, plan: Plan, arguments: Arguments) -> None:
+def check_values(device: Device, plan: Plan, arguments: Arguments, rounding: float = 0.0) -> None:
+    """`rounding` is the NMSE that the schedule may add by rounding its operands."""
     for index, got, want in pair_with_reference(run_guarded(device, plan, arguments), arguments):
         error, signal = error_energy(got.values, want)
-        tolerance = arguments.op.tolerance(got.dtype)
+        tolerance = arguments.op.tolerance(got.dtype) + rounding
         if error > tolerance * signal and error > tolerance * signal + _unavoidable(
-            arguments, index, got, want
+            arguments, index, got, want, rounding
         ):
             stored = ~np.isnan(got.values.astype(np.float64)) | np.isnan(want)
             axes = [f"axis {axis}" for axis in range(stored.ndim)]
@@ -30,7 +31,7 @@ def check_values(device: Device, plan: Plan, arguments: Arguments) -> None:
             )
 
 
-def _unavoidable(arguments: Arguments, index: int, got: Output, want: Array) -> float:
+def _unavoidable(arguments: Arguments, index: int, got: Output, want: Array, rounding: float) -> float:
     """The error that no f32 kernel escapes, which NMSE blows up when a drawn result is next to zero.
 
     It is what storing the result loses, plus how far the reference moves when its inputs are rounded.
@@ -39,11 +40,11 @@ def _unavoidable(arguments: Arguments, index: int, got: Output, want: Array) -> 
         return 0.0
     rng = np.random.default_rng(0)
     floats = {name: values for name, values in arguments.arrays.items() if values.dtype.kind == "f"}
-    moves = []
+    # A rounding of this size, made as often as is allowed below, has the schedule's NMSE.
+    step, moves = max(2.0**-24, (3 * rounding) ** 0.5 / _ROUNDINGS), []
     for _ in range(4):
         nudged = {
-            name: values * (1 + 2.0**-24 * rng.uniform(-1, 1, values.shape))
-            for name, values in floats.items()
+            name: values * (1 + step * rng.uniform(-1, 1, values.shape)) for name, values in floats.items()
         }
         # The lowest float stands for "hidden", not for a rounded number.
         nudged = {

@@ -64,6 +64,8 @@ class Functions:
 @functools.cache
 def _structure_type(name: str) -> int:
     words = re.sub(r"(?<=[a-z])(?=[A-Z0-9])|(?<=[0-9])(?=[A-Z])", "_", name)
+    # The one pair of type names that Vulkan keeps whole.
+    words = words.replace("Float_16_Int_8", "Float16_Int8")
     value: int = getattr(VK, f"STRUCTURE_TYPE_{words.upper()}")
     return value
 
@@ -91,6 +93,9 @@ def listed(item_type: str, function: Callable[..., int | None], *arguments: Any)
     count = ffi.new("uint32_t *")
     check(function(*arguments, count, NULL) or 0, f"list {item_type}")
     items = ffi.new(f"{item_type}[]", count[0])
+    for item in items:
+        if hasattr(item, "sType"):
+            item.sType = _structure_type(item_type.removeprefix("Vk"))
     check(function(*arguments, count, items) or 0, f"list {item_type}")
     if ffi.typeof(item_type).kind == "pointer":
         return list(items[0 : count[0]])

@@ -3,7 +3,7 @@
 from shadegrad.core.errors import DeviceLostError
 from shadegrad.core.limits import Limits
 from shadegrad.runtime.backends.vulkan.api import NULL, Functions, Handle, Struct, check, ffi, strings, struct
-from shadegrad.runtime.backends.vulkan.physical import SIZE_CONTROL, PhysicalDevice
+from shadegrad.runtime.backends.vulkan.physical import NEEDS, SIZE_CONTROL, PhysicalDevice
 
 PORTABILITY_SUBSET = "VK_KHR_portability_subset"
 
@@ -18,10 +18,16 @@ class Device:
         )
         # The specification demands this extension of any device that lists it, as MoltenVK does.
         extensions = [PORTABILITY_SUBSET] if PORTABILITY_SUBSET in physical.extensions else []
-        chain = NULL
+        wanted = [item for feature in NEEDS if feature in limits.features for item in NEEDS[feature].items()]
         if self.pinned_subgroup_size:
-            extensions.append(SIZE_CONTROL)
-            chain = struct("PhysicalDeviceSubgroupSizeControlFeatures", subgroupSizeControl=True)
+            wanted.append((SIZE_CONTROL, ("SubgroupSizeControlFeatures", "subgroupSizeControl")))
+        extensions += dict(wanted)
+        switches: dict[str, dict[str, bool]] = {}
+        for _, (name, field) in wanted:
+            switches.setdefault(name, {})[field] = True
+        chain = NULL
+        for name, fields in switches.items():
+            chain = struct(f"PhysicalDevice{name}", pNext=chain, **fields)
         instance = physical.instance
         offered = struct("PhysicalDeviceFeatures")
         instance.vk.GetPhysicalDeviceFeatures(physical.handle, offered)

@@ -1,11 +1,25 @@
 """What the driver says about one physical device."""
 
-from shadegrad.core.limits import BASELINE_FEATURES, Limits
+import math
+
+from shadegrad.core.limits import BASELINE_FEATURES, Limits, MatrixUnit
 from shadegrad.runtime.backends.base import Kind
 from shadegrad.runtime.backends.vulkan.api import NULL, VK, Handle, Struct, listed, struct, text
 from shadegrad.runtime.backends.vulkan.instance import Instance, extension_names
 
 SIZE_CONTROL = "VK_EXT_subgroup_size_control"
+NEEDS = {
+    "matrices": {
+        "VK_KHR_cooperative_matrix": ("CooperativeMatrixFeaturesKHR", "cooperativeMatrix"),
+        "VK_KHR_shader_float16_int8": ("ShaderFloat16Int8Features", "shaderFloat16"),
+        "VK_KHR_vulkan_memory_model": ("VulkanMemoryModelFeatures", "vulkanMemoryModel"),
+        SIZE_CONTROL: ("SubgroupSizeControlFeatures", "computeFullSubgroups"),
+    },
+    "packed_dots": {
+        "VK_KHR_shader_integer_dot_product": ("ShaderIntegerDotProductFeatures", "shaderIntegerDotProduct"),
+    },
+}
+"""For a feature of ours, its extensions, each with the struct and the field that switch it on."""
 KINDS: dict[int, Kind] = {
     VK.PHYSICAL_DEVICE_TYPE_DISCRETE_GPU: "discrete",
     VK.PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU: "integrated",
@@ -58,6 +72,14 @@ class PhysicalDevice:
             features.add("subgroups")
         if self.timestamp_bits and reported.timestampPeriod > 0:
             features.add("timestamps")
+        unit = self._matrix_unit(subgroups.subgroupSize) if "subgroups" in features else None
+        if unit:
+            features.add("matrices")
+        if self._offers("packed_dots"):
+            dots = self._query("PhysicalDeviceShaderIntegerDotProductProperties")
+            # A GPU that only emulates them is faster with floats. A software driver lets them be tested.
+            if dots.integerDotProduct4x8BitPackedSignedAccelerated or self.kind == "software":
+                features.add("packed_dots")
         return Limits(
             invocations=min(reported.maxComputeWorkGroupInvocations, reported.maxComputeWorkGroupSize[0]),
             shared_bytes=reported.maxComputeSharedMemorySize,
@@ -73,7 +95,35 @@ class PhysicalDevice:
             subgroup_size=subgroups.subgroupSize,
             features=frozenset(features),
             software=self.kind == "software",
+            matrix_unit=unit,
         )
+
+    def _offers(self, feature: str) -> bool:
+        return all(
+            extension in self.extensions and getattr(self._features(name), field)
+            for extension, (name, field) in NEEDS[feature].items()
+        )
+
+    def _matrix_unit(self, lanes: int) -> MatrixUnit | None:
+        """The largest multiply-add of f16 into f32 from which matrices of 16 x 16 can be put together."""
+        if not self._offers("matrices") or not 8 <= lanes <= 64:
+            return None
+        stages = self._query("PhysicalDeviceCooperativeMatrixPropertiesKHR").cooperativeMatrixSupportedStages
+        offered = listed(
+            "VkCooperativeMatrixPropertiesKHR",
+            self.instance.vk.GetPhysicalDeviceCooperativeMatrixPropertiesKHR,
+            self.handle,
+        )
+        half, single = VK.COMPONENT_TYPE_FLOAT16_KHR, VK.COMPONENT_TYPE_FLOAT32_KHR
+        units = [
+            MatrixUnit(each.MSize, each.NSize, each.KSize, lanes)
+            for each in offered
+            if (each.AType, each.BType, each.CType, each.ResultType) == (half, half, single, single)
+            and each.scope == VK.SCOPE_SUBGROUP_KHR
+            and not each.saturatingAccumulation
+            and {each.MSize, each.NSize, each.KSize} <= {8, 16}
+        ]
+        return max(units, key=math.prod, default=None) if stages & VK.SHADER_STAGE_COMPUTE_BIT else None
 
     def largest_buffer(self) -> int:
         nbytes: int = self._query("PhysicalDeviceMaintenance3Properties").maxMemoryAllocationSize
@@ -97,19 +147,22 @@ class PhysicalDevice:
         """
         if SIZE_CONTROL not in self.extensions:
             return 0
-        feature = struct("PhysicalDeviceSubgroupSizeControlFeatures")
-        self.instance.vk.GetPhysicalDeviceFeatures2(
-            self.handle, struct("PhysicalDeviceFeatures2", pNext=feature)
-        )
         control = self._query("PhysicalDeviceSubgroupSizeControlProperties")
         size: int = self._query("PhysicalDeviceSubgroupProperties").subgroupSize
         usable = (
-            feature.subgroupSizeControl
+            self._features("SubgroupSizeControlFeatures").subgroupSizeControl
             and control.requiredSubgroupSizeStages & VK.SHADER_STAGE_COMPUTE_BIT
             and control.minSubgroupSize <= size <= control.maxSubgroupSize
             and invocations <= size * control.maxComputeWorkgroupSubgroups
         )
         return size if usable else 0
+
+    def _features(self, name: str) -> Struct:
+        features = struct(f"PhysicalDevice{name}")
+        self.instance.vk.GetPhysicalDeviceFeatures2(
+            self.handle, struct("PhysicalDeviceFeatures2", pNext=features)
+        )
+        return features
 
     def _query(self, name: str) -> Struct:
         properties = struct(name)

@@ -13,6 +13,7 @@ from shadegrad.runtime.backends.vulkan.memory import Buffer
 CACHED_SETS = 16384
 SETS_PER_POOL = 128
 SPIRV_MAGIC = (0x07230203).to_bytes(4, "little")
+_MATRICES = b"SPV_KHR_cooperative_matrix"
 
 Bindings = tuple[tuple[Buffer, int, int], ...]
 
@@ -118,6 +119,8 @@ def create_pipeline(device: Device, spirv: bytes | str, layout: Layout) -> Pipel
         stage = struct(
             "PipelineShaderStageCreateInfo",
             pNext=pin,
+            # Matrices need it, and it holds subgroups to the size that the device reports.
+            flags=VK.PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT * (_MATRICES in spirv),
             stage=VK.SHADER_STAGE_COMPUTE_BIT,
             module=module,
             pName=entry_point,

@@ -97,6 +97,9 @@ def _describe(native: Native, handle: Handle) -> Candidate:
     }
     if hasattr(lib, "wgpuDeviceCreateShaderModuleTrusted"):
         features.add("unbounded_loops")
+    if api == "Vulkan":
+        # Elsewhere wgpu spells the built-in out in ordinary arithmetic, which gains nothing.
+        features.add("packed_dots")
     reported = ffi.new("WGPULimits *")
     lib.wgpuAdapterGetLimits(handle, reported)
     limits = Limits(
