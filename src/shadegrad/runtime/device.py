@@ -1,7 +1,7 @@
 """A device: an adapter under a set of limits, on which plans run."""
 
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -13,6 +13,7 @@ from shadegrad.core.errors import ArgumentTypeError, OutOfRangeError
 from shadegrad.core.limits import Limits
 from shadegrad.core.planner import Plan, Slot
 from shadegrad.core.view import View, buffer_sizes
+from shadegrad.runtime import tuning
 from shadegrad.runtime.backends.base import Adapter
 from shadegrad.runtime.connection import Connection
 from shadegrad.runtime.pool import Memory
@@ -20,7 +21,7 @@ from shadegrad.runtime.process import refuse_if_forked
 from shadegrad.runtime.queue import Step
 from shadegrad.runtime.storage import Storage, tick
 
-_CACHED_PLANS = 2048
+_CACHED_PLANS = 8192
 _DERIVED_PER_STORAGE = 8
 _opening = threading.RLock()
 
@@ -66,6 +67,10 @@ class Device:
         """What plans are made for. Opens the device."""
         real = self._connection.limits
         return real.within(self._held_to) if self._held_to else real
+
+    @cached_property
+    def _tuning(self) -> Mapping[str, str]:
+        return tuning.load(self.backend, self._adapter, self.limits)
 
     def synchronize(self) -> None:
         """Waits for all queued work, and raises if a kernel met an index out of range."""
@@ -152,6 +157,8 @@ class Device:
                 storage = None
                 if slot.alarm:
                     storage = self._arm(slot.alarm)
+                elif slot.shares >= 0 and not allocate:
+                    storage = storages[slot.shares]
                 elif slot.key and (storage := storages[slot.derived_from].derived.get(slot.key)):
                     reused.add(slot.view.slot)
                 elif slot.key:

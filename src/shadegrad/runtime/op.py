@@ -76,6 +76,10 @@ class Op(ABC):
     def perf_cases(self) -> Iterable[Case]:
         return self.cases()
 
+    def tuning_cases(self) -> Iterable[Case]:
+        """Calls of a model's size that between them reach each choice that `plan` makes."""
+        return ()
+
     def tolerance(self, dtype: str) -> float:
         return QUANTIZED_TOLERANCE if as_dtype(dtype).quantized else TOLERANCE[dtype]
 
@@ -135,7 +139,7 @@ class Op(ABC):
             prepared = None
         if prepared is None:
             plain = {name: v.item() if isinstance(v, np.generic) else v for name, v in options.items()}
-            target = Target(device.limits, precision, schedule)
+            target = Target(device.limits, precision, schedule, device._tuning)
             plan = self.make_plan(target, dict(zip(tensors, views, strict=True)), plain)
             for name, value in plain.items():
                 if not isinstance(value, int | float | str | tuple | None):

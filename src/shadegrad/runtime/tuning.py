@@ -1,0 +1,2 @@
+def load(backend, adapter, limits):
+    return {}
