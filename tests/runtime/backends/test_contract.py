@@ -116,6 +116,7 @@ def every_call(backend, buffer, dispatch):
         lambda: backend.read(buffer, 0, memoryview(bytearray(4))),
         lambda: backend.compile("", [True], 16),
         lambda: backend.submit([dispatch]),
+        lambda: backend.record([dispatch]),
         lambda: backend.wait(60),
     ]
 

@@ -246,7 +246,7 @@ def test_validation_reports_a_missing_barrier(monkeypatch, hazard):
 
 @pytest.mark.heavy
 def test_everything_else_is_clean_under_validation():
-    command = [sys.executable, "-m", "pytest", "-qx", "-k", "vulkan", "-m", "not heavy", CONTRACT, __file__]
+    command = [sys.executable, "-m", "pytest", "-qx", "-k", "vulkan", "-m", "not heavy", CONTRACT.parent]
     done = subprocess.run(
         command, env=os.environ | {"SHADEGRAD_VALIDATE": "1"}, capture_output=True, text=True, timeout=600
     )

@@ -16,6 +16,7 @@ MAX_BATCH = 64
 MAX_PARAMS_BYTES = 1024
 MAX_IN_FLIGHT = 4
 """The runtime waits until fewer submissions than this are running before it submits another."""
+DISCARDED = "A recording cannot be replayed after it has been discarded"
 
 Kind = Literal["discrete", "integrated", "virtual", "other", "software"]
 Buffer = Any
@@ -73,7 +74,10 @@ class Backend(ABC):
         """Start 1 to `MAX_BATCH` dispatches, after everything before them, and do not wait."""
 
     def record(self, dispatches: Sequence[Dispatch]) -> Recording:
-        """Prepare any number of dispatches to be replayed. Their buffers live until it is discarded."""
+        """Prepare any number of dispatches to be replayed. Their buffers live until it is discarded.
+
+        `Dispatch.barrier` counts from the start of the recording.
+        """
         return tuple(dispatches)
 
     def replay(self, recording: Recording) -> None:

@@ -3,38 +3,34 @@
 import time
 from collections.abc import Sequence
 from functools import partial
+from itertools import takewhile
 
 from shadegrad.core.errors import DeviceError
 from shadegrad.core.limits import Limits
-from shadegrad.runtime.backends.base import MAX_IN_FLIGHT, Backend, Dispatch
+from shadegrad.runtime.backends.base import DISCARDED, MAX_IN_FLIGHT, MAX_PARAMS_BYTES, Backend, Dispatch
 from shadegrad.runtime.backends.lifetime import close_with, finish_at_exit
+from shadegrad.runtime.backends.params import PARAMS_BYTES, pack_params
 from shadegrad.runtime.backends.vulkan.api import NULL, VK, ffi, struct
+from shadegrad.runtime.backends.vulkan.commands import (
+    BEFORE_HOST_READ,
+    COPIES_AFTER_ALL,
+    DISPATCHES_AFTER_ALL,
+    DISPATCHES_AFTER_COPIES,
+    Footprint,
+    encode,
+)
 from shadegrad.runtime.backends.vulkan.device import Device
 from shadegrad.runtime.backends.vulkan.memory import Allocator, Buffer
 from shadegrad.runtime.backends.vulkan.physical import PhysicalDevice
 from shadegrad.runtime.backends.vulkan.pipelines import DescriptorCache, Layout, Pipeline, create_pipeline
-from shadegrad.runtime.backends.vulkan.ring import (
-    BEFORE_COPIES,
-    BEFORE_DISPATCHES,
-    BEFORE_HOST_READ,
-    BETWEEN_DISPATCHES,
-    PARAMS_BYTES,
-    SLOTS,
-    UPLOAD_BYTES,
-    Ring,
-)
+from shadegrad.runtime.backends.vulkan.recording import Recording
+from shadegrad.runtime.backends.vulkan.ring import SLOTS, UPLOAD_BYTES, Ring
 
 DOWNLOAD_BYTES = 4 << 20
-PARAMS_ALIGNMENT = 256
-"""The largest `minUniformBufferOffsetAlignment` that Vulkan allows."""
 TENSOR_USAGE = (
     VK.BUFFER_USAGE_STORAGE_BUFFER_BIT | VK.BUFFER_USAGE_TRANSFER_SRC_BIT | VK.BUFFER_USAGE_TRANSFER_DST_BIT
 )
 PARAMS_USAGE = VK.BUFFER_USAGE_UNIFORM_BUFFER_BIT | VK.BUFFER_USAGE_TRANSFER_DST_BIT
-
-_DYNAMIC_OFFSETS = {
-    offset: ffi.new("uint32_t *", offset) for offset in range(0, PARAMS_BYTES, PARAMS_ALIGNMENT)
-}
 
 
 class VulkanBackend(Backend):
@@ -48,7 +44,8 @@ class VulkanBackend(Backend):
         self._ring = Ring(device, self._allocator)
         # Two halves: the device fills one while the host empties the other.
         self._download = self._allocator.download_buffer(2 * DOWNLOAD_BYTES)
-        self._params = self._allocator.allocate(PARAMS_BYTES, PARAMS_USAGE)
+        # A region for each slot, so that no parameters wait for earlier dispatches to read theirs.
+        self._params = self._allocator.allocate(SLOTS * PARAMS_BYTES, PARAMS_USAGE)
         self._layouts: dict[int, Layout] = {}
         self._descriptors = DescriptorCache()
         self._queries = NULL
@@ -99,8 +96,8 @@ class VulkanBackend(Backend):
     def _start_download(self, buffer: Buffer, offset: int, start: int, total: int) -> None:
         ring, barrier = self._ring, self._device.vk.CmdPipelineBarrier
         slot = ring.begin()
-        if slot.uploads:
-            barrier(slot.commands, *BEFORE_COPIES)
+        slot.copied.add(buffer)
+        barrier(slot.commands, *COPIES_AFTER_ALL)
         half, nbytes = start % (2 * DOWNLOAD_BYTES), min(total - start, DOWNLOAD_BYTES)
         ring.copy(slot, buffer.handle, offset + start, self._download.handle, half, nbytes)
         barrier(slot.commands, *BEFORE_HOST_READ)
@@ -111,47 +108,67 @@ class VulkanBackend(Backend):
         count = len(writable)
         if count not in self._layouts:
             self._layouts[count] = Layout(self._device, count, self._params)
-        return create_pipeline(self._device, code, self._layouts[count])
+        return create_pipeline(self._device, code, self._layouts[count], writable)
 
     def submit(self, dispatches: Sequence[Dispatch], timed: bool = False) -> None:
         self._device.raise_if_lost()
         ring, vk = self._ring, self._device.vk
         slot = ring.begin()
-        commands, staging = slot.commands, ring.staging.view
-
-        params_start = slot.staging_start + UPLOAD_BYTES
-        offsets, used = [], 0
-        for dispatch in dispatches:
-            start, nbytes = params_start + used, len(dispatch.params)
-            staging[start : start + nbytes] = dispatch.params
-            offsets.append(_DYNAMIC_OFFSETS[used])
-            used += -(-nbytes // PARAMS_ALIGNMENT) * PARAMS_ALIGNMENT
-        if used:
-            ring.copy(slot, ring.staging.handle, params_start, self._params.handle, 0, used)
-        barrier, bind_set, launch = vk.CmdPipelineBarrier, vk.CmdBindDescriptorSets, vk.CmdDispatch
-        barrier(commands, *BEFORE_DISPATCHES)
+        commands, staged, region = slot.commands, slot.staging_start + UPLOAD_BYTES, slot.index * PARAMS_BYTES
+        params, offsets = pack_params(dispatches, region)
+        if params:
+            ring.staging.view[staged : staged + len(params)] = params
+            ring.copy(slot, ring.staging.handle, staged, self._params.handle, region, len(params))
+        slot.footprint = Footprint.of(dispatches)
+        waits = timed or self._follows_running_work(dispatches)
+        vk.CmdPipelineBarrier(commands, *(DISPATCHES_AFTER_ALL if waits else DISPATCHES_AFTER_COPIES))
 
         query = 2 * slot.index if timed and self._queries else None
         if query is not None:
             vk.CmdResetQueryPool(commands, self._queries, query, 2)
             # At the top of the pipe, the clock would start while earlier work is still running.
             vk.CmdWriteTimestamp(commands, VK.PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, self._queries, query)
-        descriptor_set, compute, bound = self._descriptors.get, VK.PIPELINE_BIND_POINT_COMPUTE, None
-        for (pipeline, bindings, _, groups, conflicts), offset in zip(dispatches, offsets, strict=True):
-            if conflicts:
-                barrier(commands, *BETWEEN_DISPATCHES)
-            if pipeline is not bound:
-                vk.CmdBindPipeline(commands, compute, pipeline.handle)
-                bound = pipeline
-            layout = pipeline.layout
-            bind_set(commands, compute, layout.handle, 0, 1, descriptor_set(layout, bindings), 1, offset)
-            launch(commands, groups, 1, 1)
+        encode(self._device, commands, dispatches, offsets, self._descriptors.get)
         if query is not None:
             vk.CmdWriteTimestamp(commands, VK.PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, self._queries, query + 1)
         ring.submit(slot)
         if query is not None:
             self._last_query = query
         self._instance.raise_complaints()
+
+    def _follows_running_work(self, dispatches: Sequence[Dispatch]) -> bool:
+        """Only those before the batch's first barrier count, since that waits for all earlier dispatches."""
+        if not (running := self._ring.running()):
+            return False
+        first = Footprint.of(list(takewhile(lambda dispatch: not dispatch.barrier, dispatches)))
+        return any(first.conflicts_with(slot.footprint) for slot in running)
+
+    def record(self, dispatches: Sequence[Dispatch]) -> Recording:
+        self._device.raise_if_lost()
+        params, offsets = pack_params(dispatches)
+        buffer = self._allocator.allocate(len(params) + MAX_PARAMS_BYTES, PARAMS_USAGE)
+        recording = Recording(self._device, buffer)
+        try:
+            recording.encode(dispatches, offsets)
+            self._ring.stage(buffer, 0, memoryview(params))
+            self._instance.raise_complaints()
+        except BaseException:
+            self.discard(recording)
+            raise
+        return recording
+
+    def replay(self, recording: Recording) -> None:
+        self._device.raise_if_lost()
+        if recording.params is None:
+            raise DeviceError(DISCARDED)
+        self._ring.replay(recording.commands, recording.footprint)
+        self._instance.raise_complaints()
+
+    def discard(self, recording: Recording) -> None:
+        params, recording.params = recording.params, None
+        if params and self._close.alive:
+            self.free(params)
+            recording.release()
 
     def wait(self, timeout: float, running: int = 0) -> bool:
         self._device.raise_if_lost()

@@ -1,6 +1,7 @@
 """Pipelines, their layouts and the cache of descriptor sets."""
 
 from collections import OrderedDict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from shadegrad.core.errors import DeviceError, DeviceLostError, OutOfMemoryError, ShaderError
@@ -22,7 +23,7 @@ class Layout:
     """What all pipelines with one number of storage bindings share."""
 
     def __init__(self, device: Device, storage_count: int, params: Buffer) -> None:
-        self._device = device
+        self._device, self._params = device, params
         storage, uniform = VK.DESCRIPTOR_TYPE_STORAGE_BUFFER, VK.DESCRIPTOR_TYPE_UNIFORM_BUFFER_DYNAMIC
         self._types = [storage] * storage_count + [uniform]
         count = len(self._types)
@@ -46,7 +47,6 @@ class Layout:
         self.spare_sets: list[Handle] = []
         """Sets are rewritten, never freed, so that pools cannot fragment."""
         self._ranges = ffi.new("VkDescriptorBufferInfo[]", count)
-        self._ranges[storage_count] = (params.handle, 0, MAX_PARAMS_BYTES)
         self._writes = ffi.new("VkWriteDescriptorSet[]", count)
         self._each_write = list(self._writes)
         for index, write in enumerate(self._each_write):
@@ -56,13 +56,14 @@ class Layout:
             write.descriptorType = self._types[index]
             write.pBufferInfo = self._ranges + index
 
-    def describe(self, bindings: Bindings) -> Handle:
-        """A pointer to a descriptor set that holds these bindings."""
+    def describe(self, bindings: Bindings, params: Buffer | None = None) -> Handle:
+        """A pointer to a descriptor set with these bindings, and the ring's parameters unless given."""
         if not self.spare_sets:
             self._add_pool()
         pointer = self.spare_sets.pop()
         for index, (buffer, offset, nbytes) in enumerate(bindings):
             self._ranges[index] = (buffer.handle, offset, nbytes)
+        self._ranges[len(bindings)] = ((params or self._params).handle, 0, MAX_PARAMS_BYTES)
         handle = pointer[0]
         for write in self._each_write:
             write.dstSet = handle
@@ -100,9 +101,11 @@ class Layout:
 class Pipeline:
     handle: Handle
     layout: Layout
+    outputs: tuple[int, ...]
+    """The bindings that it may write."""
 
 
-def create_pipeline(device: Device, spirv: bytes | str, layout: Layout) -> Pipeline:
+def create_pipeline(device: Device, spirv: bytes | str, layout: Layout, writable: Sequence[bool]) -> Pipeline:
     # Drivers trust their input, and crash on a truncated or foreign file.
     if not isinstance(spirv, bytes) or len(spirv) < 20 or len(spirv) % 4 or spirv[:4] != SPIRV_MAGIC:
         raise ShaderError("The code given to the Vulkan backend is not a SPIR-V module")
@@ -133,7 +136,8 @@ def create_pipeline(device: Device, spirv: bytes | str, layout: Layout) -> Pipel
         raise
     except DeviceError as error:
         raise ShaderError(str(error)) from None
-    return Pipeline(device.own("Pipeline", handle[0]), layout)
+    outputs = tuple(index for index, written in enumerate(writable) if written)
+    return Pipeline(device.own("Pipeline", handle[0]), layout, outputs)
 
 
 class DescriptorCache:

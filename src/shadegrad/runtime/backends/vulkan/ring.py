@@ -3,8 +3,16 @@
 import time
 from itertools import starmap
 
-from shadegrad.runtime.backends.base import MAX_BATCH, MAX_IN_FLIGHT, MAX_PARAMS_BYTES
-from shadegrad.runtime.backends.vulkan.api import NULL, VK, Handle, ffi, struct
+from shadegrad.runtime.backends.base import MAX_IN_FLIGHT
+from shadegrad.runtime.backends.params import PARAMS_BYTES
+from shadegrad.runtime.backends.vulkan.api import VK, Handle, ffi, struct
+from shadegrad.runtime.backends.vulkan.commands import (
+    BETWEEN_COPIES,
+    COPIES_AFTER_ALL,
+    Footprint,
+    new_commands,
+    new_pool,
+)
 from shadegrad.runtime.backends.vulkan.device import Device
 from shadegrad.runtime.backends.vulkan.memory import Allocator, Buffer
 
@@ -13,32 +21,13 @@ SLOTS = MAX_IN_FLIGHT + 1
 UPLOAD_BYTES = 4 << 20
 """What one submission can upload, besides its parameters."""
 UPLOAD_COPIES = 4096
-PARAMS_BYTES = MAX_BATCH * MAX_PARAMS_BYTES
 SLOT_BYTES = UPLOAD_BYTES + PARAMS_BYTES
 WAIT_SLICE = 0.05
 """Seconds; Python handles Ctrl-C only between calls into the driver."""
 
-COMPUTE = VK.PIPELINE_STAGE_COMPUTE_SHADER_BIT
-TRANSFER = VK.PIPELINE_STAGE_TRANSFER_BIT
-_SHADER_ACCESS = VK.ACCESS_SHADER_READ_BIT | VK.ACCESS_SHADER_WRITE_BIT
-_TRANSFER_ACCESS = VK.ACCESS_TRANSFER_READ_BIT | VK.ACCESS_TRANSFER_WRITE_BIT
-_WRITES = VK.ACCESS_SHADER_WRITE_BIT | VK.ACCESS_TRANSFER_WRITE_BIT
-
-
-def _barrier(stages_before: int, writes: int, stages_after: int, accesses: int) -> tuple[object, ...]:
-    """The arguments of `vkCmdPipelineBarrier` after the command buffer."""
-    memory = struct("MemoryBarrier", srcAccessMask=writes, dstAccessMask=accesses)
-    return stages_before, stages_after, 0, 1, memory, 0, NULL, 0, NULL
-
-
-BEFORE_COPIES = _barrier(COMPUTE | TRANSFER, _WRITES, TRANSFER, _TRANSFER_ACCESS)
-BEFORE_DISPATCHES = _barrier(
-    COMPUTE | TRANSFER, _WRITES, COMPUTE, _SHADER_ACCESS | VK.ACCESS_UNIFORM_READ_BIT
-)
-BETWEEN_DISPATCHES = _barrier(COMPUTE, VK.ACCESS_SHADER_WRITE_BIT, COMPUTE, _SHADER_ACCESS)
-BEFORE_HOST_READ = _barrier(
-    TRANSFER, VK.ACCESS_TRANSFER_WRITE_BIT, VK.PIPELINE_STAGE_HOST_BIT, VK.ACCESS_HOST_READ_BIT
-)
+Upload = tuple[Buffer, int, int, int]
+"""Target, offset in the staging buffer, offset in the target, size."""
+_NO_DISPATCHES = Footprint()
 
 
 class Slot:
@@ -46,24 +35,15 @@ class Slot:
 
     def __init__(self, device: Device, index: int) -> None:
         self.index = index
-        self.pool = device.create(
-            "CommandPool",
-            struct(
-                "CommandPoolCreateInfo",
-                flags=VK.COMMAND_POOL_CREATE_TRANSIENT_BIT,
-                queueFamilyIndex=device.physical.queue_family,
-            ),
-        )
-        commands = ffi.new("VkCommandBuffer *")
-        info = struct("CommandBufferAllocateInfo", commandPool=self.pool, commandBufferCount=1)
-        device.check(device.vk.AllocateCommandBuffers(device.handle, info, commands), "allocate commands")
-        self.commands = commands[0]
-        self.submit_info = struct("SubmitInfo", commandBufferCount=1, pCommandBuffers=commands)
+        self.pool = new_pool(device, VK.COMMAND_POOL_CREATE_TRANSIENT_BIT)
+        self.commands = new_commands(device, self.pool)
         self.fence = ffi.new("VkFence *", device.create("Fence", struct("FenceCreateInfo")))
         self.staging_start = index * SLOT_BYTES
         self.staged = 0
-        self.uploads: list[tuple[Buffer, int, int, int]] = []
-        """Target, offset in the staging buffer, offset in the target, size."""
+        self.uploads: list[Upload] = []
+        self.copied: set[Buffer] = set()
+        """The buffers that its uploads write and its download reads."""
+        self.footprint = _NO_DISPATCHES
         self.outcome: list[int] = []
         """The result of `vkQueueSubmit`, once that has been called."""
 
@@ -80,6 +60,8 @@ class Ring:
         self._slots = [Slot(device, index) for index in range(SLOTS)]
         self._submitted = 0
         self._finished = 0
+        self._batch = ffi.new("VkCommandBuffer[2]")
+        self._submit_info = struct("SubmitInfo", pCommandBuffers=self._batch)
         self._region = ffi.new("VkBufferCopy *")
         self._begin_info = struct("CommandBufferBeginInfo", flags=VK.COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT_BIT)
 
@@ -106,39 +88,81 @@ class Ring:
             slot.uploads.append((buffer, source, offset + done, nbytes))
             done += nbytes
 
+    def running(self) -> list[Slot]:
+        """The submissions that have not been seen to finish. Each of the others has made its writes
+        available through its fence, and the next submission makes them visible."""
+        self.open_slot()
+        return [self._slots[serial % SLOTS] for serial in range(self._finished, self._submitted)]
+
     def begin(self) -> Slot:
-        """Start recording, with the queued uploads. More copies may follow; dispatches need a barrier."""
+        """Start recording, with the queued uploads. Whatever follows them needs a barrier."""
         self.block(MAX_IN_FLIGHT - 1)
         device, vk, slot = self._device, self._device.vk, self.open_slot()
         result = vk.ResetCommandPool(device.handle, slot.pool, 0)
         if result := result or vk.BeginCommandBuffer(slot.commands, self._begin_info):
             device.check(result, "record commands")
-        vk.CmdPipelineBarrier(slot.commands, *BEFORE_COPIES)
+        slot.copied, slot.footprint = {upload[0] for upload in slot.uploads}, _NO_DISPATCHES
+        if slot.uploads:
+            self._encode_uploads(slot)
+        return slot
+
+    def _encode_uploads(self, slot: Slot) -> None:
+        """Those into buffers that no running dispatch uses come first, and overlap the dispatches."""
+        barrier = self._device.vk.CmdPipelineBarrier
+        # Work that has ended unnoticed would cost a barrier, which waits for other work too.
+        self.wait(deadline=0.0, running=0)
+        running = self.running()
+        busy = set().union(*[slot.copied & each.footprint.used for each in running])
+        if any(not slot.copied.isdisjoint(each.copied) for each in running):
+            barrier(slot.commands, *BETWEEN_COPIES)
+        self._copy_in_order(slot, [upload for upload in slot.uploads if upload[0] not in busy])
+        if busy:
+            barrier(slot.commands, *COPIES_AFTER_ALL)
+            self._copy_in_order(slot, [upload for upload in slot.uploads if upload[0] in busy])
+
+    def _copy_in_order(self, slot: Slot, uploads: list[Upload]) -> None:
         written: dict[Buffer, tuple[int, int]] = {}
-        for buffer, source, start, nbytes in slot.uploads:
+        for buffer, source, start, nbytes in uploads:
             end = start + nbytes
             if buffer in written:
                 low, high = written[buffer]
                 if start < high and low < end:
                     # Copies may run in any order, and the later write has to win.
-                    vk.CmdPipelineBarrier(slot.commands, *BEFORE_COPIES)
+                    self._device.vk.CmdPipelineBarrier(slot.commands, *BETWEEN_COPIES)
                     written.clear()
             low, high = written.get(buffer, (start, end))
             written[buffer] = min(low, start), max(high, end)
             self.copy(slot, self.staging.handle, source, buffer.handle, start, nbytes)
-        return slot
 
     def copy(self, slot: Slot, source: Handle, start: int, target: Handle, offset: int, nbytes: int) -> None:
         self._region[0] = (start, offset, nbytes)
         self._device.vk.CmdCopyBuffer(slot.commands, source, target, 1, self._region)
 
-    def submit(self, slot: Slot) -> None:
+    def submit(self, slot: Slot, *recorded: Handle) -> None:
+        """End the slot's commands and start them, followed by a recording if one is given."""
+        if result := self._device.vk.EndCommandBuffer(slot.commands):
+            self._device.check(result, "record commands")
+        self._start(slot, slot.commands, *recorded)
+
+    def replay(self, recorded: Handle, footprint: Footprint) -> None:
+        self.block(MAX_IN_FLIGHT - 1)
+        slot = self.open_slot()
+        if slot.uploads:
+            self.begin().footprint = footprint
+            self.submit(slot, recorded)
+        else:
+            slot.copied, slot.footprint = set(), footprint
+            self._start(slot, recorded)
+
+    def _start(self, slot: Slot, *commands: Handle) -> None:
         device, vk = self._device, self._device.vk
-        if result := vk.EndCommandBuffer(slot.commands) or vk.ResetFences(device.handle, 1, slot.fence):
-            device.check(result, "record commands")
+        if result := vk.ResetFences(device.handle, 1, slot.fence):
+            device.check(result, "submit work")
+        self._batch[0 : len(commands)] = commands
+        self._submit_info.commandBufferCount = len(commands)
         slot.outcome.clear()
         # No bytecode runs between this call and the storing of its result, so no signal handler can.
-        slot.outcome.extend(starmap(vk.QueueSubmit, [(self._queue, 1, slot.submit_info, slot.fence[0])]))
+        slot.outcome.extend(starmap(vk.QueueSubmit, [(self._queue, 1, self._submit_info, slot.fence[0])]))
         if result := slot.outcome[0]:
             device.check(result, "submit work")
 

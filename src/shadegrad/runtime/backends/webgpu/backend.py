@@ -2,18 +2,21 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from shadegrad.core.errors import DeviceError, OutOfMemoryError
 from shadegrad.core.limits import Limits
-from shadegrad.runtime.backends.base import MAX_BATCH, MAX_IN_FLIGHT, MAX_PARAMS_BYTES, Backend, Dispatch
+from shadegrad.runtime.backends.base import DISCARDED, MAX_IN_FLIGHT, MAX_PARAMS_BYTES, Backend, Dispatch
 from shadegrad.runtime.backends.lifetime import close_with, finish_at_exit
+from shadegrad.runtime.backends.params import PARAMS_BYTES, pack_params
 from shadegrad.runtime.backends.webgpu.device import Device
 from shadegrad.runtime.backends.webgpu.native import Handle, Native
 from shadegrad.runtime.backends.webgpu.pipelines import (
     BindGroupCache,
+    Bindings,
     Buffer,
     Layout,
     Pipeline,
@@ -25,9 +28,19 @@ UPLOAD_BYTES = 4 << 20
 SMALLEST_UPLOAD = 4096
 """What a write counts as at least, since each gets a staging buffer of its own."""
 DOWNLOAD_BYTES = 8 << 20
-PARAMS_BYTES = MAX_BATCH * MAX_PARAMS_BYTES
-PARAMS_ALIGNMENT = 256
-"""The largest `minUniformBufferOffsetAlignment` that WebGPU allows."""
+
+Step = tuple[Pipeline, Handle, Any, int]
+"""A pipeline, its bind group, a pointer to the offset of its parameters, and its workgroups."""
+
+
+@dataclass(eq=False, slots=True)
+class Recording:
+    """WebGPU submits a command buffer only once, so this keeps all that encoding a new one takes."""
+
+    params: Buffer | None
+    """None once it is discarded."""
+    groups: dict[tuple[Layout, Bindings], Handle] = field(default_factory=dict)
+    steps: list[Step] = field(default_factory=list)
 
 
 class WebGPUBackend(Backend):
@@ -43,11 +56,7 @@ class WebGPUBackend(Backend):
         self._staged = 0
 
         self._params = self._new_buffer(PARAMS_BYTES, "Uniform", "CopyDst")
-        self._host_params = ffi.new("char[]", PARAMS_BYTES)
-        self._host_params_view = memoryview(ffi.buffer(self._host_params))
-        self._dynamic_offsets = {
-            offset: ffi.new("uint32_t *", offset) for offset in range(0, PARAMS_BYTES, PARAMS_ALIGNMENT)
-        }
+        self._offset_type = ffi.typeof("uint32_t *")
 
         self._map_results: list[tuple[int, str]] = []
         self._mapped = device.callback_info("BufferMap", partial(_record_map, native, self._map_results))
@@ -149,23 +158,64 @@ class WebGPUBackend(Backend):
         return create_pipeline(self._device, code, self._layouts[pattern], unbounded_loops)
 
     def submit(self, dispatches: Sequence[Dispatch], timed: bool = False) -> None:
-        device, params, bind_group = self._device, self._host_params_view, self._groups.get
+        device = self._device
         device.check()
-        steps, used = [], 0
-        for pipeline, bindings, block, groups, _ in dispatches:
-            params[used : used + len(block)] = block
-            steps.append(
-                (pipeline, bind_group(pipeline.layout, bindings), self._dynamic_offsets[used], groups)
-            )
-            used += -(-len(block) // PARAMS_ALIGNMENT) * PARAMS_ALIGNMENT
-        if used:
-            self._lib.wgpuQueueWriteBuffer(device.queue, self._params, 0, self._host_params, used)
-        timed = timed and bool(self._timed_pass)
-        device.submit(partial(self._record, steps, timed))
+        params, offsets = pack_params(dispatches)
+        steps = self._steps(dispatches, offsets, self._groups.get)
+        if params:
+            self._lib.wgpuQueueWriteBuffer(device.queue, self._params, 0, params, len(params))
+        self._start(steps, timed and bool(self._timed_pass))
+
+    def record(self, dispatches: Sequence[Dispatch]) -> Recording:
+        self._device.check()
+        params, offsets = pack_params(dispatches)
+        buffer = Buffer(self._new_buffer(len(params) + MAX_PARAMS_BYTES, "Uniform", "CopyDst"))
+        recording = Recording(buffer)
+
+        def bind_group(layout: Layout, bindings: Bindings) -> Handle:
+            if (layout, bindings) not in recording.groups:
+                recording.groups[layout, bindings] = layout.bind(bindings, buffer.handle)
+            return recording.groups[layout, bindings]
+
+        try:
+            recording.steps = self._steps(dispatches, offsets, bind_group)
+            self.write(buffer, 0, memoryview(params))
+        except BaseException:
+            self.discard(recording)
+            raise
+        return recording
+
+    def replay(self, recording: Recording) -> None:
+        self._device.check()
+        if recording.params is None:
+            raise DeviceError(DISCARDED)
+        self._start(recording.steps, timed=False)
+
+    def discard(self, recording: Recording) -> None:
+        params, recording.params = recording.params, None
+        if params and self._close.alive:
+            while recording.groups:
+                self._device.release("BindGroup", recording.groups.popitem()[1])
+            self.free(params)
+
+    def _steps(
+        self,
+        dispatches: Sequence[Dispatch],
+        offsets: list[int],
+        bind_group: Callable[[Layout, Bindings], Handle],
+    ) -> list[Step]:
+        new = self._ffi.new
+        return [
+            (pipeline, bind_group(pipeline.layout, bindings), new(self._offset_type, offset), groups)
+            for (pipeline, bindings, _, groups, _), offset in zip(dispatches, offsets, strict=True)
+        ]
+
+    def _start(self, steps: list[Step], timed: bool) -> None:
+        self._device.submit(partial(self._encode, steps, timed))
         self._staged = 0
         self._was_timed |= timed
 
-    def _record(self, steps: list[tuple[Pipeline, Handle, Any, int]], timed: bool, encoder: Handle) -> None:
+    def _encode(self, steps: list[Step], timed: bool, encoder: Handle) -> None:
         """wgpu places the barriers itself."""
         lib = self._lib
         compute = lib.wgpuCommandEncoderBeginComputePass(

@@ -27,7 +27,7 @@ class Layout:
     """What all pipelines with one pattern of writable bindings share."""
 
     def __init__(self, device: Device, writable: tuple[bool, ...], params: Handle) -> None:
-        self._device = device
+        self._device, self._params = device, params
         ffi, lib = device.native.ffi, device.native.lib
         kinds = [
             {"type": lib.WGPUBufferBindingType_Storage if item else lib.WGPUBufferBindingType_ReadOnlyStorage}
@@ -62,16 +62,17 @@ class Layout:
         device.own("PipelineLayout", self.handle)
         device.check()
         self._entries = ffi.new("WGPUBindGroupEntry[]", len(kinds))
-        self._entries[len(writable)] = (ffi.NULL, len(writable), params, 0, MAX_PARAMS_BYTES)
         self._descriptor = ffi.new(
             "WGPUBindGroupDescriptor *",
             {"layout": self._group_layout, "entryCount": len(kinds), "entries": self._entries},
         )
 
-    def bind(self, bindings: Bindings) -> Handle:
+    def bind(self, bindings: Bindings, params: Handle | None = None) -> Handle:
+        """A bind group with these bindings, and the parameters of batches unless others are given."""
         device, null = self._device, self._device.native.ffi.NULL
         for index, (buffer, offset, nbytes) in enumerate(bindings):
             self._entries[index] = (null, index, buffer.handle, offset, nbytes)
+        self._entries[len(bindings)] = (null, len(bindings), params or self._params, 0, MAX_PARAMS_BYTES)
         return device.checked(
             "BindGroup", device.native.lib.wgpuDeviceCreateBindGroup(device.handle, self._descriptor)
         )

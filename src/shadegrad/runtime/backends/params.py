@@ -1,0 +1,25 @@
+"""Lays the parameter blocks of many dispatches out in one uniform buffer."""
+
+from collections.abc import Sequence
+
+from shadegrad.runtime.backends.base import MAX_BATCH, MAX_PARAMS_BYTES, Dispatch
+
+PARAMS_ALIGNMENT = 256
+"""The largest `minUniformBufferOffsetAlignment` that Vulkan and WebGPU allow."""
+PARAMS_BYTES = MAX_BATCH * MAX_PARAMS_BYTES
+"""What one batch takes at most."""
+
+
+def pack_params(dispatches: Sequence[Dispatch], base: int = 0) -> tuple[bytes, list[int]]:
+    """The blocks as one run of bytes, and each one's offset when that run starts at `base`.
+
+    A binding spans `MAX_PARAMS_BYTES`, so the buffer needs that much from the last offset on.
+    """
+    blocks, offsets = [], []
+    for dispatch in dispatches:
+        block = dispatch.params
+        nbytes = -(-len(block) // PARAMS_ALIGNMENT) * PARAMS_ALIGNMENT
+        blocks.append(block.ljust(nbytes, b"\0"))
+        offsets.append(base)
+        base += nbytes
+    return b"".join(blocks), offsets
