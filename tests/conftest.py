@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 import textwrap
@@ -11,6 +12,8 @@ from shadegrad.core.profiles import PROFILES
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=150)
 hypothesis.settings.load_profile("seeded")
+# No result may depend on what `shadegrad tune` has stored on this machine.
+os.environ["SHADEGRAD_TUNING"] = "0"
 
 
 @pytest.fixture(params=["vulkan", "webgpu"])

@@ -4,11 +4,15 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 
-from shadegrad.cli import devices, emit, fuzz, test_ops
+from shadegrad.cli import devices, emit, fuzz, test_ops, tune
 from shadegrad.core.errors import Error
+from shadegrad.runtime import tuning
 
-_COMMANDS = {"devices": devices, "test-ops": test_ops, "fuzz": fuzz, "emit": emit}
+_COMMANDS = {"devices": devices, "test-ops": test_ops, "fuzz": fuzz, "emit": emit, "tune": tune}
+_REPRODUCIBLE = (test_ops.run, fuzz.run)
+"""What these report must happen on another machine too, whatever has been tuned here."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -20,7 +24,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.set_defaults(run=module.run)
     arguments = parser.parse_args(argv)
     try:
-        return 0 if arguments.run(arguments) else 1
+        with tuning.ignored() if arguments.run in _REPRODUCIBLE else nullcontext():
+            return 0 if arguments.run(arguments) else 1
     except BrokenPipeError:
         # The reader has gone; Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

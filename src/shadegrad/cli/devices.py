@@ -1,10 +1,12 @@
 """List the usable devices with their limits, and say what each missing backend needs."""
 
 import argparse
+import os
 
 from shadegrad.core.errors import Error
 from shadegrad.core.limits import UNLIMITED, Limits
-from shadegrad.runtime import discovery
+from shadegrad.runtime import discovery, tuning
+from shadegrad.runtime.device import Device
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -28,13 +30,25 @@ def _describe(limits: Limits) -> dict[str, str]:
         "binding": f"{_size(limits.binding_bytes)}, {aligned}",
         "buffer": _size(limits.buffer_bytes),
         "subgroup": f"{limits.subgroup_size} lanes" if limits.subgroup_size else "none",
+        "matrix unit": "none",
         "features": ", ".join(sorted(limits.features)) or "none",
     }
+    if "matrices" in limits.features and (unit := limits.matrix_unit):
+        rows["matrix unit"] = f"{unit.rows} x {unit.cols} x {unit.inner}, f16 into f32, on {unit.lanes} lanes"
     if limits.dispatch_bytes < UNLIMITED:
         rows["binding"] += f"; at most {_size(limits.dispatch_bytes)} in one dispatch"
     if limits.loop_steps < UNLIMITED:
         rows["loops"] = f"end after {limits.loop_steps} iterations, so long ones are split"
     return rows
+
+
+def _tuned(device: Device) -> str:
+    file = tuning.TuningFile(device.backend, device._adapter, device.limits)
+    if (winners := file.read()) is None:
+        ignored = f", as {file.path} is stale or damaged" if os.path.exists(file.path) else ""
+        return f"no{ignored}; run `shadegrad tune -b {device.spec}`"
+    state = "yes" if tuning.enabled() else f"ignored because of {tuning.SWITCH}"
+    return f"{state}; defaults replaced: {len(winners)}, in {file.path}"
 
 
 def run(arguments: argparse.Namespace) -> bool:
@@ -43,7 +57,7 @@ def run(arguments: argparse.Namespace) -> bool:
     for device in found:
         print(f"{device.spec}  {device.name} ({device.kind}, {device.driver})")
         try:
-            rows = _describe(device.limits)
+            rows = _describe(device.limits) | {"tuned": _tuned(device)}
             opened = True
         except Error as error:
             rows = {"cannot open": str(error)}
