@@ -5,8 +5,10 @@ import itertools
 import pytest
 
 import shadegrad as sg
+from shadegrad.core.profiles import PROFILES
 from shadegrad.runtime.registry import OPS
 from shadegrad.testing import runner
+from shadegrad.testing.arguments import plan_case
 
 ALL = list(OPS.values())
 
@@ -50,3 +52,19 @@ def test_portable_schedule_on_the_least_of_devices(backend, job):
 @pytest.mark.parametrize(("backend", "job"), forced("subgroup", every=9))
 def test_subgroup_schedule_with_a_gpus_tiles(backend, job):
     check("test", job, sg.device(backend, limits="nvidia"))
+
+
+@pytest.mark.parametrize(("backend", "job"), forced("packed", every=9))
+def test_packed_schedule(backend, job):
+    check("test", job, sg.device(backend, limits="nvidia"))
+
+
+def uses_matrices(job):
+    plan = plan_case(job.op, job.case, PROFILES["lavapipe"], "matrix")
+    return any(stage.shader.matrices for stage in plan.stages)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("job", filter(uses_matrices, runner.jobs("test", ALL, schedule="matrix")), ids=name)
+def test_matrix_schedule(job):
+    check("test", job, sg.device("vulkan"))

@@ -127,8 +127,11 @@ class Planner:
                 and (name != "subgroup" or limits.subgroup_size >= 4)
             )
         ]
-        if self._schedule not in preferred:
+        if self._schedule is None:
             return usable
+        if self._schedule not in preferred:
+            # Forcing one schedule does not bring in another's rounding.
+            return [name for name in usable if name not in ROUNDING_SCHEDULES]
         if self._schedule not in usable:
             needs = FEATURES[SCHEDULE_FEATURES[self._schedule]]
             raise LimitError(f"the {self._schedule} schedule needs {needs}, which the device lacks")

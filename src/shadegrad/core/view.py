@@ -122,9 +122,9 @@ class View(NamedTuple):
             return False
         return not any(s % step for n, s in zip(self.shape[:-1], self.strides, strict=False) if n > 1)
 
-    def raw(self) -> "View | None":
+    def raw(self, word: DType | None = None) -> "View | None":
         """Whole blocks as `[..., blocks, words]`, or None when the view cuts through blocks."""
-        word = RAW8 if self.dtype.block_bytes % 2 else RAW16
+        word = word or (RAW8 if self.dtype.block_bytes % 2 else RAW16)
         block, words = self.dtype.block, self.dtype.block_bytes // word.block_bytes
         if not self.shape or self.shape[-1] % block or self.offset % block or self.strides[-1] != 1:
             return None

@@ -8,11 +8,11 @@ import numpy as np
 from shadegrad.core.cases import LAYOUTS, Array, Case, Draw, Input, normal
 from shadegrad.core.dtypes import BOOL, CACHE_TYPES, DTYPES, F32, I32, PLAIN, RAW16, DType, as_dtype
 from shadegrad.core.errors import ArgumentError
-from shadegrad.core.kernel import Kernel, Tiling, read, write
+from shadegrad.core.kernel import Kernel
 from shadegrad.core.planner import Planner
-from shadegrad.core.view import View, merge_axes
+from shadegrad.core.view import View
 from shadegrad.ops import checks
-from shadegrad.ops.frames.elementwise import elementwise
+from shadegrad.ops.frames.elementwise import blockwise, elementwise
 from shadegrad.runtime.host import check_blocks
 from shadegrad.runtime.op import Op, register
 from shadegrad.runtime.tensor import Tensor
@@ -51,20 +51,8 @@ def _quantize(source: View, words: View, dtype: DType) -> Kernel:
         raise ArgumentError(
             f"the device quantises to {' and '.join(CACHE_TYPES)}, not {dtype}; use shadegrad.quantize"
         )
-    blocks = source.unflatten(-1, words.shape[-2], dtype.block)
-    blocks, words = (view.pad(3) for view in merge_axes([blocks, words], keep=2))
-    across = 4 if words.shape[-2] < 32 else 64
-    return Kernel(
-        "quantize.wgsl.j2",
-        Tiling(64, {"rows": 64 // across, "blocks": across}),
-        {
-            "source": read(blocks, "... rows blocks items", vector=True),
-            "result": write(words, "... rows blocks words"),
-        },
-        constants={"format": dtype},
-        params={"divisor": 127.0 if dtype == "q8_0" else -8.0},
-        flops=8 * source.size,
-    )
+    divisor = 127.0 if dtype == "q8_0" else -8.0
+    return blockwise("quantize.wgsl.j2", source, words, dtype.block, {"format": dtype}, {"divisor": divisor})
 
 
 def reshaped(planner: Planner, view: View, shape: tuple[int, ...]) -> View:

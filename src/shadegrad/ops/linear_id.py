@@ -9,7 +9,7 @@ from shadegrad.core.cases import Array, Case, Draw, Input, integers
 from shadegrad.core.dtypes import I32, WEIGHTS
 from shadegrad.core.errors import ArgumentError
 from shadegrad.core.kernel import ceil_pow2
-from shadegrad.core.planner import SCHEDULES, Planner
+from shadegrad.core.planner import ALL_SCHEDULES, SCHEDULES, Planner
 from shadegrad.core.view import View
 from shadegrad.ops import checks
 from shadegrad.ops.copy import reshaped
@@ -78,7 +78,7 @@ def _draw(draw: Draw) -> tuple[Input, Input, int, int]:
 class LinearId(Op):
     name = "linear_id"
     aliases = ("MUL_MAT_ID",)
-    schedules = SCHEDULES
+    schedules = ALL_SCHEDULES
     saves = {"x": ("weight", "ids"), "weight": ("x", "ids")}
 
     def plan(self, planner: Planner, x: View, weight: View, ids: View) -> View:

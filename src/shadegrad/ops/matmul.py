@@ -9,12 +9,15 @@ import numpy as np
 from shadegrad.core.cases import Array, Case, Draw, Input, uniform
 from shadegrad.core.dtypes import QUANTIZED, WEIGHTS, DType, promote
 from shadegrad.core.errors import ArgumentError
-from shadegrad.core.planner import SCHEDULES, Planner
+from shadegrad.core.planner import ALL_SCHEDULES, SCHEDULES, Planner
 from shadegrad.core.view import Shape, View, broadcast_shapes, merge_axes
 from shadegrad.ops import checks
 from shadegrad.ops.frames.product import Product
 from shadegrad.runtime.op import Op, register
 from shadegrad.runtime.tensor import Tensor
+
+_TILED_SIZES = ((256, 2048, 1024), (1024, 4096, 512))
+"""Rows, columns and inner length of a product for small tiles, and of one for large tiles."""
 
 
 def out_prod(a: Any, b: Any) -> Tensor:
@@ -104,7 +107,7 @@ def _draw_sizes(draw: Draw) -> tuple[Shape, Shape, int, int, int]:
 
 class OutProd(Op):
     name = "out_prod"
-    schedules = SCHEDULES
+    schedules = (*SCHEDULES, "matrix")
     saves = {"a": ("b",), "b": ("a",)}
 
     def plan(self, planner: Planner, a: View, b: View) -> View:
@@ -151,6 +154,11 @@ class OutProd(Op):
             yield Case(a=Input((512, 512), dtype), b=Input((512, 512)))
         yield Case(a=Input((2048, 2048), "q4_0"), b=Input((2048, 128), layout="transposed"))
 
+    def tuning_cases(self) -> Iterator[Case]:
+        for dtype in ("f32", "q4_0"):
+            for tokens, cols, inner in _TILED_SIZES:
+                yield Case(a=Input((inner, cols), dtype), b=Input((inner, tokens), layout="transposed"))
+
     def draw(self, draw: Draw) -> Case:
         batch, weights, rows, inner, cols = _draw_sizes(draw)
         return Case(
@@ -162,7 +170,7 @@ class Linear(Op):
     name = "linear"
     aliases = ("MUL_MAT",)
     saves = {"x": ("weight",), "weight": ("x",), "bias": ()}
-    schedules = SCHEDULES
+    schedules = ALL_SCHEDULES
 
     def plan(self, planner: Planner, x: View, weight: View, bias: View | None = None) -> View:
         checks.typed("x", x)
@@ -196,7 +204,7 @@ class Linear(Op):
         return {name: rules[name]() for name in wanted}
 
     def cases(self) -> Iterator[Case]:
-        for dtype in ("f16", "q4_0"):
+        for dtype in ("q4_0", "f16"):
             yield Case(x=Input((2, 35, 96)), weight=Input((68, 96), dtype), bias=Input((68,)))
         yield Case(x=Input((300, 2100)), weight=Input((40, 2100)), bias=Input((40,)))
         for dtype in ("f16", *QUANTIZED):
@@ -218,6 +226,11 @@ class Linear(Op):
         yield Case(x=Input((4, 2048)), weight=Input((2048, 2048), "q4_0"))
         yield Case(x=Input((512, 2048)), weight=Input((8, 2048)))
 
+    def tuning_cases(self) -> Iterator[Case]:
+        for dtype in ("f16", "q4_0"):
+            for tokens, rows, inner in ((1, 4096, 4096), (1, 8192, 1024), (4, 4096, 4096), *_TILED_SIZES):
+                yield Case(x=Input((tokens, inner)), weight=Input((rows, inner), dtype))
+
     def draw(self, draw: Draw) -> Case:
         batch, weights, rows, inner, cols = _draw_sizes(draw)
         return Case(
@@ -231,7 +244,7 @@ class Matmul(Op):
     name = "matmul"
     aliases = ("MUL_MAT",)
     saves = {"a": ("b",), "b": ("a",)}
-    schedules = SCHEDULES
+    schedules = (*SCHEDULES, "matrix")
 
     def plan(self, planner: Planner, a: View, b: View) -> View:
         for name, view in (("a", a), ("b", b)):

@@ -20,7 +20,6 @@ _BUILTINS = {name: name for name in _SAME.split()} | {
     "round": "roundEven",
     "inverseSqrt": "inversesqrt",
     "pack2x16float": "packHalf2x16",
-    "pack4x8snorm": "packSnorm4x8",
     "unpack2x16float": "unpackHalf2x16",
     "dot4I8Packed": "packed_dot",
     "extractBits": "extract_bits",

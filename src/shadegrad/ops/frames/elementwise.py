@@ -47,6 +47,26 @@ def elementwise(
     )
 
 
+def blockwise(
+    template: str,
+    source: View,
+    words: View,
+    block: int,
+    constants: Mapping[str, Constant],
+    params: Mapping[str, int | float] | None = None,
+) -> Kernel:
+    """A lane turns each `block` values of `source` into one row of words [..., blocks, words]."""
+    blocks = source.unflatten(-1, words.shape[-2], block)
+    blocks, words = (view.pad(3) for view in merge_axes([blocks, words], keep=2))
+    across = 4 if words.shape[-2] < 32 else 64
+    operands = {
+        "source": read(blocks, "... rows blocks items", vector=True),
+        "result": write(words, "... rows blocks words"),
+    }
+    tiling = Tiling(64, {"rows": 64 // across, "blocks": across})
+    return Kernel(template, tiling, operands, None, constants, params or {}, flops=8 * source.size)
+
+
 def sum_parts(sums: View, result: View, bias: View | None = None) -> Kernel:
     """result[..., row, col] is the sum over part of sums[..., row, part, col], plus bias[..., col]."""
     tiling, across = row_tiling(result.shape[-1], turns=1)

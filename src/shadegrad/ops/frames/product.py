@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-from shadegrad.core.dtypes import F32
+from shadegrad.core.dtypes import F32, I32, NBits
 from shadegrad.core.kernel import (
     LOOKED_UP,
     Kernel,
@@ -20,7 +20,7 @@ from shadegrad.core.planner import Planner
 from shadegrad.core.splitting import FLOPS_PER_BYTE
 from shadegrad.core.view import View
 from shadegrad.ops.frames import product_schedules as schedules
-from shadegrad.ops.frames.elementwise import sum_parts
+from shadegrad.ops.frames.elementwise import blockwise, sum_parts
 
 _LONGEST_SUM = 2048
 """With more equal terms than this, a sum drifts past the tolerance of an f32 result."""
@@ -79,19 +79,25 @@ def _inner_is_fast(view: View) -> bool:
     return inner <= outer
 
 
+def _packed(planner: Planner, left: View, run: int) -> View:
+    """Rounded to 8 bits. The scales are f32, as gradients lie below f16's range."""
+    packed = planner.new(left.shape, NBits(8, run, "f32", "").name)
+    words = packed.raw(I32)
+    assert words
+    planner.add(blockwise("product/pack.wgsl.j2", left, words, run, constants={"quads": run // 4}))
+    return packed
+
+
 class _Kernels:
     def __init__(self, product: Product, planner: Planner) -> None:
         self.product, self.planner = product, planner
-        (rows, cols), self.inner = product.result.shape[-2:], product.left.shape[-1]
+        self.inner = product.left.shape[-1]
         left, right = product.left, product.right.transpose(-2, -1)
         left_fast, right_fast = (_inner_is_fast(view) and not product.bounds for view in (left, right))
-        runs = False
-        if right_fast and rows <= schedules.streamed_rows(planner.limits):
-            runs = right.dtype.quantized and right.aligned(right.dtype.run)
-            self.schedule = schedules.stream(planner, rows, self.inner, cols, right.dtype.run if runs else 4)
-            left_fast = True
-        else:
-            self.schedule = schedules.tiled(planner, rows, cols)
+        self.schedule = schedule = schedules.choose(planner, left, right, right_fast)
+        left_fast = left_fast or schedule.packs or schedule.template == "stream"
+        if schedule.packs:
+            left = _packed(planner, left, right.dtype.run)
 
         def operand(view: View, leading: str, outer: str, inner_last: bool) -> Operand:
             leading = leading if product.choices else "" if product.bounds else "..."
@@ -100,8 +106,8 @@ class _Kernels:
             return read(view.transpose(-2, -1), f"{leading} inner {outer}".strip(), vector=True)
 
         self.inputs = {
-            "left": operand(left, "picks", "rows", left_fast),
-            "right": operand(right, "experts", "cols", right_fast)._replace(runs=runs),
+            "left": operand(left, "picks", "rows", left_fast)._replace(runs=schedule.packs),
+            "right": operand(right, "experts", "cols", right_fast)._replace(runs=schedule.runs),
         }
         self.tile: dict[str, int] = {}
         self.positions: tuple[str, ...] = ()
@@ -143,7 +149,7 @@ class _Kernels:
             dtype = product.right.dtype
             unevenness += FLOPS_PER_BYTE * dtype.block_bytes / dtype.block / (2 * product.result.shape[1])
         return Kernel(
-            f"product/{schedule.name}.wgsl.j2",
+            f"product/{schedule.template}.wgsl.j2",
             Tiling(
                 tiling.workgroup,
                 {**self.tile, **({"parts": 1} if parts else {}), **tiling.tile},
@@ -162,4 +168,5 @@ class _Kernels:
             unevenness=unevenness,
             subgroups=schedule.subgroups,
             may_idle=bool(product.choices),
+            matrices=self.planner.limits.matrix_unit if schedule.template == "matrix" else None,
         )
