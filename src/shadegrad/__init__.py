@@ -38,15 +38,19 @@ from shadegrad.ops.softmax import softmax, softmax_backward
 from shadegrad.ops.swiglu import swiglu, swiglu_backward, swiglu_oai, swiglu_oai_backward
 from shadegrad.ops.unary import abs, exp, gelu, log, relu, rsqrt, sigmoid, silu, sqrt, tanh
 from shadegrad.runtime.autograd import no_grad, recompute
+from shadegrad.runtime.capture import capture
+from shadegrad.runtime.capture_trace import CaptureError
 from shadegrad.runtime.creation import from_blocks, from_nbits, quantize, tensor
 from shadegrad.runtime.device import Device
 from shadegrad.runtime.discovery import device, devices
+from shadegrad.runtime.profiler import profile
 from shadegrad.runtime.settings import precision, schedule
 from shadegrad.runtime.tensor import Tensor
 
 __all__ = [
     "ArgumentError",
     "ArgumentTypeError",
+    "CaptureError",
     "CompilerError",
     "Device",
     "DeviceError",
@@ -65,6 +69,7 @@ __all__ = [
     "argmax",
     "attention",
     "attention_backward",
+    "capture",
     "clip",
     "concatenate",
     "cross_entropy",
@@ -93,6 +98,7 @@ __all__ = [
     "optim",
     "out_prod",
     "precision",
+    "profile",
     "quantize",
     "recompute",
     "relu",

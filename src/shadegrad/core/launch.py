@@ -1,11 +1,13 @@
 """What the planner makes: shaders to build and launches to run."""
 
+import math
 import struct
 from functools import lru_cache
+from pathlib import Path
 from typing import NamedTuple
 
 from shadegrad.core.dtypes import DType
-from shadegrad.core.kernel import Access, Constant, Kernel
+from shadegrad.core.kernel import LOOKED_UP, Access, Constant, Kernel
 from shadegrad.core.limits import MatrixUnit
 from shadegrad.core.view import View
 
@@ -96,3 +98,27 @@ class Stage(NamedTuple):
     views: tuple[View, ...]
     """Per binding, with an axis for each of its batch axes and named axes."""
     launches: tuple[Launch, ...]
+
+
+class Label(NamedTuple):
+    """A launch as a profile shows it."""
+
+    op: str
+    kernel: str
+    flops: float
+    moved: float
+    """Bytes."""
+
+
+def labels(op: str, stage: Stage) -> list[Label]:
+    """For each launch. They share the kernel's FLOPs and bytes as they share its work."""
+    kernel, moved = stage.kernel, 0.0
+    for view, binding in zip(stage.views, stage.shader.bindings, strict=True):
+        # How much of a looked-up table is read depends on the data.
+        if all(kernel.tiling.tile.get(axis) != LOOKED_UP for axis in binding.axes):
+            count = math.prod(n for n, stride in zip(view.shape, view.strides, strict=True) if stride)
+            moved += count * view.dtype.block_bytes / view.dtype.block
+    template = kernel.template.name if isinstance(kernel.template, Path) else kernel.template
+    work = sum(launch.work for launch in stage.launches)
+    shares = [launch.work / work if work else 0.0 for launch in stage.launches]
+    return [Label(op, template.partition(".")[0], kernel.flops * share, moved * share) for share in shares]

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from shadegrad.core.errors import GradientError
 from shadegrad.core.view import buffer_sizes, fresh_view
+from shadegrad.runtime.capture_trace import CaptureError, capturing, held_grad, put_grad
 from shadegrad.runtime.gradient_sum import GradientSum, accumulate
 from shadegrad.runtime.storage import tick
 from shadegrad.runtime.tape import Edge, Leaf, Node, current_block, recording
@@ -70,19 +71,27 @@ class _Walk:
             return
         grad = terms.total()
         with _settling:
-            if tensor._grad is not None:
-                accumulate(tensor._grad, grad)
+            if (held := held_grad(tensor, "add")) is not None:
+                accumulate(held, grad)
             else:
-                tensor._grad = grad.detach() if _is_unshared(grad, since, others) else grad.clone()
+                put_grad(tensor, grad.detach() if _is_unshared(grad, since, others) else grad.clone())
 
 
 def run_backward(start: Edge, grad: Tensor, retain_graph: bool) -> None:
     if current_block.get():
         raise GradientError("backward: called inside recompute, which would repeat it; call it outside")
     walk = _Walk(start[0])
-    leaves = [node.tensor() for node in walk.uses if type(node) is Leaf]
-    held = [leaf._grad._storage for leaf in leaves if leaf is not None and leaf._grad is not None]
     nodes = sorted([node for node in walk.uses if type(node) is not Leaf], key=attrgetter("order"))
+    if trace := capturing.trace:
+        if nodes and nodes[0].order < trace.start:
+            raise CaptureError(
+                "capture: backward reaches a result that was computed before the capture; compute it "
+                "inside fn, or detach() it"
+            )
+        trace.ran_backward = True
+    leaves = [node.tensor() for node in walk.uses if type(node) is Leaf]
+    grads = [held_grad(leaf, "add") for leaf in leaves if leaf is not None and type(leaf._node) is Leaf]
+    held = [each._storage for each in grads if each is not None]
     token = recording.set(False)
     try:
         # `y.backward(x.grad)` would change its own input on the way.

@@ -1,13 +1,14 @@
 """An opened adapter: its queue, its pool and its pipelines, shared by every limits profile on it."""
 
 from dataclasses import replace
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from shadegrad.core.dtypes import I32
 from shadegrad.core.errors import ShaderError
 from shadegrad.core.kernel import Kernel, Tiling, write
-from shadegrad.core.launch import Shader, Stage, param_format
+from shadegrad.core.launch import Shader, Stage, labels, param_format
 from shadegrad.core.limits import Limits
 from shadegrad.core.planner import Planner, Target
 from shadegrad.runtime.backends.base import MAX_PARAMS_BYTES, Adapter, Pipeline
@@ -24,19 +25,21 @@ _PROBE_LANES = 128
 
 
 class Connection:
-    def __init__(self, adapter: Adapter) -> None:
+    def __init__(self, adapter: Adapter, spec: str) -> None:
         limits = with_known_faults(adapter).without(*disabled_features())
-        self.queue = Queue(adapter.open(limits))
+        self.queue = Queue(adapter.open(limits), f"{spec} ({adapter.name})", "timestamps" in limits.features)
         uses_driver(self)
         if self.queue.backend.language == "spirv":
             limits = limits.without(*lacking_features())
         self.pool = Pool(self.queue, adapter)
+        self.scratch: WeakKeyDictionary[Storage, None] = WeakKeyDictionary()
+        """What captured plans keep their temporaries in."""
         self._pipelines: dict[Shader, Pipeline] = {}
         measured = self._probe_subgroups(limits) if "subgroups" in limits.features else 0
         size = surest_subgroup(adapter, measured)
         self.limits = replace(limits if size >= 4 else limits.without("subgroups"), subgroup_size=size)
 
-    def steps(self, stage: Stage) -> list[Step]:
+    def steps(self, stage: Stage, op: str = "") -> list[Step]:
         """A stage's launches, ready to record. Compiles its shader on first use."""
         if not stage.launches:
             return []
@@ -46,7 +49,10 @@ class Connection:
             if shader not in self._pipelines:
                 self._pipelines[shader] = self._compile(shader, writable)
         pipeline = self._pipelines[shader]
-        return [Step(pipeline, x.windows, writable, x.params, x.groups, x.work) for x in stage.launches]
+        launches = zip(stage.launches, labels(op, stage), strict=True)
+        return [
+            Step(pipeline, x.windows, writable, x.params, x.groups, x.work, label) for x, label in launches
+        ]
 
     def _compile(self, shader: Shader, writable: tuple[bool, ...]) -> Pipeline:
         backend, params_bytes = self.queue.backend, param_format(shader).size

@@ -1,7 +1,7 @@
 """A device: an adapter under a set of limits, on which plans run."""
 
 import threading
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence, Set
 from functools import cached_property
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -15,6 +15,7 @@ from shadegrad.core.planner import Plan, Slot
 from shadegrad.core.view import View, buffer_sizes
 from shadegrad.runtime import tuning
 from shadegrad.runtime.backends.base import Adapter
+from shadegrad.runtime.capture_trace import CaptureError, capturing
 from shadegrad.runtime.connection import Connection
 from shadegrad.runtime.pool import Memory
 from shadegrad.runtime.process import refuse_if_forked
@@ -39,6 +40,10 @@ class Prepared(NamedTuple):
     outputs: tuple[tuple[int, View | None], ...]
     """Each result's slot, and its view as a tensor has it."""
 
+    def steps_without(self, reused: Set[int]) -> list[Step]:
+        """Less those that write slots whose values are there already."""
+        return [step for written, own in self.stages if written.isdisjoint(reused) for step in own]
+
 
 class Device:
     """Get one from `shadegrad.device`."""
@@ -52,7 +57,8 @@ class Device:
         self._adapter, self._base, self._held_to = adapter, base, held_to
         self._opened: Connection | None = None
         self._plans: dict[Hashable, Prepared] = {}
-        self._alarms: dict[tuple[threading.Thread, str], Storage] = {}
+        self._alarms: dict[tuple[threading.Thread, str, Storage | None], Storage] = {}
+        """By caller and message, and by itself for an alarm that a captured plan owns."""
         self._overheard: WeakKeyDictionary[threading.Thread, list[str]] = WeakKeyDictionary()
         """Problems of a thread's own calls that another thread's read-back found."""
 
@@ -74,17 +80,26 @@ class Device:
 
     def synchronize(self) -> None:
         """Waits for all queued work, and raises if a kernel met an index out of range."""
+        if capturing.trace:
+            raise CaptureError(
+                "capture: fn reads a tensor back or waits for the device, which a plan cannot repeat; return "
+                "the tensor and read it after the replay, and choose with where() in place of an if"
+            )
         queue, thread = self._connection.queue, threading.current_thread()
         with queue.lock:
             queue.finish()
             problems = self._overheard.pop(thread, [])
-            for (caller, message), alarm in self._alarms.items():
+            raised = set()
+            for (caller, message, _), alarm in self._alarms.items():
                 flag, value = alarm.download(queue, 0, 8).view(np.int32)
                 if flag:
+                    raised.add(alarm)
                     problems.append(message.format(value))
                     # Either thread may be the one that uses the result, so both are told.
                     if caller is not thread:
                         self._overheard.setdefault(caller, []).append(problems[-1])
+            for alarm in raised:
+                alarm.upload(queue, np.zeros(8, np.uint8))
             self._alarms.clear()
             if problems:
                 raise OutOfRangeError("; ".join(problems))
@@ -106,7 +121,7 @@ class Device:
             return self._base._connection
         refuse_if_forked()
         with _opening:
-            self._opened = self._opened or Connection(self._adapter)
+            self._opened = self._opened or Connection(self._adapter, self.spec)
         return self._opened
 
     def _hold_to(self, label: str, limits: Limits) -> "Device":
@@ -115,22 +130,28 @@ class Device:
         return Device(f"{base.spec}@{label}", self._adapter, base, limits)
 
     def _allocate(self, sizes: Sequence[int]) -> Storage:
+        if trace := capturing.trace:
+            return trace.allocate(self, sizes)
         with self._connection.queue.lock:
             return Storage(self._connection.pool, sizes)
 
     def _upload(self, sizes: Sequence[int], data: Array) -> Storage:
+        trace = capturing.trace
+        return trace.upload(self, sizes, data) if trace else self._store(sizes, data)
+
+    def _store(self, sizes: Sequence[int], data: Array) -> Storage:
         connection = self._connection
         with connection.queue.lock:
             storage = Storage(connection.pool, sizes)
             storage.upload(connection.queue, data)
         return storage
 
-    def _prepare(self, plan: Plan, inputs: int, key: Hashable = None) -> Prepared:
+    def _prepare(self, plan: Plan, inputs: int, key: Hashable = None, op: str = "") -> Prepared:
         stages = []
         for stage in plan.stages:
             pairs = zip(stage.views, stage.shader.bindings, strict=True)
             written = frozenset(view.slot for view, binding in pairs if binding.access != "read")
-            stages.append((written, self._connection.steps(stage)))
+            stages.append((written, self._connection.steps(stage, op)))
         changed = tuple({slot for written, _ in stages for slot in written if slot < inputs})
         prepared = Prepared(
             tuple((slot, buffer_sizes(slot.view)) for slot in plan.slots),
@@ -150,6 +171,9 @@ class Device:
         self, prepared: Prepared, storages: list[Storage], allocate: Callable[[int], Storage] | None = None
     ) -> None:
         """Queues a plan. `storages` has the inputs', and gets those of the plan's slots."""
+        if trace := capturing.trace:
+            trace.add(self, prepared, storages)
+            return
         queue, pool = self._connection.queue, self._connection.pool
         with queue.lock:
             reused, fresh = set(), []
@@ -164,15 +188,13 @@ class Device:
                 elif slot.key:
                     fresh.append(slot)
                 storages.append(storage or (allocate(slot.view.slot) if allocate else Storage(pool, sizes)))
+            buffers = [storage.buffers for storage in storages]
             for changed in prepared.changed_inputs:
                 storages[changed].derived.clear()
                 storages[changed].version = tick()
-            steps = prepared.steps
-            if reused:
-                steps = [
-                    step for written, own in prepared.stages if written.isdisjoint(reused) for step in own
-                ]
-            queue.record(steps, [storage.buffers for storage in storages], self.limits.work)
+            queue.record(
+                prepared.steps_without(reused) if reused else prepared.steps, buffers, self.limits.work
+            )
             for slot in fresh:
                 derived = storages[slot.derived_from].derived
                 if len(derived) >= _DERIVED_PER_STORAGE:
@@ -180,7 +202,14 @@ class Device:
                 derived[slot.key] = storages[slot.view.slot]
 
     def _arm(self, message: str) -> Storage:
-        key = threading.current_thread(), message
+        key = threading.current_thread(), message, None
         if key not in self._alarms:
-            self._alarms[key] = self._upload([8], np.zeros(8, np.uint8))
+            self._alarms[key] = self._new_alarm()
         return self._alarms[key]
+
+    def _new_alarm(self) -> Storage:
+        return self._store([8], np.zeros(8, np.uint8))
+
+    def _watch(self, message: str, alarm: Storage) -> None:
+        """Has the next read-back check, and reset, an alarm that outlives it."""
+        self._alarms[threading.current_thread(), message, alarm] = alarm

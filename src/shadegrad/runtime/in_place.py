@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from shadegrad.core.dtypes import FLOATS
 from shadegrad.core.errors import ArgumentError, GradientError
 from shadegrad.core.view import View
+from shadegrad.runtime.capture_trace import set_version, undo_after_capture, version_of
 from shadegrad.runtime.gradient_sum import Mirror
 from shadegrad.runtime.registry import BUILT_IN
 from shadegrad.runtime.tape import Leaf, Node, current_block, edge, recording, refuse_quantized, repeats
@@ -38,17 +39,20 @@ class Overwrite(Node):
 
 def _rescue_saved(into: Tensor) -> None:
     """Moves what the tape keeps of a storage to a copy, which it cannot tell from the original."""
-    storage, view = into._storage, into._view
+    storage, view, version = into._storage, into._view, version_of(into._storage)
     alive = [saver() for saver in list(storage.savers or ())]
-    savers = [each for each in alive if each and each.tensor is not None and each.version == storage.version]
+    savers = [each for each in alive if each and each.tensor is not None and each.version == version]
     if not savers:
         return
     flat = View(view.dtype, (sum(storage.sizes) // view.dtype.block_bytes,), (1,), 0, view.cut)
     copy = type(into)(into._device, into._device._allocate(storage.sizes), flat)
     BUILT_IN["copy"].run({"source": into.detach()._with(flat), "into": copy})
-    copy._storage.version, copy._storage.born = storage.version, storage.born
+    set_version(copy._storage, version)
+    copy._storage.born = storage.born
+    undo_after_capture(storage, "savers")
     storage.savers = None
     for saved in savers:
+        undo_after_capture(saved, "tensor", "restore")
         saved.hold(copy._with(saved.view))
 
 
@@ -78,6 +82,7 @@ def overwrite(
     finally:
         recording.reset(token)
     edges = [each for each in (new, old if into.size < base.size else None) if each]
+    undo_after_capture(base, "_node")
     base._node = None
     if edges and into.dtype in FLOATS:
         base._node = node = Overwrite(base, edges)

@@ -14,6 +14,7 @@ from shadegrad.core.planner import Plan, Planner, Target
 from shadegrad.core.splitting import LayoutError
 from shadegrad.core.view import View
 from shadegrad.runtime import discovery
+from shadegrad.runtime.capture_trace import capturing, set_version, version_of
 from shadegrad.runtime.device import Device, Prepared
 from shadegrad.runtime.in_place import check_writable
 from shadegrad.runtime.registry import BUILT_IN, OPS
@@ -147,7 +148,7 @@ class Op(ABC):
                         f"{self.name}: {name} is {type(value).__name__}; an option is a number, a string, "
                         "None or a tuple of those, and arrays are inputs"
                     )
-            prepared = device._prepare(plan, len(tensors), key)
+            prepared = device._prepare(plan, len(tensors), key, self.name)
         storages = [tensor._storage for tensor in tensors.values()]
         for changed in prepared.changed_inputs:
             written = list(tensors)[changed]
@@ -165,10 +166,10 @@ class Op(ABC):
             device._execute(prepared, storages)
         else:
             # Storage that nothing has written yet is the same in every run.
-            versions = [0 if each.version == each.born > block.start else each.version for each in storages]
+            versions = [0 if (v := version_of(s)) == s.born > block.start else v for s in storages]
             device._execute(prepared, storages)
             for slot in (*prepared.changed_inputs, *[s for s, _ in prepared.outputs if s >= len(tensors)]):
-                storages[slot].version = hash((key, device, slot, *versions))
+                set_version(storages[slot], hash((key, device, slot, *versions)))
         results = wrap_outputs(device, prepared, storages)
         return results[0] if len(results) == 1 else results
 
@@ -217,11 +218,14 @@ class Op(ABC):
             if device is None:
                 device, first = value._device, name
             elif value._device is not device:
+                if trace := capturing.trace:
+                    trace.stay_on(device)
+                    trace.stay_on(value._device)
                 raise ArgumentError(
                     f"{self.name}: {name} is on {value._device.spec} but {first} is on {device.spec}; "
                     f"move one with shadegrad.tensor({name}, device=...)"
                 )
-        device = device or discovery.device()
+        device = device or (capturing.trace and capturing.trace.device) or discovery.device()
         if on_host:
             for name, value in tensors.items():
                 if not isinstance(value, Tensor):

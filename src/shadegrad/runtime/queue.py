@@ -1,19 +1,31 @@
 """Batches dispatches, places their barriers, and orders them with uploads and read-backs."""
 
 import threading
-from collections.abc import Callable, Sequence
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
 from itertools import compress
 from typing import NamedTuple
 
-from shadegrad.core.launch import Window
-from shadegrad.runtime.backends.base import MAX_BATCH, MAX_IN_FLIGHT, Backend, Buffer, Dispatch, Pipeline
+from shadegrad.core.launch import Label, Window
+from shadegrad.runtime.backends.base import (
+    MAX_BATCH,
+    MAX_IN_FLIGHT,
+    Backend,
+    Buffer,
+    Dispatch,
+    Pipeline,
+    Recording,
+)
 from shadegrad.runtime.process import refuse_if_forked, uninterrupted
 
 _WAIT_SLICE = 0.05
 """Seconds between chances for Ctrl-C."""
 _EAGER_WORK = 2e9
 """A batch this long starts at once, so that the device works while the host records the next."""
-_LARGE_UPLOAD = 1 << 22
+_UPLOAD_PIECE = 1 << 22
+"""What the backends stage for one submission."""
 
 
 class Step(NamedTuple):
@@ -25,14 +37,29 @@ class Step(NamedTuple):
     params: bytes
     groups: int
     work: float
+    label: Label = Label("", "", 0, 0)
+
+
+class Timing(NamedTuple):
+    label: Label
+    device: str
+    clock: str
+    start: float
+    """On the host's clock."""
+    seconds: float
+
+
+listeners: list[Callable[[Timing], None]] = []
+"""While there are any, each dispatch of an op runs alone, and they are told how long it took."""
 
 
 class Queue:
-    def __init__(self, backend: Backend) -> None:
-        self.backend = backend
+    def __init__(self, backend: Backend, name: str = "", timestamps: bool = False) -> None:
+        self.backend, self._name, self._timestamps = backend, name, timestamps
         self._lock = threading.RLock()
         self._batch: list[Dispatch] = []
         self._work = 0.0
+        self._staged = 0
         self._in_batch: set[Buffer] = set()
         # Since the last barrier.
         self._used: set[Buffer] = set()
@@ -40,6 +67,8 @@ class Queue:
         self._recording = False
         """Stays set when Ctrl-C cuts into `record`, after which the sets above are not to be trusted."""
         self._seconds: float | None = None
+        self._recordings: dict[weakref.ref[object], list[Recording]] = {}
+        self._orphaned: deque[weakref.ref[object]] = deque()
 
     @property
     def lock(self) -> threading.RLock:
@@ -51,10 +80,13 @@ class Queue:
         if self._recording:
             self.flush()
         recent, changed, batch = self._used, self._written, self._batch
-        for pipeline, windows, writable, params, groups, work in steps:
+        for pipeline, windows, writable, params, groups, work, label in steps:
             if self._work + work > work_limit:
                 self.flush()
             bindings = tuple([(buffers[slot][index], offset, size) for slot, index, offset, size in windows])
+            if listeners and label.op:
+                self._time(Dispatch(pipeline, bindings, params, groups, False), label)
+                continue
             used = next(zip(*bindings, strict=True))
             barrier = not (changed.isdisjoint(used) and recent.isdisjoint(compress(used, writable)))
             self._recording = True
@@ -70,6 +102,36 @@ class Queue:
             if self._recording:
                 self.flush()
 
+    def _time(self, dispatch: Dispatch, label: Label) -> None:
+        self.finish()
+        start = time.perf_counter()
+        uninterrupted(self.backend.submit, [dispatch], self._timestamps)
+        self._wait(0)
+        seconds = self.backend.elapsed() if self._timestamps else time.perf_counter() - start
+        if self._seconds is not None:
+            self._seconds += seconds
+        for listener in listeners[:]:
+            listener(Timing(label, self._name, "device" if self._timestamps else "host", start, seconds))
+
+    def make_recordings(self, owner: object, batches: Sequence[Sequence[Dispatch]]) -> list[Recording]:
+        """They last while `owner` lives, which must keep their buffers."""
+        with self.lock:
+            made = self._recordings[weakref.ref(owner, self._orphaned.append)] = []
+            for batch in batches:
+                uninterrupted(lambda dispatches: made.append(self.backend.record(dispatches)), batch)
+        return made
+
+    def replay(self, recordings: Sequence[Recording], singly: Iterable[tuple[Dispatch, Label]]) -> None:
+        """Starts recordings, whose dispatches `singly` gives to a profile. The caller holds the lock."""
+        if listeners or self._seconds is not None:
+            for dispatch, label in singly:
+                self._time(dispatch, label)
+            return
+        self.flush()
+        for recording in recordings:
+            self._wait(MAX_IN_FLIGHT - 1)
+            uninterrupted(self.backend.replay, recording)
+
     def flush(self) -> None:
         with self.lock:
             if self._batch:
@@ -81,7 +143,7 @@ class Queue:
 
     def _submit(self) -> None:
         self.backend.submit(self._batch, self._seconds is not None)
-        self._work, self._recording = 0.0, False
+        self._work, self._staged, self._recording = 0.0, 0, False
         self._batch.clear()
         self._in_batch.clear()
         self._used.clear()
@@ -95,15 +157,27 @@ class Queue:
         with self.lock:
             self.flush()
             self._wait(0)
+            self._staged = 0
+            while self._orphaned:
+                uninterrupted(self._discard)
+
+    def _discard(self) -> None:
+        for recording in self._recordings.pop(self._orphaned.popleft()):
+            self.backend.discard(recording)
 
     def write(self, buffer: Buffer, offset: int, data: memoryview) -> None:
+        """Uploads after the queued work on this buffer, and while the device does the rest."""
+        data = data.cast("B")
         with self.lock:
-            if data.nbytes >= _LARGE_UPLOAD:
-                # The backend may wait for staging space, and Ctrl-C could not reach it there.
-                self.finish()
-            elif buffer in self._in_batch or self._recording:
+            if buffer in self._in_batch or self._recording or len(data) >= _UPLOAD_PIECE:
                 self.flush()
-            uninterrupted(self.backend.write, buffer, offset, data)
+            for start in range(0, len(data), _UPLOAD_PIECE):
+                piece = data[start : start + _UPLOAD_PIECE]
+                self._staged += len(piece)
+                if self._staged > _UPLOAD_PIECE:
+                    # The backend would wait for staging space, and Ctrl-C could not reach it there.
+                    self._wait(MAX_IN_FLIGHT - 1)
+                uninterrupted(self.backend.write, buffer, offset + start, piece)
 
     def read(self, buffer: Buffer, offset: int, into: memoryview) -> None:
         with self.lock:

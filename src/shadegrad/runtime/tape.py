@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from shadegrad.core.dtypes import FLOATS
 from shadegrad.core.errors import GradientError
 from shadegrad.core.view import View
+from shadegrad.runtime.capture_trace import version_of
 from shadegrad.runtime.storage import tick
 
 if TYPE_CHECKING:
@@ -48,7 +49,7 @@ class Saved:
     __slots__ = ("__weakref__", "name", "op", "restore", "tensor", "version", "view")
 
     def __init__(self, op: str, name: str, tensor: Tensor) -> None:
-        self.op, self.name, self.view, self.version = op, name, tensor._view, tensor._storage.version
+        self.op, self.name, self.view, self.version = op, name, tensor._view, version_of(tensor._storage)
         self.hold(tensor.detach())
         if block := current_block.get():
             block.keep(self)
@@ -68,7 +69,7 @@ class Saved:
         self.tensor, self.restore = None, restore
 
     def check(self) -> None:
-        if self.tensor is not None and self.tensor._storage.version != self.version:
+        if self.tensor is not None and version_of(self.tensor._storage) != self.version:
             raise GradientError(
                 f"backward: {self.name} of {self.op} is needed for a gradient, but it was overwritten in "
                 f"place after the call; change a clone() instead, or change it after backward"
@@ -95,7 +96,7 @@ class Node:
         self, tensor: Tensor, edges: Sequence[Edge] = (), saved: Sequence[Saved] = (), problem: str = ""
     ) -> None:
         self.view, self.edges, self.saved, self.problem = tensor._view, edges, saved, problem
-        self.version, self.order = tensor._storage.version, tick()
+        self.version, self.order = version_of(tensor._storage), tick()
 
     def gradients(self, grad: Tensor) -> Sequence[Tensor]:
         """One for each edge."""
@@ -124,7 +125,7 @@ def edge(tensor: Tensor) -> Edge | None:
     node = tensor._node if tensor._base is None else tensor._base._node
     if node is None:
         return None
-    if node.version != tensor._storage.version and type(node) is not Leaf:
+    if type(node) is not Leaf and node.version != version_of(tensor._storage):
         node = Node(
             tensor,
             problem=f"{tensor!r} was overwritten in place under no_grad or through detach(), and then used, "

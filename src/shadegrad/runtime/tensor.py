@@ -14,6 +14,7 @@ from shadegrad.core.errors import ArgumentError, ArgumentTypeError, GradientErro
 from shadegrad.core.view import MAX_AXES, Shape, View, broadcast_shapes, buffer_sizes, fresh_view
 from shadegrad.runtime import host
 from shadegrad.runtime.backward import run_backward
+from shadegrad.runtime.capture_trace import capturing, held_grad, put_grad, undo_after_capture
 from shadegrad.runtime.device import Device
 from shadegrad.runtime.in_place import overwrite
 from shadegrad.runtime.registry import BUILT_IN
@@ -137,18 +138,22 @@ class Tensor:
             raise ArgumentTypeError(f"requires_grad: the tensor is {self.dtype}; use {' or '.join(FLOATS)}")
         if repeats(self._view):
             raise ArgumentError("requires_grad: the tensor is a broadcast; use its source, or a clone()")
+        if flag and capturing.trace:
+            capturing.trace.leaves.add(self)
+        undo_after_capture(self, "_base", "_node")
         self._base, self._node = None, Leaf(self) if flag else None
         return self
 
     @property
     def grad(self) -> "Tensor | None":
         """A leaf's gradient, to which each backward adds in place. What is assigned to it is copied."""
-        return self._grad
+        return held_grad(self, "read")
 
     @grad.setter
     def grad(self, value: Any) -> None:
-        if value is not self._grad:
-            self._grad = None if value is None else self._as_gradient(value, "grad").astype(self.dtype)
+        held = held_grad(self, "set")
+        if value is not held:
+            put_grad(self, None if value is None else self._as_gradient(value, "grad").astype(self.dtype))
 
     def _as_gradient(self, value: Any, what: str) -> "Tensor":
         grad = value.detach() if isinstance(value, Tensor) else upload(value, F32, self._device, what)

@@ -1,0 +1,51 @@
+"""What a profile counts and writes. No test looks at how long anything took."""
+
+import json
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import shadegrad as sg
+
+X = np.arange(1.0, 25.0, dtype=np.float32).reshape(3, 8)
+
+
+@pytest.mark.parametrize("clock", ["device", "host"])
+def test_eager_calls_and_replays_are_counted_per_kernel(device, clock, monkeypatch, tmp_path):
+    monkeypatch.setattr(device._connection.queue, "_timestamps", clock == "device")
+    x = sg.tensor(X, device=device)
+    plan, before = sg.capture(lambda: x * x + x), x + x
+    with sg.profile() as outer:
+        with sg.profile() as inner:
+            result = plan()
+        result = result + before
+    assert_array_equal(result + x, X * X + 4 * X)
+    assert {row.op: row.calls for row in inner.rows} == {"add": 1, "mul": 1}
+    assert {row.op: row.calls for row in outer.rows} == {"add": 2, "mul": 1}
+    for row in outer.rows:
+        assert row.clock == clock and row.device.startswith(device.spec)
+        assert row.gbps * row.seconds * 1e9 == pytest.approx(row.calls * 3 * X.nbytes)
+        assert f"{row.op}    {row.kernel}" in str(outer)
+    assert f"{clock} {'timestamps' if clock == 'device' else 'clock'}" in outer.table()
+
+    outer.export_chrome_trace(path := tmp_path / "trace.json")
+    events = [each for each in json.loads(path.read_text())["traceEvents"] if each["ph"] == "X"]
+    assert [each["cat"] for each in events] == ["mul", "add", "add"]
+    assert sum(each["dur"] for each in events) == pytest.approx(1e6 * sum(r.seconds for r in outer.rows))
+
+
+def test_a_kernels_flops_are_shared_between_its_launches(held):
+    x = sg.tensor(np.ones((64, 64)), device=held(sg.device(), work=200_000))
+    with sg.profile() as p:
+        sg.softmax(x)
+    (row,) = p.rows
+    assert row.calls > 1
+    assert row.gflops * row.seconds * 1e9 == pytest.approx(5 * x.size)
+
+
+def test_an_empty_or_failed_block():
+    with pytest.raises(sg.ArgumentError, match="already running"), sg.profile() as p, p:
+        pass
+    sg.ones(3)
+    assert (p.rows, str(p)) == ([], "no kernel ran")
