@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Column
 
 from shadegrad.cli import selection
 from shadegrad.core.cases import Case
@@ -41,7 +42,8 @@ def _tune(device: Device, file: tuning.TuningFile, cases: Sequence[tuple[Op, Cas
         BarColumn(20),
         MofNCompleteColumn(),
         TimeElapsedColumn(),
-        TextColumn("{task.description}", markup=False),
+        TextColumn("{task.description}", markup=False, table_column=Column(ratio=1, no_wrap=True)),
+        expand=True,
         console=Console(stderr=True),
         # A thread that draws would disturb the timing.
         auto_refresh=False,
