@@ -43,11 +43,20 @@ def with_absolute_paths(args: list[str]) -> list[str]:
 
 
 def bench(args: list[str]) -> list[str]:
-    prepare()
-    if not {"-h", "--help", "--list"} & set(args):
-        peers.provide(VENV)
-    os.chdir(ROOT)
-    return [str(VENV.python), "-m", "tools.benchmarks", *args]
+    options = {arg.partition("=")[0] for arg in args}
+    if "--offline" in options or peers.brought_along():
+        python = sys.executable
+        peers.use_what_is_there()
+    else:
+        python = str(VENV.python)
+        prepare()
+        if not {"-h", "--help", "--list", "--load"} & options:
+            peers.provide(VENV)
+        elif "--chart" in options:
+            peers.provide_matplotlib(VENV)
+    folders = [str(ROOT / "src"), str(ROOT), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
+    return [python, "-Pm", "tools.benchmarks", *args]
 
 
 def dev(args: list[str]) -> list[str]:

@@ -1,74 +1,55 @@
 """The shapes that are timed, and the targets that go with them."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from .workloads import (
-    Attention,
-    AttentionBackward,
-    CrossEntropyBackward,
-    Geglu,
-    GegluBackward,
-    Linear,
-    Matmul,
-    OutProd,
-    Softmax,
-    Workload,
-)
+from .rows import FORMULAS, Rows
+from .workloads import Attention, AttentionBackward, Chain, Linear, LinearId, Matmul, OutProd, Workload
 
-QUANTISED = ("q4_0", "q8_0")
 GPT_OSS = Attention(64, 8, 512, 512, window=128, sinks=True)
 
-AGAINST_PEERS: dict[Workload, float | None] = {
-    Attention(8, 2, 512, 512, causal=True): 1.0,
-    Attention(8, 2, 1, 4096): 1.0,
-    GPT_OSS: None,
-    replace(GPT_OSS, queries=1, keys=4096): None,
-    Softmax(512, 4096): 1.0,
-    Matmul(512, 512, 512): None,
-    OutProd(512, 512, 512): 0.5,
-    **{OutProd(512, 512, 512, dtype): None for dtype in QUANTISED},
-    **{Linear(tokens, 2048, 2048, dtype): None for tokens in (1, 128) for dtype in QUANTISED},
-    CrossEntropyBackward(256, 32000): 1.0,
-    Geglu(512, 4096): None,
-}
-"""With the most that ours should take on lavapipe 26.2, as a share of the fastest correct peer's time."""
+PEERS: list[Workload] = [
+    Attention(8, 2, 512, 512, causal=True),
+    Attention(8, 2, 1, 4096),
+    Rows("softmax", 512, 4096),
+    Matmul(512, 512, 512),
+    OutProd(512, 512, 512),
+    *(Linear(tokens, 2048, 2048, dtype) for tokens in (1, 128) for dtype in ("q4_0", "q8_0")),
+    Rows("cross_entropy_backward", 256, 32000),
+]
+"""The cases over which the targets for lavapipe 26.2 are set."""
+MEAN_SPEED_UP = 2.0
 
-LARGE: dict[Workload, float | None] = dict.fromkeys(
-    [
-        Attention(32, 8, 4096, 4096, head_size=128, causal=True),
-        Attention(32, 8, 1, 32768, head_size=128),
-        replace(GPT_OSS, queries=4096, keys=4096),
-        replace(GPT_OSS, queries=1, keys=32768),
-        Softmax(8192, 8192),
-        Matmul(4096, 4096, 4096),
-        *(OutProd(4096, 4096, 4096, dtype) for dtype in ("f32", *QUANTISED)),
-        *(Linear(tokens, 14336, 4096, dtype) for tokens in (1, 2048) for dtype in QUANTISED),
-        CrossEntropyBackward(512, 128256),
-        Geglu(4096, 14336),
-    ]
-)
+FURTHER: list[Workload] = [
+    GPT_OSS,
+    replace(GPT_OSS, queries=1, keys=4096),
+    *(OutProd(512, 512, 512, dtype) for dtype in ("q4_0", "q8_0")),
+    Rows("geglu", 512, 4096),
+]
 
 TINY: list[Workload] = [
     Attention(1, 1, 8, 16, causal=True),
     Attention(1, 1, 1, 64),
-    Softmax(4, 64),
-    CrossEntropyBackward(4, 64),
+    Rows("softmax", 4, 64),
+    Rows("cross_entropy_backward", 4, 64),
     OutProd(8, 32, 8),
-    GegluBackward(4, 64),
+    Rows("geglu_backward", 4, 64),
 ]
 """So small that the device keeps up with the host."""
-HOST_MICROSECONDS = 60
+EAGER_MICROSECONDS = 30
+
+REPLAYED = Chain(512)
+REPLAY_MICROSECONDS = {"vulkan": 1, "webgpu": 15}
 
 COLD: list[Workload] = [
     Attention(8, 2, 128, 128, causal=True),
     Attention(8, 2, 1, 1024),
     AttentionBackward(2, 1, 128, 128, causal=True),
-    Softmax(32, 4096),
-    CrossEntropyBackward(8, 32000),
+    Rows("softmax", 32, 4096),
+    Rows("cross_entropy_backward", 8, 32000),
     OutProd(128, 128, 128),
     OutProd(128, 128, 128, "q4_0"),
     Linear(1, 512, 512, "q4_0"),
-    GegluBackward(32, 1024),
+    Rows("geglu_backward", 32, 1024),
 ]
 """Large enough to get the usual schedule, and small enough that running it hardly counts."""
 COLD_SECONDS = 2
@@ -78,10 +59,10 @@ LINEAR_SLACK = 1.2
 
 TENFOLD: dict[Workload, Workload] = {
     Attention(8, 2, 512, 512): Attention(8, 2, 512, 5120),
-    Softmax(512, 4096): Softmax(512, 40960),
-    CrossEntropyBackward(64, 32000): CrossEntropyBackward(640, 32000),
+    Rows("softmax", 512, 4096): Rows("softmax", 512, 40960),
+    Rows("cross_entropy_backward", 64, 32000): Rows("cross_entropy_backward", 640, 32000),
     OutProd(512, 512, 512): OutProd(512, 512, 5120),
-    GegluBackward(512, 4096): GegluBackward(5120, 4096),
+    Rows("geglu_backward", 512, 4096): Rows("geglu_backward", 5120, 4096),
 }
 
 MASKED_TOKENS = 2048
@@ -93,3 +74,95 @@ MASKS = {
 """Options, and the most that they should take as a share of the unmasked time."""
 BACKWARD_OVER_FORWARD = 4.5
 BACKWARD_MEMORY_TOKENS = (2048, 16384)
+
+QUANTISED = ("q4_0", "q8_0", "q4_k", "q6_k")
+BANDWIDTH_PERCENT = 75
+CUDA_PERCENT = 40
+
+
+@dataclass(frozen=True)
+class ModelSizes:
+    """The cases for a real GPU. A `scale` above 1 divides their sizes, so that any device can run them."""
+
+    scale: int = 1
+
+    @property
+    def distinct_bytes(self) -> int:
+        return (1 << 30) // self.scale**3 or 1
+
+    @property
+    def copy(self) -> Workload:
+        return self._rows("copy")
+
+    @property
+    def bandwidth(self) -> list[Workload]:
+        return [
+            self._rows("softmax"),
+            self._rows("cross_entropy", 512, 128256),
+            self._rows("cross_entropy_backward", 512, 128256),
+            self._rows("geglu", 512, 14336),
+            *(self._linear(1, m, dtype) for dtype in QUANTISED for m in (4096, 14336)),
+        ]
+
+    @property
+    def against_cuda(self) -> list[Workload]:
+        square = self._width(4096)
+        return [
+            *(replace(shape, activation="f16") for shape in self._attention()),
+            Matmul(square, square, square, "f16", "f16"),
+            *(replace(shape, activation="f16") for shape in self._linears("f16")),
+        ]
+
+    @property
+    def against_ggml(self) -> list[Workload]:
+        """The most telling first, since the deadline takes from the end."""
+        square, tokens = self._width(4096), self._tokens
+        special = {
+            "geglu": self._rows("geglu", 512, 14336),
+            "add_id": self._rows("add_id", 512, 4096),
+            "embedding": self._rows("embedding", dtype="f16"),
+            "argmax": self._rows("argmax", 8, 128256),
+            "top_k": self._rows("top_k", 4096, 256),
+        }
+        # ggml's Vulkan backend has neither.
+        ops = [op for op in FORMULAS if not op.startswith("cross_entropy") and op != "geglu_backward"]
+        rows = [special.get(op, self._rows(op)) for op in ops]
+        return [
+            *self._linears("f16", *QUANTISED),
+            *self._attention(),
+            replace(self._attention()[0], window=128, sinks=True),
+            Matmul(square, square, square),
+            *(LinearId(tokens(n), square, square, dtype) for n in (1, 512) for dtype in ("q4_0", "q4_k")),
+            *(self._rows(op, 1) for op in ("rms_norm", "rope", "swiglu", "add")),
+            self._rows("embedding", dtype="q4_0"),
+            *rows,
+        ]
+
+    def _width(self, size: int) -> int:
+        """Whole blocks of any type."""
+        return -(-size // self.scale // 256) * 256
+
+    def _tokens(self, count: int) -> int:
+        return max(count // self.scale, min(count, 16))
+
+    def _rows(self, op: str, tokens: int = 4096, columns: int = 4096, dtype: str = "f32") -> Rows:
+        return Rows(op, self._tokens(tokens), self._width(columns), dtype)
+
+    def _linear(self, tokens: int, m: int, dtype: str) -> Linear:
+        return Linear(self._tokens(tokens), self._width(m), self._width(4096), dtype)
+
+    def _linears(self, *dtypes: str) -> list[Linear]:
+        return [
+            self._linear(n, m, dtype) for n in (1, 8, 512, 4096) for dtype in dtypes for m in (4096, 14336)
+        ]
+
+    def _attention(self) -> list[Attention]:
+        kv_heads = max(8 // self.scale, 1)
+        lengths = ((4096, 4096), (512, 512), (16384, 16384), (1, 16384), (8, 16384))
+        return [
+            Attention(
+                4 * kv_heads, kv_heads, self._tokens(queries), self._tokens(keys), size, queries == keys
+            )
+            for queries, keys in lengths
+            for size in (64, 128)
+        ]

@@ -1,10 +1,12 @@
 """What ours and each peer offer to the benchmark."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from .workloads import Array, Inputs, Workload
+from .data import Array, Inputs
+from .workloads import Workload
 
 
 class UnsupportedError(Exception):
@@ -22,12 +24,16 @@ class Prepared:
     launch: Callable[[], Any]
     wait: Callable[[], object]
     read: Callable[[Any], list[Array]]
-    """Turns what `launch` returned into arrays laid out as the formula's are."""
+    """Turns what `launch` returned into arrays, with their elements in the formula's order."""
     note: str = ""
 
 
 class Contender(Protocol):
     version: str
 
-    def prepare(self, workload: Workload, inputs: Inputs) -> Iterator[Prepared]:
-        """Each way it has to do the work, valid until the next. The fastest correct one counts."""
+    def prepare(self, workload: Workload, inputs: Inputs, copies: int, cleanup: ExitStack) -> list[Prepared]:
+        """Each way it has to do the work, valid until `cleanup` closes. The fastest correct one counts.
+
+        With no `copies`, a launch is one plain call. Otherwise it is a recorded graph of that many calls,
+        each with inputs and results of its own, and `read` gives those of the last.
+        """

@@ -29,9 +29,15 @@ class PhysicalDevice:
         return f"{packed >> 22}.{packed >> 12 & 1023}.{packed & 4095}"
 
     @property
-    def environment(self) -> dict[str, str]:
+    def description(self) -> str:
+        if self.kind == "software":
+            return f"{self.name}, software driver {self.driver}"
+        return f"{self.name} ({self.kind}), driver {self.driver}"
+
+    @property
+    def only_its_driver(self) -> dict[str, str]:
         """Hides the other drivers, since ONNX Runtime cannot be told which device to take."""
-        return {"VK_DRIVER_FILES": self.manifest, "VK_ICD_FILENAMES": self.manifest, **LOADER_LOG}
+        return {"VK_DRIVER_FILES": self.manifest, "VK_ICD_FILENAMES": self.manifest}
 
 
 def choose(pattern: re.Pattern[str]) -> PhysicalDevice | None:

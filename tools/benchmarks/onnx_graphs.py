@@ -10,6 +10,8 @@ from onnx.helper import make_node
 
 from . import workloads as w
 from .contender import UnsupportedError
+from .data import Array, Blocks, Inputs
+from .rows import Rows
 
 CONTRIB = "com.microsoft"
 BLOCK = 32
@@ -20,30 +22,30 @@ class Graph:
     """Its result is named "out" and has the type of the first input."""
 
     nodes: list[NodeProto]
-    inputs: w.Inputs
+    inputs: Inputs
     out_shape: tuple[int, ...]
-    constants: w.Inputs = field(default_factory=dict)
+    constants: Inputs = field(default_factory=dict)
     in_place: dict[str, str] = field(default_factory=dict)
     """Further outputs, and the inputs whose buffers they share."""
     note: str = ""
 
 
-def graphs(workload: w.Workload, inputs: w.Inputs) -> Iterator[Graph]:
+def graphs(workload: w.Workload, inputs: Inputs) -> Iterator[Graph]:
     match workload:
         case w.Attention():
             yield _attention(workload, inputs, np.dtype(np.float32))
             yield _attention(workload, inputs, np.dtype(np.float16))
-        case w.Softmax():
+        case Rows(op="softmax"):
             yield Graph([make_node("Softmax", ["x"], ["out"])], inputs, inputs["x"].shape)
-        case w.CrossEntropyBackward():
+        case Rows(op="cross_entropy_backward"):
             nodes = [
                 make_node("Softmax", ["logits"], ["probabilities"]),
-                make_node("Sub", ["probabilities", "labels"], ["difference"]),
+                make_node("Sub", ["probabilities", "shares"], ["difference"]),
                 make_node("Mul", ["difference", "scale"], ["out"]),
             ]
             scale = {"scale": np.array(1 / workload.rows, np.float32)}
             yield Graph(nodes, inputs, inputs["logits"].shape, scale, note="three ops")
-        case w.Geglu():
+        case Rows(op="geglu"):
             nodes = [
                 make_node("Gelu", ["gate"], ["activation"], approximate="tanh"),
                 make_node("Mul", ["activation", "up"], ["out"]),
@@ -59,10 +61,10 @@ def graphs(workload: w.Workload, inputs: w.Inputs) -> Iterator[Graph]:
             raise UnsupportedError("no graph is written for it")
 
 
-def _attention(shape: w.Attention, inputs: w.Inputs, dtype: np.dtype) -> Graph:
+def _attention(shape: w.Attention, inputs: Inputs, dtype: np.dtype) -> Graph:
     """The op appends the newest keys to a cache, which is updated in place so that it is not copied."""
 
-    def newest_tokens(array: w.Array) -> w.Array:
+    def newest_tokens(array: Array) -> Array:
         return array[:, :, -shape.queries :].swapaxes(1, 2).reshape(1, shape.queries, -1)
 
     feeds = {name: newest_tokens(inputs[name]) for name in "qkv"}
@@ -90,8 +92,9 @@ def _attention(shape: w.Attention, inputs: w.Inputs, dtype: np.dtype) -> Graph:
     )
 
 
-def _unpack(stored: w.Array, dtype: str) -> tuple[w.Array, w.Array]:
+def _unpack(weight: Blocks) -> tuple[Array, Array]:
     """ggml's blocks as signed codes [rows, blocks, 32] and scales [rows, blocks]."""
+    stored, dtype = weight.data, weight.dtype
     blocks = stored.reshape(len(stored), -1, 2 + (BLOCK if dtype == "q8_0" else BLOCK // 2))
     scales = blocks[..., :2].copy().view(np.float16)[..., 0].astype(np.float32)
     payload = blocks[..., 2:]
@@ -100,8 +103,8 @@ def _unpack(stored: w.Array, dtype: str) -> tuple[w.Array, w.Array]:
     return np.concatenate([payload & 15, payload >> 4], axis=-1).astype(np.int8) - 8, scales
 
 
-def _linear(workload: w.Linear, inputs: w.Inputs) -> Iterator[Graph]:
-    codes, scales = _unpack(inputs["weight"], workload.dtype)
+def _linear(workload: w.Linear, inputs: Inputs) -> Iterator[Graph]:
+    codes, scales = _unpack(inputs["weight"])
     bits = 8 if workload.dtype == "q8_0" else 4
     packed = (codes.astype(np.int16) + 2 ** (bits - 1)).astype(np.uint8)
     if bits == 4:
@@ -115,10 +118,10 @@ def _linear(workload: w.Linear, inputs: w.Inputs) -> Iterator[Graph]:
         yield Graph([node], {"x": inputs["x"]}, (workload.n, workload.m), constants, note=note)
 
 
-def _out_prod(workload: w.OutProd, inputs: w.Inputs) -> Iterator[Graph]:
+def _out_prod(workload: w.OutProd, inputs: Inputs) -> Iterator[Graph]:
     dequantise, constants, note = [], {}, ""
     if workload.dtype != "f32":
-        codes, scales = _unpack(inputs["weight"], workload.dtype)
+        codes, scales = _unpack(inputs["weight"])
         codes = codes.reshape(workload.k, -1).astype(np.int8 if workload.dtype == "q8_0" else ml_dtypes.int4)
         inputs, constants, note = {"x": inputs["x"]}, {"codes": codes, "scales": scales}, "dequantises, "
         dequantise = [make_node("DequantizeLinear", list(constants), ["weight"], axis=1, block_size=BLOCK)]

@@ -1,7 +1,7 @@
 """ONNX Runtime's WebGPU provider, with inputs and outputs kept on the device."""
 
 import os
-from collections.abc import Iterator
+from contextlib import ExitStack
 from functools import partial
 
 import numpy as np
@@ -10,7 +10,8 @@ import onnxruntime_ep_webgpu as provider
 from onnx import ValueInfoProto, helper, numpy_helper
 
 from . import workloads as w
-from .contender import MissingError, Prepared
+from .contender import MissingError, Prepared, UnsupportedError
+from .data import Array, Inputs
 from .device import PhysicalDevice
 from .onnx_graphs import CONTRIB, Graph, graphs
 
@@ -30,9 +31,12 @@ class OnnxRuntime:
             "its times include a 4-byte read-back, its only way to wait for the device"
         )
 
-    def prepare(self, workload: w.Workload, inputs: w.Inputs) -> Iterator[Prepared]:
-        for graph in graphs(workload, inputs):
-            yield self._bind(workload, graph)
+    def prepare(
+        self, workload: w.Workload, inputs: Inputs, copies: int, cleanup: ExitStack
+    ) -> list[Prepared]:
+        if copies:
+            raise UnsupportedError("it is timed only by the call")
+        return [self._bind(workload, graph) for graph in graphs(workload, inputs)]
 
     def _bind(self, workload: w.Workload, graph: Graph) -> Prepared:
         options = ort.SessionOptions()
@@ -52,7 +56,7 @@ class OnnxRuntime:
         for output, shared in graph.in_place.items():
             binding.bind_ortvalue_output(output, values[shared])
 
-        def read(_: None) -> list[w.Array]:
+        def read(_: None) -> list[Array]:
             out = binding.copy_outputs_to_cpu()[0]
             if isinstance(workload, w.Attention):
                 out = out.reshape(1, workload.queries, workload.heads, -1).swapaxes(1, 2)

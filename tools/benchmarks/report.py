@@ -1,76 +1,96 @@
-"""Results as text or JSON. Plain formatting, as a GPU host may have little more than NumPy."""
+"""Results as text or Markdown. Plain formatting, as a GPU host may have little more than NumPy."""
 
-import dataclasses
-import itertools
-import json
 from collections.abc import Iterator
 
-from .measure import Measurement
-from .results import Comparison, Figure, Results
-from .worker import BACKENDS
+from .results import BACKENDS, Results, Row, Table, Value
 
-
-def as_json(results: Results) -> str:
-    return json.dumps(dataclasses.asdict(results), indent=2)
+Cells = list[list[str]]
 
 
 def as_text(results: Results) -> str:
-    blocks = ["\n".join(f"{name:12} {value}" for name, value in results.setting.items())]
-    if results.comparisons:
-        blocks += _comparisons(results.comparisons)
-    for section, figures in itertools.groupby(results.figures, lambda figure: figure.section):
-        blocks.append(f"{section}\n{_figures(list(figures))}")
-    if results.failures:
-        blocks.append("\n  ".join(["FAILED", *results.failures]))
+    blocks = ["\n".join(f"{name:12} {value}" for name, value in _setting(results))]
+    for title, cells, notes in _blocks(results):
+        lines = _aligned(cells) if cells else []
+        blocks.append("\n  ".join([title, *lines, *(f"- {note}" for note in notes)]))
     return "\n\n".join(blocks)
 
 
-def _comparisons(comparisons: list[Comparison]) -> Iterator[str]:
-    names = list(comparisons[0].measurements)
-    backends = [name for name in names if name in BACKENDS]
-    rows = [["", *names, *(f"{name}/peer" for name in backends), "target"]]
-    notes = []
-    for comparison in comparisons:
-        ratios = [comparison.ratios.get(name) for name in backends]
-        times = map(_milliseconds, comparison.measurements.values())
-        rows.append([comparison.name, *times, *_against(comparison.target, ratios, "x")])
-        notes += [
-            f"{name}, {comparison.name}: {found.note}"
-            for name, found in comparison.measurements.items()
-            if found.note and found.status != "missing" and name not in BACKENDS
-        ]
-    yield (
-        "Median milliseconds, and our time over the fastest correct peer's (targets are for lavapipe 26.2)\n"
-        + _table(rows)
-    )
-    if notes:
-        yield "\n  ".join(["Notes", *sorted(notes)])
+def as_markdown(results: Results) -> str:
+    blocks = ["\n".join(f"- {name}: {value}" for name, value in _setting(results))]
+    for title, cells, notes in _blocks(results):
+        lines = [*cells[:1], *[["---"] * len(header) for header in cells[:1]], *cells[1:]]
+        table = "\n".join(f"| {' | '.join(map(_bold_if_missed, line))} |" for line in lines)
+        blocks += [f"### {title}", table, "\n".join(f"- {note}" for note in notes)]
+    return "\n\n".join(filter(None, blocks))
 
 
-def _figures(figures: list[Figure]) -> str:
-    rows = [[row.name, *_against(row.target, list(row.values.values()), row.unit)] for row in figures]
-    return _table([["", *figures[0].values, "target"], *rows])
+def as_line(row: Row) -> str:
+    values = ", ".join(f"{backend} {_cell(row, backend)}" for backend in row.values)
+    times = ", ".join(f"{name} {_number(value)}" for name, value in row.milliseconds.items())
+    return f"{row.name}: {values}" + f" (ms: {times})" * bool(times)
 
 
-def _milliseconds(found: Measurement) -> str:
-    return found.status if found.seconds is None else _number(found.seconds * 1e3)
+def _setting(results: Results) -> list[tuple[str, str]]:
+    return [("device", results.device), *results.setting.items()]
 
 
-def _against(target: float | None, values: list[float | None], unit: str) -> list[str]:
-    """A cell for each value, marked if it misses the target, and one for the target."""
-    cells = [
-        "-" if value is None else f"{'missed: ' if target and value > target else ''}{_number(value)} {unit}"
-        for value in values
-    ]
-    return [*cells, f"<= {target:g} {unit}" if target else ""]
+def _blocks(results: Results) -> Iterator[tuple[str, Cells, list[str]]]:
+    """The verdicts come last, where the tail of a log shows them."""
+    for table in results.tables:
+        if table.rows:
+            yield table.title, _cells(table), [note for row in table.rows for note in row.notes]
+    if not_run := [f"{each.key}: {'; '.join(each.not_run)}" for each in results.tables if each.not_run]:
+        yield "Not run", [], not_run
+    if results.failures:
+        yield "FAILED", [], results.failures
+    verdicts, misses = [], []
+    for table in results.tables:
+        if table.least_mean:
+            goal = f"Geometric mean of the speed-ups at least {table.least_mean:g}x"
+            verdicts.append([f"{table.key}: {goal}", *map(table.mean_verdict, BACKENDS)])
+        if table.goal:
+            verdicts.append([f"{table.key}: {table.goal}", *map(table.verdict, BACKENDS)])
+        for backend in BACKENDS:
+            if names := [row.name for row in table.rows if row.verdict(backend) == "missed"]:
+                misses.append(f"Missed in {table.key} on {backend}: {'; '.join(names)}")
+    if verdicts:
+        reduced = f", at sizes reduced {results.scale} times, which says nothing of the real ones"
+        yield "Targets" + reduced * (results.scale > 1), [["Target", *BACKENDS], *verdicts], misses
 
 
-def _number(value: float) -> str:
-    return f"{value:.0f}" if value >= 100 else f"{value:#.3g}"
+def _cells(table: Table) -> Cells:
+    contenders = dict.fromkeys(name for row in table.rows for name in row.milliseconds)
+    backends = dict.fromkeys(name for row in table.rows for name in row.values)
+    cells = [["Case", *(f"{name} ms" for name in contenders), *backends, "Target"]]
+    for row in table.rows:
+        times = [_number(row.milliseconds.get(name, "")) for name in contenders]
+        cells.append([row.name, *times, *(_cell(row, name) for name in backends), _target(row)])
+    return cells if any(line[-1] for line in cells[1:]) else [line[:-1] for line in cells]
 
 
-def _table(rows: list[list[str]]) -> str:
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return "\n".join(
-        "  ".join(["", name.ljust(first), *map(str.rjust, cells, widths)]).rstrip() for name, *cells in rows
-    )
+def _cell(row: Row, backend: str) -> str:
+    value = row.values.get(backend, "")
+    if isinstance(value, str):
+        return value
+    return f"{'missed: ' * (row.verdict(backend) == 'missed')}{_number(value)} {row.unit}"
+
+
+def _target(row: Row) -> str:
+    sign, bounds = (">=", row.least) if row.least else ("<=", row.most)
+    numbers = ", ".join(dict.fromkeys(f"{bound:g}" for bound in bounds.values()))
+    return numbers and f"{sign} {numbers} {row.unit}"
+
+
+def _number(value: Value) -> str:
+    if isinstance(value, str):
+        return value
+    return f"{value:.0f}" if value >= 99.95 else f"{value:#.3g}"
+
+
+def _bold_if_missed(cell: str) -> str:
+    return f"**{cell}**" if cell.startswith("missed") else cell
+
+
+def _aligned(cells: Cells) -> list[str]:
+    first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
+    return ["  ".join([name.ljust(first), *map(str.rjust, rest, widths)]).rstrip() for name, *rest in cells]

@@ -1,48 +1,96 @@
-"""What a run found."""
+"""What a run found, and whether that meets the targets. It all survives a trip through JSON."""
 
+import dataclasses
+import json
+import statistics
+from collections import Counter
 from dataclasses import dataclass, field
+from typing import Self
 
-from .measure import Measurement
-from .worker import BACKENDS
+BACKENDS = ("vulkan", "webgpu")
 
-
-@dataclass
-class Comparison:
-    name: str
-    measurements: dict[str, Measurement]
-    target: float | None
-    fastest_peer: str | None = field(init=False)
-    ratios: dict[str, float] = field(init=False)
-    """Our time on each backend over that of the fastest correct peer."""
-
-    def __post_init__(self) -> None:
-        times = {name: found.seconds for name, found in self.measurements.items() if found.seconds}
-        self.fastest_peer = min(times.keys() - set(BACKENDS), key=times.__getitem__, default=None)
-        self.ratios = {
-            name: times[name] / times[self.fastest_peer]
-            for name in BACKENDS
-            if name in times and self.fastest_peer
-        }
+Value = float | str
+"""A number, or a word for why there is none."""
+Values = dict[str, Value]
+FAULTS = ("wrong", "failed")
 
 
 @dataclass
-class Figure:
-    """A number about ours alone."""
-
-    section: str
+class Row:
     name: str
-    unit: str
-    values: dict[str, float | None]
-    """By backend; None where ours was wrong or failed."""
-    target: float | None
-    """The most that it should be."""
+    values: Values
+    """By backend."""
+    unit: str = ""
+    least: dict[str, float] = field(default_factory=dict)
+    most: dict[str, float] = field(default_factory=dict)
+    """The targets, by backend."""
+    milliseconds: Values = field(default_factory=dict)
+    """By contender."""
+    notes: list[str] = field(default_factory=list)
+
+    def verdict(self, backend: str) -> str | None:
+        """met, missed, open where a figure is lacking, or None where nothing is asked."""
+        value = self.values.get(backend)
+        if value in FAULTS:
+            return "missed"
+        if isinstance(value, str):
+            return {"passed": "met", "no rival": None}.get(value, "open")
+        if value is None or backend not in self.least | self.most:
+            return None
+        return "met" if self.least.get(backend, value) <= value <= self.most.get(backend, value) else "missed"
+
+
+@dataclass
+class Table:
+    key: str
+    title: str
+    goal: str = ""
+    """What the targets of its rows come to, in words."""
+    least_mean: float | None = None
+    """The target for the geometric mean of its rows."""
+    charted: bool = False
+    """Whether its rows are speed-ups over the fastest correct peer."""
+    rows: list[Row] = field(default_factory=list)
+    not_run: list[str] = field(default_factory=list)
+
+    def verdict(self, backend: str) -> str:
+        verdicts = Counter(row.verdict(backend) for row in self.rows)
+        judged, lacking = verdicts["met"] + verdicts["missed"], verdicts["open"] + len(self.not_run)
+        if not judged:
+            return "not measured" if lacking else "-"
+        if verdicts["missed"]:
+            return f"missed in {verdicts['missed']} of {judged}" + f", {lacking} not measured" * bool(lacking)
+        return f"incomplete: met in {judged}, {lacking} not measured" if lacking else "met"
+
+    def mean_verdict(self, backend: str) -> str:
+        values = [row.values.get(backend) for row in self.rows]
+        numbers = [value for value in values if isinstance(value, float)]
+        if any(value in FAULTS for value in values):
+            return "missed: a case is wrong or failed"
+        if not numbers:
+            return "not measured"
+        mean, cases = statistics.geometric_mean(numbers), len(self.rows) + len(self.not_run)
+        if len(numbers) < cases:
+            return f"incomplete: {mean:.2f}x over {len(numbers)} of {cases}"
+        return f"{'met' if mean >= self.least_mean else 'missed'}: {mean:.2f}x"
 
 
 @dataclass
 class Results:
-    setting: dict[str, str]
-    """The device, the host and the versions."""
-    comparisons: list[Comparison] = field(default_factory=list)
-    figures: list[Figure] = field(default_factory=list)
+    device: str
+    """Its name and its driver, and whether that is a software driver."""
+    scale: int = 1
+    setting: dict[str, str] = field(default_factory=dict)
+    """The command, the host and the versions."""
+    tables: list[Table] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
     """Only ours can fail a run."""
+
+    def to_json(self) -> str:
+        return json.dumps(dataclasses.asdict(self), indent=1)
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        saved = json.loads(text)
+        tables = [Table(**each | {"rows": [Row(**row) for row in each["rows"]]}) for each in saved["tables"]]
+        return cls(**saved | {"tables": tables})

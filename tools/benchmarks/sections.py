@@ -1,123 +1,230 @@
-"""The benchmark as a list of named steps, each of which measures something and records it."""
+"""The benchmark as a list of sections. To add one, write its step and give it a line in `sections`."""
 
+import os
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from typing import Any, NamedTuple
 
-from . import cases, timing
-from .device import PhysicalDevice
-from .measure import Measurement, Trial
-from .results import Comparison, Figure, Results
-from .worker import BACKENDS, Worker
-from .workloads import Attention, AttentionBackward, Workload
+from . import cases, checks, timing
+from .bench import Bench, both, pick, ratios, speed_up
+from .race import race
+from .results import BACKENDS, Row, Table, Values
+from .worker import UNTUNED, NoAnswerError, Worker
+from .workloads import Attention, AttentionBackward, Chain, Workload
 
 MIB = 1 << 20
-HOST = "Host cost of a cached call"
-COLD = "First call with empty shader caches"
-SCALING = "Ten times the size, over the usual size"
-MASKS = f"Attention at {cases.MASKED_TOKENS} x {cases.MASKED_TOKENS}"
-MEMORY = "Memory of the causal attention backward beyond its inputs and results, one head of 64"
 
-Values = dict[str, float | None]
+Step = Callable[[Bench], Iterable[Row]]
 
 
-class Bench:
-    def __init__(self, device: PhysicalDevice, workers: Mapping[str, Worker], results: Results) -> None:
-        self._device = device
-        self._workers = workers
-        self._results = results
-        self._backends = [name for name in BACKENDS if name in workers]
-
-    def compare(self, workload: Workload, target: float | None) -> None:
-        trial = Trial.of(workload, timing.call_to_finish)
-        measurements = {name: self._measure(worker, trial) for name, worker in self._workers.items()}
-        self._results.comparisons.append(Comparison(workload.name, measurements, target))
-
-    def host_cost(self, workload: Workload) -> None:
-        seconds = _pick(self._ours(Trial.of(workload, timing.host_cost)), "seconds", 1e6)
-        self._record(HOST, workload.name, "us", seconds, cases.HOST_MICROSECONDS)
-
-    def cold_compile(self, workload: Workload) -> None:
-        trial = Trial.of(workload, None)
-        found = {}
-        for backend in self._backends:
-            with tempfile.TemporaryDirectory() as empty:
-                no_caches = {
-                    "SHADEGRAD_CACHE_DIR": empty,
-                    "MESA_SHADER_CACHE_DISABLE": "true",
-                    "__GL_SHADER_DISK_CACHE": "0",
-                }
-                with Worker(backend, self._device, no_caches) as worker:
-                    found[backend] = self._measure(worker, trial)
-        self._record(COLD, workload.name, "s", _pick(found, "first_call_seconds"), cases.COLD_SECONDS)
-
-    def scaling(self, usual: Workload, tenfold: Workload) -> None:
-        small, large = (self._ours(Trial.of(size, timing.call_to_finish, True)) for size in (usual, tenfold))
-        for label, quantity in (("time", "seconds"), ("peak memory", "peak_bytes")):
-            ratios = _ratios(_pick(large, quantity), _pick(small, quantity))
-            self._record(SCALING, f"{tenfold.name}: {label}", "x", ratios, 10 * cases.LINEAR_SLACK)
-
-    def masks(self, heads: int) -> None:
-        def seconds(kind: type[Attention | AttentionBackward], **options: bool | int) -> Values:
-            workload = kind(heads, heads, cases.MASKED_TOKENS, cases.MASKED_TOKENS, **options)
-            return _pick(self._ours(Trial.of(workload, timing.call_to_finish)), "seconds")
-
-        unmasked = {}
-        for direction, kind in (("forward", Attention), ("backward", AttentionBackward)):
-            unmasked[direction] = seconds(kind)
-            for label, (options, target) in cases.MASKS.items():
-                shares = _ratios(seconds(kind, **options), unmasked[direction])
-                self._record(MASKS, f"{direction}, {label}, over unmasked", "x", shares, target)
-        ratios = _ratios(unmasked["backward"], unmasked["forward"])
-        self._record(MASKS, "backward over forward, unmasked", "x", ratios, cases.BACKWARD_OVER_FORWARD)
-
-    def backward_memory(self) -> None:
-        extra = {}
-        for tokens in cases.BACKWARD_MEMORY_TOKENS:
-            trial = Trial.of(AttentionBackward(1, 1, tokens, tokens, causal=True), None, True)
-            extra[tokens] = _pick(self._ours(trial), "extra_bytes", 1 / MIB)
-            self._record(MEMORY, f"{tokens} tokens", "MiB", extra[tokens], None)
-        short, long = cases.BACKWARD_MEMORY_TOKENS
-        growth = _ratios(extra[long], extra[short])
-        self._record(MEMORY, f"{long} over {short}", "x", growth, long / short * cases.LINEAR_SLACK)
-
-    def _ours(self, trial: Trial) -> dict[str, Measurement]:
-        return {backend: self._measure(self._workers[backend], trial) for backend in self._backends}
-
-    def _measure(self, worker: Worker, trial: Trial) -> Measurement:
-        found = worker.measure(trial)
-        self._results.setting[worker.name] = worker.version
-        if worker.name in BACKENDS and found.status != "ok":
-            self._results.failures.append(
-                f"{worker.name}, {trial.workload.name}: {found.status}: {found.note}"
-            )
-        return found
-
-    def _record(self, section: str, name: str, unit: str, values: Values, target: float | None) -> None:
-        self._results.figures.append(Figure(section, name, unit, values, target))
+class Section(NamedTuple):
+    default_on: str
+    """The kind of device on which it runs unasked: "software", "gpu", or "" for neither."""
+    table: Table
+    steps: dict[str, Step]
 
 
-def steps(large: bool) -> Iterator[tuple[str, Callable[[Bench], None]]]:
-    for workload, target in (cases.LARGE if large else cases.AGAINST_PEERS).items():
-        yield f"peers: {workload.name}", partial(Bench.compare, workload=workload, target=target)
-    for workload in cases.TINY:
-        yield f"host: {workload.name}", partial(Bench.host_cost, workload=workload)
-    for workload in cases.COLD:
-        yield f"cold: {workload.name}", partial(Bench.cold_compile, workload=workload)
-    for usual, tenfold in cases.TENFOLD.items():
-        yield f"scaling: {usual.name}", partial(Bench.scaling, usual=usual, tenfold=tenfold)
+def sections(sizes: cases.ModelSizes) -> list[Section]:
+    def each(step: Callable[..., Iterable[Row]], workloads: Iterable[Workload], **options: Any) -> dict:
+        return {workload.name: partial(step, workload, **options) for workload in workloads}
+
+    def section(default_on: str, key: str, title: str, goal: str, steps: dict, **options: Any) -> Section:
+        return Section(default_on, Table(key, title, goal, **options), steps)
+
+    return [
+        section(
+            "software",
+            "peers",
+            "Speed-up over the fastest correct peer",
+            "No case behind",
+            each(against_peers, cases.PEERS, least=both(1)),
+            least_mean=cases.MEAN_SPEED_UP,
+            charted=True,
+        ),
+        section(
+            "software",
+            "further",
+            "Speed-up in further cases",
+            "",
+            each(against_peers, cases.FURTHER, least={}),
+            charted=True,
+        ),
+        section(
+            "software",
+            "replay",
+            "Host cost of a replay, per dispatch",
+            "Under {vulkan} us a dispatch on Vulkan, {webgpu} us on WebGPU".format(
+                **cases.REPLAY_MICROSECONDS
+            ),
+            each(replay_cost, [cases.REPLAYED]),
+        ),
+        section(
+            "software",
+            "eager",
+            "Host cost of an eager cached call",
+            f"Under {cases.EAGER_MICROSECONDS} us a call",
+            each(eager_cost, cases.TINY),
+        ),
+        section(
+            "software",
+            "cold",
+            "First call with empty shader caches",
+            f"Under {cases.COLD_SECONDS} s",
+            each(cold_compile, cases.COLD),
+        ),
+        section(
+            "software",
+            "scaling",
+            "Ten times the size, over the usual size",
+            "Time and memory grow linearly",
+            each(scaling, cases.TENFOLD),
+        ),
+        section(
+            "software",
+            "masks",
+            f"Attention at {cases.MASKED_TOKENS} x {cases.MASKED_TOKENS}",
+            "Hidden keys cost little",
+            {"attention": masks},
+        ),
+        section(
+            "software",
+            "memory",
+            "Memory of the causal attention backward beyond its inputs and results, one head of 64",
+            "It grows linearly",
+            {"attention_backward": backward_memory},
+        ),
+        section("gpu", "checks", "The checks", "test-ops and fuzz pass", {"test-ops and fuzz": run_checks}),
+        section(
+            "gpu",
+            "bandwidth",
+            "Share of the copy bandwidth",
+            f"At least {cases.BANDWIDTH_PERCENT}% of the copy bandwidth",
+            each(bandwidth, [sizes.copy, *sizes.bandwidth]),
+        ),
+        section(
+            "gpu",
+            "cuda",
+            "Share of the speed of PyTorch on CUDA, all in f16",
+            f"At least {cases.CUDA_PERCENT}% of PyTorch on CUDA",
+            each(against_cuda, sizes.against_cuda),
+        ),
+        section(
+            "gpu",
+            "ggml",
+            "Speed-up over ggml's Vulkan backend at model sizes",
+            "No op behind ggml",
+            each(against_ggml, sizes.against_ggml),
+            charted=True,
+        ),
+    ]
+
+
+def against_peers(workload: Workload, bench: Bench, least: dict[str, float]) -> Iterator[Row]:
+    yield speed_up(workload, bench.race(workload, timing.LATENCY, [*BACKENDS, "ggml", "onnxruntime"]), least)
+
+
+def replay_cost(chain: Chain, bench: Bench) -> Iterator[Row]:
+    found = bench.race(chain, timing.REPLAY_COST)
+    yield Row(chain.name, pick(found, scale=1e6 / chain.length), "us", most=cases.REPLAY_MICROSECONDS)
+
+
+def eager_cost(workload: Workload, bench: Bench) -> Iterator[Row]:
+    found = bench.race(workload, timing.EAGER_COST)
+    yield Row(workload.name, pick(found, scale=1e6), "us", most=both(cases.EAGER_MICROSECONDS))
+
+
+def cold_compile(workload: Workload, bench: Bench) -> Iterator[Row]:
+    found = {}
+    for backend in bench.backends:
+        with tempfile.TemporaryDirectory() as empty:
+            no_caches = {
+                "SHADEGRAD_CACHE_DIR": empty,
+                "MESA_SHADER_CACHE_DISABLE": "true",
+                "__GL_SHADER_DISK_CACHE": "0",
+            }
+            with Worker(backend, bench.device, bench.deadline, no_caches) as worker:
+                found |= bench.noted(workload, race([worker], workload, None))
+    yield Row(workload.name, pick(found, "first_call_seconds"), "s", most=both(cases.COLD_SECONDS))
+
+
+def scaling(usual: Workload, bench: Bench) -> Iterator[Row]:
+    tenfold = cases.TENFOLD[usual]
+    small, large = (bench.race(size, timing.LATENCY, with_memory=True) for size in (usual, tenfold))
+    for label, quantity in (("time", "seconds"), ("peak memory", "peak_bytes")):
+        growth = ratios(pick(large, quantity), pick(small, quantity))
+        yield Row(f"{tenfold.name}: {label}", growth, "x", most=both(10 * cases.LINEAR_SLACK))
+
+
+def masks(bench: Bench) -> Iterator[Row]:
     # With few heads a real GPU is mostly idle, and skipping tiles saves it no time.
-    yield "masks: attention", partial(Bench.masks, heads=32 if large else 2)
-    yield "memory: attention_backward", Bench.backward_memory
+    heads = 2 if bench.device.kind == "software" else 32
+
+    def seconds(kind: type[Attention | AttentionBackward], **options: bool | int) -> Values:
+        workload = kind(heads, heads, cases.MASKED_TOKENS, cases.MASKED_TOKENS, **options)
+        return pick(bench.race(workload, timing.LATENCY))
+
+    unmasked = {}
+    for direction, kind in (("forward", Attention), ("backward", AttentionBackward)):
+        unmasked[direction] = seconds(kind)
+        for label, (options, target) in cases.MASKS.items():
+            shares = ratios(seconds(kind, **options), unmasked[direction])
+            yield Row(f"{direction}, {label}, over unmasked", shares, "x", most=both(target))
+    cost = ratios(unmasked["backward"], unmasked["forward"])
+    yield Row("backward over forward, unmasked", cost, "x", most=both(cases.BACKWARD_OVER_FORWARD))
 
 
-def _pick(measurements: Mapping[str, Measurement], quantity: str, scale: float = 1) -> Values:
-    values = {name: getattr(found, quantity) for name, found in measurements.items()}
-    return {name: None if value is None else value * scale for name, value in values.items()}
+def backward_memory(bench: Bench) -> Iterator[Row]:
+    extra = {}
+    for tokens in cases.BACKWARD_MEMORY_TOKENS:
+        found = bench.race(AttentionBackward(1, 1, tokens, tokens, causal=True), None, with_memory=True)
+        extra[tokens] = pick(found, "extra_bytes", 1 / MIB)
+        yield Row(f"{tokens} tokens", extra[tokens], "MiB")
+    short, long = cases.BACKWARD_MEMORY_TOKENS
+    growth = ratios(extra[long], extra[short])
+    yield Row(f"{long} over {short}", growth, "x", most=both(long / short * cases.LINEAR_SLACK))
 
 
-def _ratios(above: Values, below: Values) -> Values:
-    return {
-        name: None if value is None or not below[name] else value / below[name]
-        for name, value in above.items()
-    }
+def run_checks(bench: Bench) -> Iterator[Row]:
+    groups, outcomes = {}, {}
+    for backend in bench.backends:
+        try:
+            spec, ops = bench.workers[backend].ask("call", "spec_and_ops")
+        except NoAnswerError as error:
+            outcomes |= {(check, backend): ("failed", [error.note]) for check in ("test-ops", "fuzz")}
+        else:
+            commands = checks.commands(spec, ops[:: bench.sizes.scale**2])
+            groups |= {(check, backend): group for check, group in commands.items()}
+    env = os.environ | bench.device.only_its_driver | UNTUNED
+    outcomes |= checks.run_all(groups, env, bench.deadline.patience(share=0.4))
+    for (check, backend), (_, said) in outcomes.items():
+        bench.results.failures += [f"{backend}, {check}: {line}" for line in said]
+    for check in ("test-ops", "fuzz"):
+        yield Row(check, {backend: outcomes[check, backend][0] for backend in bench.backends})
+
+
+def bandwidth(workload: Workload, bench: Bench) -> Iterator[Row]:
+    """Against the fastest copy of any contender, so that a slow copy of ours does not flatter the rest."""
+    copy = bench.sizes.copy
+    copies = bench.replay(copy, [*BACKENDS, "ggml", "pytorch"])
+    rates = {name: each.moved_bytes / each.seconds for name, each in copies.items() if each.seconds}
+    fastest = max(rates, key=rates.__getitem__, default=None)
+    found = copies if workload == copy else bench.replay(workload, [*BACKENDS, "ggml"])
+    ours = {name: found[name] for name in bench.backends}
+    at_full_rate = pick(ours, "moved_bytes", 100 / rates[fastest]) if rates else dict.fromkeys(ours, "failed")
+    row = Row(workload.name, ratios(at_full_rate, pick(ours)), "%", milliseconds=pick(found, scale=1e3))
+    if workload != copy:
+        row.least = both(cases.BANDWIDTH_PERCENT)
+    elif rates:
+        row.notes = [f"100% is {rates[fastest] / 1e9:.4g} GB/s, read and written: the copy of {fastest}"]
+    yield row
+
+
+def against_cuda(workload: Workload, bench: Bench) -> Iterator[Row]:
+    yield speed_up(
+        workload, bench.replay(workload, ["vulkan", "pytorch"]), {"vulkan": cases.CUDA_PERCENT}, "%"
+    )
+
+
+def against_ggml(workload: Workload, bench: Bench) -> Iterator[Row]:
+    yield speed_up(workload, bench.replay(workload, [*BACKENDS, "ggml"]), both(1))

@@ -1,54 +1,61 @@
-"""Ways to time prepared work, in seconds."""
+"""Ways to time one launch of prepared work, in seconds."""
 
-import statistics
+import math
 import time
 from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
 from .contender import Prepared
 
-Timer = Callable[[Prepared], float]
-
-WARM_UP_SECONDS = 0.2
-SAMPLING_SECONDS = 0.7
-FEWEST_SAMPLES = 5
-BURST = 128
-"""Enough calls to include whole submissions, and too few to fill the queue and wait for the device."""
+BURST_SECONDS = 0.015
+LONGEST_BURST = 32
 
 
-def call_to_finish(work: Prepared) -> float:
-    def sample() -> float:
-        start = time.perf_counter()
-        result = work.launch()
-        work.wait()
-        elapsed = time.perf_counter() - start
-        del result
-        return elapsed
+class Timer(NamedTuple):
+    """Contenders take turns, so that a busy spell of the machine falls on all of them."""
 
-    return _median(sample)
+    sample: Callable[[Prepared], float]
+    turns: int = 9
+    turn_seconds: float = 0.06
+    enough_seconds: float = 1.5
+    """A slow contender takes no more turns once it has had this long."""
 
 
-def host_cost(work: Prepared) -> float:
+def _call_to_finish(work: Prepared) -> float:
+    start = time.perf_counter()
+    result = work.launch()
+    work.wait()
+    elapsed = time.perf_counter() - start
+    del result
+    return elapsed
+
+
+def _throughput(work: Prepared) -> float:
+    """Launches back to back, so that the wait at the end hardly counts."""
+    once = _call_to_finish(work)
+    if once > BURST_SECONDS:
+        return once
+    burst = min(math.ceil(BURST_SECONDS / once), LONGEST_BURST)
+    start = time.perf_counter()
+    for _ in range(burst):
+        work.launch()
+    work.wait()
+    return (time.perf_counter() - start) / burst
+
+
+def _host_cost(burst: int, work: Prepared) -> float:
     """The calling thread's CPU time, which leaves out a software driver's threads and any wait."""
-
-    def sample() -> float:
-        start = time.thread_time()
-        for _ in range(BURST):
-            work.launch()
-        elapsed = time.thread_time() - start
-        work.wait()
-        return elapsed / BURST
-
-    return _median(sample)
+    start = time.thread_time()
+    for _ in range(burst):
+        work.launch()
+    elapsed = time.thread_time() - start
+    work.wait()
+    return elapsed / burst
 
 
-def _median(sample: Callable[[], float]) -> float:
-    _repeat(sample, 1, WARM_UP_SECONDS)
-    return statistics.median(_repeat(sample, FEWEST_SAMPLES, SAMPLING_SECONDS))
-
-
-def _repeat(sample: Callable[[], float], times: int, seconds: float) -> list[float]:
-    deadline = time.perf_counter() + seconds
-    samples: list[float] = []
-    while len(samples) < times or time.perf_counter() < deadline:
-        samples.append(sample())
-    return samples
+LATENCY = Timer(_call_to_finish)
+THROUGHPUT = Timer(_throughput, turns=5, turn_seconds=0, enough_seconds=0.4)
+# Enough launches to include whole submissions, and too few to fill the queue and wait for the device.
+EAGER_COST = Timer(partial(_host_cost, 128))
+REPLAY_COST = Timer(partial(_host_cost, 1))

@@ -5,16 +5,17 @@ import os
 import pkgutil
 import tempfile
 from collections.abc import Mapping
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
+from contextlib import suppress
+from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
-from .contender import Contender, MissingError
-from .device import PhysicalDevice, opened_in
-from .measure import Measurement, Trial, measure
+from .contender import MissingError, UnsupportedError
+from .deadline import Deadline
+from .device import LOADER_LOG, PhysicalDevice, opened_in
+from .results import BACKENDS
+from .session import Session
 
-BACKENDS = ("vulkan", "webgpu")
 CONTENDERS = {
     **{backend: ("ours:Shadegrad", backend) for backend in BACKENDS},
     "ggml": ("ggml:Ggml",),
@@ -22,17 +23,28 @@ CONTENDERS = {
     "pytorch": ("pytorch:PyTorch",),
 }
 """By name, since importing one needs its libraries: the class, and its arguments after the device."""
+UNTUNED = {"SHADEGRAD_TUNING": "off"}
+
+
+class NoAnswerError(Exception):
+    def __init__(self, status: str, note: str) -> None:
+        super().__init__(status, note)
+        self.status, self.note = status, note
 
 
 class Worker:
-    def __init__(self, name: str, device: PhysicalDevice, env: Mapping[str, str] | None = None) -> None:
+    """Starts when first asked, and again after it has died."""
+
+    def __init__(
+        self, name: str, device: PhysicalDevice, deadline: Deadline, env: Mapping[str, str] | None = None
+    ) -> None:
         self.name = name
-        self.version = "did not start"
-        self._device = device
-        self._env = device.environment | dict(env or {})
+        self.version: str | None = None
+        self._device, self._deadline = device, deadline
+        self._env = device.only_its_driver | LOADER_LOG | UNTUNED | dict(env or {})
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "output.txt")
-        self._process: ProcessPoolExecutor | None = None
+        self._process: multiprocessing.Process | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -41,49 +53,82 @@ class Worker:
         self._stop()
         self._folder.cleanup()
 
-    def measure(self, trial: Trial) -> Measurement:
+    def send(self, method: str, *args: Any) -> None:
+        """Starts a method of its `Session`."""
         if self._process is None:
             self._log.write_text("")
-            self._process = ProcessPoolExecutor(
-                1, multiprocessing.get_context("spawn"), _start, (self._env, self._log)
-            )
-        try:
-            self.version, result = self._process.submit(_serve, self.name, self._device, trial).result()
-        except BrokenProcessPool:
+            context = multiprocessing.get_context("spawn")
+            self._pipe, theirs = context.Pipe()
+            arguments = (theirs, self.name, self._device, self._env, self._log)
+            self._process = context.Process(target=_serve, args=arguments, daemon=True)
+            self._process.start()
+            theirs.close()
+        # If it has died, `receive` says so.
+        with suppress(OSError):
+            self._pipe.send((method, args))
+
+    def receive(self) -> Any:
+        patience = self._deadline.patience()
+        if not self._pipe.poll(patience):
             self._stop()
-            last_words = self._log.read_text(errors="replace").strip().rpartition("\n")[2]
-            return Measurement("failed", f"its process died; the last line it printed: {last_words}")
-        others = opened_in(self._log.read_text(errors="replace")) - {self._device.name}
+            self._deadline.check()
+            raise NoAnswerError("failed", f"it gave no answer in {patience:.0f} s")
+        try:
+            self.version, answer = self._pipe.recv()
+        except (EOFError, OSError):
+            self._stop()
+            last_words = self._output().strip().rpartition("\n")[2]
+            raise NoAnswerError("failed", f"its process died after printing: {last_words}") from None
+        if isinstance(answer, NoAnswerError):
+            if answer.status == "failed":
+                # Its device may be lost, which would spoil every later case.
+                self._stop()
+            raise answer
         # Ours opens other devices merely to list them, and checks the name of the one that it uses.
-        if others and self.name not in BACKENDS:
-            return Measurement("unsupported", f"it chose another device: {', '.join(others)}")
-        return result
+        if self.name not in BACKENDS and (others := opened_in(self._output()) - {self._device.name}):
+            raise NoAnswerError("missing", f"it chose another device: {', '.join(others)}")
+        return answer
+
+    def ask(self, method: str, *args: Any) -> Any:
+        self.send(method, *args)
+        return self.receive()
+
+    def release(self) -> None:
+        if self._process:
+            with suppress(NoAnswerError):
+                self.ask("release")
+
+    def _output(self) -> str:
+        return self._log.read_text(errors="replace")
 
     def _stop(self) -> None:
         if self._process:
-            self._process.shutdown(cancel_futures=True)
+            self._pipe.close()
+            self._process.join(0.5)
+            self._process.kill()
+            self._process.join(5)
         self._process = None
 
 
-_contender: Contender | None = None
-
-
-def _start(env: Mapping[str, str], log: Path) -> None:
+def _serve(pipe: Connection, name: str, device: PhysicalDevice, env: Mapping[str, str], log: Path) -> None:
     os.environ.update(env)
     with log.open("a") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
-
-
-def _serve(name: str, device: PhysicalDevice, trial: Trial) -> tuple[str, Measurement]:
-    global _contender
-    try:
-        if _contender is None:
-            path, *arguments = CONTENDERS[name]
-            _contender = pkgutil.resolve_name(f"{__package__}.{path}")(device, *arguments)
-        return _contender.version, measure(_contender, trial)
-    except (ImportError, MissingError) as error:
-        return f"missing: {error}", Measurement("missing", str(error))
-    except Exception as error:
-        version = _contender.version if _contender else "did not start"
-        return version, Measurement("failed", f"{type(error).__name__}: {error}")
+    session, version = None, "did not start"
+    with suppress(EOFError):
+        while True:
+            method, args = pipe.recv()
+            try:
+                if session is None:
+                    path, *arguments = CONTENDERS[name]
+                    contender = pkgutil.resolve_name(f"{__package__}.{path}")(device, *arguments)
+                    session, version = Session(contender), contender.version
+                answer = getattr(session, method)(*args)
+            except (ImportError, MissingError) as error:
+                version, answer = f"missing: {error}", NoAnswerError("missing", str(error))
+            except UnsupportedError as error:
+                answer = NoAnswerError("unsupported", str(error))
+            except Exception as error:
+                answer = NoAnswerError("failed", f"{type(error).__name__}: {error}")
+            pipe.send((version, answer))

@@ -5,33 +5,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-import gguf
 import numpy as np
-from numpy.typing import NDArray
+from numpy.lib.stride_tricks import sliding_window_view
 
-Array = NDArray[Any]
-Inputs = dict[str, Array]
+from .data import Array, Inputs, chosen_experts, normal, spread
 
 ROUNDED_TOLERANCE = 5e-4
 """The NMSE allowed where operands may be rounded to f16 or 8 bits; ggml's own tests allow the same."""
 
 
-def normal(rng: np.random.Generator, *shape: int) -> Array:
-    return rng.standard_normal(shape, dtype=np.float32)
-
-
 def softmax(x: Array) -> Array:
     weights = np.exp(x - x.max(-1, keepdims=True).astype(np.float64))
     return weights / weights.sum(-1, keepdims=True)
-
-
-def stored_as(values: Array, dtype: str) -> Array:
-    """f32 as it is, and a quantised type as ggml's blocks, so that everyone gets the same weights."""
-    return gguf.quantize(values, gguf.GGMLQuantizationType[dtype.upper()])
-
-
-def values_of(stored: Array, dtype: str) -> Array:
-    return gguf.dequantize(stored, gguf.GGMLQuantizationType[dtype.upper()]).astype(np.float64)
 
 
 class Workload(ABC):
@@ -42,15 +27,28 @@ class Workload(ABC):
     def name(self) -> str: ...
 
     @abstractmethod
-    def inputs(self, rng: np.random.Generator) -> Inputs: ...
+    def draw(self, rng: np.random.Generator) -> Inputs: ...
 
     @abstractmethod
-    def expected(self, inputs: Inputs) -> list[Array]: ...
+    def expected(self, inputs: Inputs) -> list[Array]:
+        """What `sample` should give for each result."""
+
+    def sample(self, result: Array) -> Array:
+        """The part of a result that is checked."""
+        return result
+
+    def inputs(self) -> Inputs:
+        """The same in every process."""
+        return self.draw(np.random.default_rng(0))
+
+    def least_bytes(self, inputs: Inputs) -> int:
+        """At most what the inputs and the results take, and not far below."""
+        return sum(array.nbytes for array in inputs.values())
 
 
 @dataclass(frozen=True)
 class AttentionShape(Workload):
-    """f32 queries on f16 keys and values."""
+    """On f16 keys and values."""
 
     tolerance = ROUNDED_TOLERANCE
     heads: int
@@ -63,6 +61,7 @@ class AttentionShape(Workload):
     sinks: bool = False
     mask_tensor: bool = False
     """Give ours a boolean tensor in place of the `causal` and `window` options."""
+    activation: str = "f32"
 
     @property
     def shape_name(self) -> str:
@@ -75,32 +74,33 @@ class AttentionShape(Workload):
         size = f"{self.heads}/{self.kv_heads}x{self.head_size} {self.queries}x{self.keys}"
         return " ".join([size, *(label for label, used in options.items() if used)])
 
-    def inputs(self, rng: np.random.Generator) -> Inputs:
-        inputs = {"q": normal(rng, 1, self.heads, self.queries, self.head_size)}
+    def draw(self, rng: np.random.Generator) -> Inputs:
+        inputs = {"q": normal(rng, 1, self.heads, self.queries, self.head_size, dtype=self.activation)}
         for name in "kv":
-            inputs[name] = normal(rng, 1, self.kv_heads, self.keys, self.head_size).astype(np.float16)
+            inputs[name] = normal(rng, 1, self.kv_heads, self.keys, self.head_size, dtype="f16")
         if self.sinks:
             # Large enough to take a real share of each row, so that ignoring them fails the check.
             inputs["sinks"] = normal(rng, self.heads) + 4
         return inputs
 
-    def visible(self, rows: slice = slice(None)) -> Array:
-        distance = np.arange(self.keys - self.queries, self.keys)[rows, None] - np.arange(self.keys)
-        if self.causal or self.window:
-            return (distance >= 0) & (distance < (self.window or self.keys))
-        return np.ones(distance.shape, bool)
+    def mask(self, visible: Any = True, hidden: Any = False) -> Array:
+        """[queries, keys], as a view that takes no memory to speak of."""
+        distance = np.arange(self.keys - 1, -self.queries, -1)
+        seen = (distance >= 0) & (distance < (self.window or self.keys)) | (not (self.causal or self.window))
+        return sliding_window_view(np.where(seen, visible, hidden), self.keys)[::-1]
 
-    def weights(self, inputs: Inputs) -> Iterator[tuple[tuple[Any, ...], tuple[Any, ...], Array]]:
+    def weights(self, inputs: Inputs, queries: Array) -> Iterator[tuple[Any, Any, Array]]:
         """An index into q, one into k and v, and the weights between them; in blocks, to bound memory."""
-        block = 256
-        for start in range(0, self.queries, block):
-            rows = slice(start, start + block)
-            visible = self.visible(rows)
+        group = self.heads // self.kv_heads
+        for rows in np.array_split(queries, -(-len(queries) // 256)):
+            visible = self.mask()[rows]
             seen = np.flatnonzero(visible.any(0))
             columns = slice(seen[0], seen[-1] + 1)
             for head in range(self.heads):
-                at_q, at_kv = (0, head, rows), (0, head // (self.heads // self.kv_heads), columns)
-                scores = inputs["q"][at_q] @ inputs["k"][at_kv].T.astype(np.float64) * self.head_size**-0.5
+                at_q, at_kv = (0, head, rows), (0, head // group, columns)
+                if head % group == 0:
+                    keys = inputs["k"][at_kv].T.astype(np.float64)
+                scores = inputs["q"][at_q] @ keys * self.head_size**-0.5
                 sink = np.full((len(scores), 1), inputs["sinks"][head] if self.sinks else -np.inf)
                 logits = np.hstack([np.where(visible[:, columns], scores, -np.inf), sink])
                 yield at_q, at_kv, softmax(logits)[:, :-1]
@@ -111,10 +111,18 @@ class Attention(AttentionShape):
     def name(self) -> str:
         return f"attention {self.shape_name}"
 
+    @property
+    def _checked(self) -> Array:
+        return spread(self.queries, self.heads * self.keys)
+
+    def sample(self, result: Array) -> Array:
+        return result[:, :, self._checked]
+
     def expected(self, inputs: Inputs) -> list[Array]:
-        out = np.zeros(inputs["q"].shape)
-        for at_q, at_kv, weights in self.weights(inputs):
-            out[at_q] = weights @ inputs["v"][at_kv]
+        checked = self._checked
+        out = np.zeros((1, self.heads, len(checked), self.head_size))
+        for (_, head, rows), at_kv, weights in self.weights(inputs, checked):
+            out[0, head, checked.searchsorted(rows)] = weights @ inputs["v"][at_kv].astype(np.float64)
         return [out]
 
 
@@ -125,13 +133,13 @@ class AttentionBackward(AttentionShape):
     def name(self) -> str:
         return f"attention_backward {self.shape_name}"
 
-    def inputs(self, rng: np.random.Generator) -> Inputs:
-        return super().inputs(rng) | {"grad": normal(rng, 1, self.heads, self.queries, self.head_size)}
+    def draw(self, rng: np.random.Generator) -> Inputs:
+        return super().draw(rng) | {"grad": normal(rng, 1, self.heads, self.queries, self.head_size)}
 
     def expected(self, inputs: Inputs) -> list[Array]:
         q, k, v, grad = (inputs[name].astype(np.float64) for name in ("q", "k", "v", "grad"))
         dq, dk, dv = np.zeros_like(q), np.zeros_like(k), np.zeros_like(v)
-        for at_q, at_kv, weights in self.weights(inputs):
+        for at_q, at_kv, weights in self.weights(inputs, np.arange(self.queries)):
             d_weights = grad[at_q] @ v[at_kv].T
             d_weights -= (weights * d_weights).sum(-1, keepdims=True)
             d_scores = weights * d_weights * self.head_size**-0.5
@@ -142,74 +150,8 @@ class AttentionBackward(AttentionShape):
 
 
 @dataclass(frozen=True)
-class RowWise(Workload):
-    op: ClassVar[str]
-    rows: int
-    columns: int
-
-    @property
-    def name(self) -> str:
-        return f"{self.op} {self.rows}x{self.columns}"
-
-    def random(self, rng: np.random.Generator, *names: str) -> Inputs:
-        return {name: normal(rng, self.rows, self.columns) for name in names}
-
-
-class Softmax(RowWise):
-    op = "softmax"
-
-    def inputs(self, rng: np.random.Generator) -> Inputs:
-        return self.random(rng, "x")
-
-    def expected(self, inputs: Inputs) -> list[Array]:
-        return [softmax(inputs["x"])]
-
-
-class CrossEntropyBackward(RowWise):
-    """The gradient of the mean loss, with dense labels."""
-
-    op = "cross_entropy_backward"
-
-    def inputs(self, rng: np.random.Generator) -> Inputs:
-        inputs = self.random(rng, "logits", "labels")
-        return inputs | {"labels": softmax(inputs["labels"]).astype(np.float32)}
-
-    def expected(self, inputs: Inputs) -> list[Array]:
-        return [(softmax(inputs["logits"]) - inputs["labels"]) / self.rows]
-
-
-def gelu_and_slope(gate: Array) -> tuple[Array, Array]:
-    """The tanh form."""
-    x = gate.astype(np.float64)
-    gain, cubic = np.sqrt(2 / np.pi), 0.044715
-    tanh = np.tanh(gain * x * (1 + cubic * x * x))
-    return x * (1 + tanh) / 2, (1 + tanh + x * (1 - tanh * tanh) * gain * (1 + 3 * cubic * x * x)) / 2
-
-
-class Geglu(RowWise):
-    op = "geglu"
-
-    def inputs(self, rng: np.random.Generator) -> Inputs:
-        return self.random(rng, "gate", "up")
-
-    def expected(self, inputs: Inputs) -> list[Array]:
-        return [gelu_and_slope(inputs["gate"])[0] * inputs["up"]]
-
-
-class GegluBackward(RowWise):
-    op = "geglu_backward"
-
-    def inputs(self, rng: np.random.Generator) -> Inputs:
-        return self.random(rng, "grad", "gate", "up")
-
-    def expected(self, inputs: Inputs) -> list[Array]:
-        gelu, slope = gelu_and_slope(inputs["gate"])
-        return [slope * inputs["grad"] * inputs["up"], gelu * inputs["grad"]]
-
-
-@dataclass(frozen=True)
 class Product(Workload):
-    """An [n, m] result, summed over k, of a `weight` of type `dtype` and an f32 `x`."""
+    """An [n, m] result, summed over k, of an `x` and a `weight` of type `dtype`."""
 
     tolerance = ROUNDED_TOLERANCE
     op: ClassVar[str]
@@ -217,43 +159,97 @@ class Product(Workload):
     m: int
     k: int
     dtype: str = "f32"
+    activation: str = "f32"
 
     @property
     def name(self) -> str:
         return f"{self.op} {self.dtype} n={self.n} m={self.m} k={self.k}"
 
+    @property
+    def _rows(self) -> Array:
+        return spread(self.n, self.k)
+
+    @property
+    def _columns(self) -> Array:
+        return spread(self.m, self.k)
+
+    def sample(self, result: Array) -> Array:
+        return result.reshape(self.n, -1, self.m)[self._rows][..., self._columns]
+
+    def least_bytes(self, inputs: Inputs) -> int:
+        return super().least_bytes(inputs) + self.n * self.m * inputs["x"].itemsize
+
+    def _operands(self, rng: np.random.Generator, x: tuple[int, ...], weight: tuple[int, ...]) -> Inputs:
+        return {"x": normal(rng, *x, dtype=self.activation), "weight": normal(rng, *weight, dtype=self.dtype)}
+
+    def _product(self, x: Array, checked_weights: Array) -> list[Array]:
+        return [(x[self._rows] @ checked_weights.astype(np.float64))[:, None]]
+
 
 class Matmul(Product):
     op = "matmul"
 
-    def inputs(self, rng: np.random.Generator) -> Inputs:
-        return {"x": normal(rng, self.n, self.k), "weight": normal(rng, self.k, self.m)}
+    def draw(self, rng: np.random.Generator) -> Inputs:
+        return self._operands(rng, (self.n, self.k), (self.k, self.m))
 
     def expected(self, inputs: Inputs) -> list[Array]:
-        return [inputs["x"] @ inputs["weight"].astype(np.float64)]
+        return self._product(inputs["x"], inputs["weight"][:, self._columns])
 
 
 class OutProd(Product):
     op = "out_prod"
 
-    def inputs(self, rng: np.random.Generator) -> Inputs:
-        return {
-            "x": normal(rng, self.k, self.n),
-            "weight": stored_as(normal(rng, self.k, self.m), self.dtype),
-        }
+    def draw(self, rng: np.random.Generator) -> Inputs:
+        return self._operands(rng, (self.k, self.n), (self.k, self.m))
 
     def expected(self, inputs: Inputs) -> list[Array]:
-        return [inputs["x"].T @ values_of(inputs["weight"], self.dtype)]
+        return self._product(inputs["x"].T, inputs["weight"][:][:, self._columns])
 
 
 class Linear(Product):
     op = "linear"
 
-    def inputs(self, rng: np.random.Generator) -> Inputs:
-        return {
-            "x": normal(rng, self.n, self.k),
-            "weight": stored_as(normal(rng, self.m, self.k), self.dtype),
-        }
+    def draw(self, rng: np.random.Generator) -> Inputs:
+        return self._operands(rng, (self.n, self.k), (self.m, self.k))
 
     def expected(self, inputs: Inputs) -> list[Array]:
-        return [inputs["x"] @ values_of(inputs["weight"], self.dtype).T]
+        return self._product(inputs["x"], inputs["weight"][self._columns].T)
+
+
+class LinearId(Product):
+    op = "linear_id"
+    experts, used = 8, 2
+
+    @property
+    def name(self) -> str:
+        return f"{super().name}, {self.used} of {self.experts} experts"
+
+    @property
+    def _columns(self) -> Array:
+        return spread(self.m, self.k * self.experts)
+
+    def draw(self, rng: np.random.Generator) -> Inputs:
+        operands = self._operands(rng, (self.n, 1, self.k), (self.experts, self.m, self.k))
+        return operands | {"ids": chosen_experts(rng, self.n, self.experts, self.used)}
+
+    def expected(self, inputs: Inputs) -> list[Array]:
+        weights = inputs["weight"][:, self._columns].astype(np.float64)
+        by_expert = inputs["x"][self._rows, 0] @ weights.swapaxes(1, 2)
+        return [by_expert[inputs["ids"][self._rows], np.arange(by_expert.shape[1])[:, None]]]
+
+
+@dataclass(frozen=True)
+class Chain(Workload):
+    """A captured plan of tiny additions, one dispatch each, each waiting for the last."""
+
+    length: int
+
+    @property
+    def name(self) -> str:
+        return f"a chain of {self.length} additions"
+
+    def draw(self, rng: np.random.Generator) -> Inputs:
+        return {"x": normal(rng, 64), "step": normal(rng, 64)}
+
+    def expected(self, inputs: Inputs) -> list[Array]:
+        return [inputs["x"] + self.length * inputs["step"].astype(np.float64)]

@@ -2,15 +2,36 @@
 
 import os
 import shutil
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from .components import LAVAPIPE
+from .components import LAVAPIPE, expose_published
 from .managers import conda_install
-from .process import SetupError, say
+from .process import FETCHED, SetupError, output_of, say
 from .virtualenv import Virtualenv
-from .vulkan import driver_override
+from .vulkan import driver_override, order_drivers
 from .vulkan_probe import probe
+
+
+def brought_along() -> bool:
+    """Whether the user supplies ggml, and a Python that has shadegrad, as on a host without a network."""
+    finds = "import importlib.util; print(importlib.util.find_spec('shadegrad') or '', end='')"
+    return bool(os.environ.get("GGML_LIBDIR") and output_of(sys.executable, "-Pc", finds))
+
+
+def use_what_is_there() -> None:
+    """Exposes what earlier runs fetched, and fetches nothing."""
+    expose_published()
+    order_drivers(probe().devices)
+    fetched = FETCHED / "conda" / "llama.cpp" / "lib"
+    if not os.environ.get("GGML_LIBDIR") and fetched.is_dir():
+        os.environ["GGML_LIBDIR"] = str(fetched)
+
+
+def provide_matplotlib(venv: Virtualenv) -> None:
+    with _optional("the chart"):
+        venv.install("matplotlib>=3.7")
 
 
 def provide(venv: Virtualenv) -> None:
@@ -24,6 +45,7 @@ def provide(venv: Virtualenv) -> None:
             os.environ["GGML_LIBDIR"] = str(conda_install("llama.cpp=*=cpu*") / "lib")
     with _optional("ONNX Runtime"):
         venv.install("onnx", "onnxruntime>=1.32", "onnxruntime-ep-webgpu>=0.4")
+    provide_matplotlib(venv)
     if shutil.which("nvidia-smi"):
         with _optional("PyTorch"):
             venv.install("torch==2.13.0")

@@ -1,0 +1,172 @@
+"""What the benchmark checks, counts and reports. Nothing here depends on a time."""
+
+import importlib
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+NEED_LIBRARIES = {"chart", "onnx_graphs", "onnx_runtime", "pytorch"}
+
+
+@pytest.fixture(scope="module")
+def b():
+    """The modules. With the checkout on the path, its links `ops` and `runtime` would be importable too."""
+    spec = importlib.util.spec_from_file_location("checkout_tools", ROOT / "tools" / "__init__.py")
+    sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    names = {path.stem for path in (ROOT / "tools" / "benchmarks").glob("[a-z]*.py")} - NEED_LIBRARIES
+    return SimpleNamespace(
+        **{name: importlib.import_module(f"{spec.name}.benchmarks.{name}") for name in names}
+    )
+
+
+def bench(*args, **env):
+    command = [sys.executable, "-Pm", "tools.benchmarks", *map(str, args)]
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    return subprocess.run(
+        command, env=os.environ | {"PYTHONPATH": path} | env, capture_output=True, text=True
+    )
+
+
+def table_of(b, *cases):
+    """Each case gives seconds or a status by contender."""
+    table = b.results.Table("peers", "Peers", "No case behind", least_mean=2, charted=True)
+    for number, case in enumerate(cases):
+        found = {
+            name: b.race.Measurement(each)
+            if isinstance(each, str)
+            else b.race.Measurement("ok", turns=[each])
+            for name, each in case.items()
+        }
+        table.rows.append(b.bench.speed_up(b.rows.Rows("add", number + 1, 8), found, b.bench.both(1)))
+    return table
+
+
+def test_speed_ups_are_over_the_fastest_correct_peer(b):
+    table = table_of(
+        b,
+        {"vulkan": 1.0, "webgpu": 4.0, "ggml": 2.0, "onnxruntime": 9.0},
+        {"vulkan": 1.0, "webgpu": 4.0, "ggml": 8.0, "onnxruntime": "wrong"},
+    )
+    assert [row.values for row in table.rows] == [{"vulkan": 2, "webgpu": 0.5}, {"vulkan": 8, "webgpu": 2}]
+    assert (table.verdict("vulkan"), table.mean_verdict("vulkan")) == ("met", "met: 4.00x")
+    assert (table.verdict("webgpu"), table.mean_verdict("webgpu")) == ("missed in 1 of 2", "missed: 1.00x")
+
+
+@pytest.mark.parametrize(
+    ("ours", "peer", "verdict", "mean"),
+    [
+        ("wrong", 3.0, "missed in 1 of 2", "missed"),
+        ("failed", "missing", "missed in 1 of 2", "missed"),
+        (1.0, "missing", "incomplete", "incomplete"),
+        (1.0, "failed", "incomplete", "incomplete"),
+        (1.0, "unsupported", "met", "incomplete"),
+    ],
+)
+def test_a_case_without_a_figure_is_never_a_win(b, ours, peer, verdict, mean):
+    table = table_of(b, {"vulkan": 1.0, "ggml": 3.0}, {"vulkan": ours, "ggml": peer})
+    assert table.verdict("vulkan").startswith(verdict)
+    assert table.mean_verdict("vulkan").startswith(mean)
+
+
+def test_what_the_deadline_cuts_off_is_listed_and_leaves_the_target_open(b):
+    main = importlib.import_module(f"{b.bench.__package__}.__main__")
+    results, deadline = b.results.Results("a device"), b.deadline.Deadline()
+
+    def first(_):
+        deadline.check = b.deadline.Deadline(0).check
+        yield b.results.Row("first", {"vulkan": 2.0}, "x", least={"vulkan": 1})
+
+    table = b.results.Table("key", "Title", "Goal")
+    section = b.sections.Section("gpu", table, {"first": first, "second": first})
+    with pytest.raises(b.deadline.OutOfTimeError):
+        main.run(b.bench.Bench(None, None, deadline, {}, results), [section], main.regex(""), None)
+    assert table.verdict("vulkan") == "incomplete: met in 1, 1 not measured"
+    assert "key: second" in b.report.as_text(results)
+
+
+def test_sampled_formulas_accept_the_whole_result_and_refuse_a_wrong_one(b, monkeypatch):
+    w = b.workloads
+    for workload in (
+        *(b.rows.Rows(op, 40, 128) for op in b.rows.FORMULAS),
+        b.rows.Rows("embedding", 40, 256, "q6_k"),
+        w.Attention(4, 2, 40, 50, 8, window=5, sinks=True),
+        w.Linear(40, 50, 256, "q4_k"),
+        w.LinearId(40, 50, 32, "q4_0"),
+        w.Matmul(40, 50, 8, "f16", "f16"),
+        w.OutProd(40, 64, 8, "q8_0"),
+    ):
+        inputs = workload.inputs()
+        whole = workload.expected(inputs)
+        with monkeypatch.context() as patch:
+            patch.setattr(b.data, "CHECKED", 1)
+            expected, samples = workload.expected(inputs), [workload.sample(each) for each in whole]
+        assert samples[0].size < whole[0].size / 2, workload
+        for factor, status in ((1, "ok"), (1.05, "wrong"), (np.nan, "wrong")):
+            call = b.session.FirstCall("", 0, True, [each * factor for each in samples], 0, 0)
+            assert b.race.judge(call, expected, workload.tolerance).status == status, workload
+
+
+def test_masks_are_aligned_to_the_last_key(b):
+    assert b.workloads.Attention(1, 1, 2, 4, window=2).mask(1, 0).tolist() == [[0, 1, 1, 0], [0, 0, 1, 1]]
+    assert b.workloads.Attention(1, 1, 2, 3, causal=True).mask(1, 0).tolist() == [[1, 1, 0], [1, 1, 1]]
+    assert b.workloads.Attention(1, 1, 2, 3).mask().all()
+
+
+def test_the_smallest_bandwidth_case_still_goes_through_a_gigabyte(b):
+    sizes, smallest = b.cases.ModelSizes(), b.workloads.Linear(1, 4096, 4096, "q4_0")
+    each = smallest.least_bytes(smallest.inputs())
+    assert smallest in sizes.bandwidth
+    assert each == 4096 * 4096 * 18 // 32 + 2 * 4096 * 4
+    assert b.session.copies_for(sizes.distinct_bytes, each) * each >= 1 << 30
+
+
+def test_checks_cover_each_op_once_and_pass_only_by_finishing(b, monkeypatch):
+    monkeypatch.setattr(os, "cpu_count", lambda: 16)
+    for group in b.checks.commands("vulkan:0", list("abcdefgh")).values():
+        assert len(group) > 1
+        assert sorted(",".join(each[each.index("-o") + 1] for each in group).split(",")) == list("abcdefgh")
+    good, bad, endless = (["sh", "-c", script] for script in ("true", "echo why; exit 3", "sleep 600"))
+    found = b.checks.run_all({"good": [good, good], "bad": [good, bad]}, os.environ, None)
+    assert found == {"good": ("passed", []), "bad": ("failed", ["status 3", "why"])}
+    assert b.checks.run_all({"endless": [endless]}, os.environ, 0) == {"endless": ("timed out", [])}
+
+
+def test_a_saved_run_is_shown_again(b, tmp_path):
+    results = b.results.Results(
+        "lavapipe", tables=[table_of(b, {"vulkan": 2e-3, "webgpu": "wrong", "ggml": 1e-3})]
+    )
+    saved = tmp_path / "run.json"
+    saved.write_text(results.to_json())
+    assert b.results.Results.from_json(saved.read_text()) == results
+    shown = bench("--load", saved, "--output", "markdown", VK_DRIVER_FILES="none").stdout
+    assert "| add 1x8 | 2.00 | wrong | 1.00 | **missed: 0.500 x** | wrong | >= 1 x |" in shown
+
+
+@pytest.mark.heavy
+def test_a_gpu_case_runs_at_a_reduced_size_without_its_peers(tmp_path):
+    options = ["--scale", 64, "--only", "vulkan", "ggml", "--output", "json"]
+    done = bench("-s", "bandwidth", "-p", "geglu", *options, GGML_LIBDIR=str(tmp_path))
+    assert done.returncode == 0, done.stderr
+    (row,) = json.loads(done.stdout)["tables"][0]["rows"]
+    assert row["milliseconds"]["ggml"] == "missing"
+    assert isinstance(row["values"]["vulkan"], float)
+
+
+@pytest.mark.heavy
+def test_the_calls_for_cuda_compute_the_same_on_the_cpu(b):
+    torch = importlib.import_module("torch")
+    function_for = importlib.import_module(f"{b.bench.__package__}.pytorch").function_for
+    sizes = b.cases.ModelSizes(256)
+    for workload in (sizes.copy, *sizes.against_cuda):
+        inputs = workload.inputs()
+        result = function_for(workload)(*map(torch.from_numpy, inputs.values())).numpy()
+        call = b.session.FirstCall("", 0, True, [workload.sample(result)], 0, 0)
+        assert b.race.judge(call, workload.expected(inputs), workload.tolerance).status == "ok", workload
