@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -27,12 +28,23 @@ def b():
     )
 
 
-def bench(*args, **env):
-    command = [sys.executable, "-Pm", "tools.benchmarks", *map(str, args)]
-    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    return subprocess.run(
-        command, env=os.environ | {"PYTHONPATH": path} | env, capture_output=True, text=True
-    )
+@pytest.fixture
+def bench(tmp_path):
+    """tools/bench in a fresh checkout, on a host that brings its own Python and has no ggml where it says."""
+    checkout = tmp_path / "checkout"
+    shutil.copytree(ROOT / "tools", checkout / "tools")
+    shutil.copy(ROOT / "pyproject.toml", checkout)
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    env = os.environ | {"PATH": path, "GGML_LIBDIR": str(tmp_path), "PIP_NO_INDEX": "1"}
+
+    def run(*args):
+        command = [checkout / "tools" / "bench", *args]
+        done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        assert sorted(each.name for each in checkout.iterdir()) == ["pyproject.toml", "tools"]
+        return done.stdout
+
+    return run
 
 
 def table_of(b, *cases):
@@ -139,23 +151,21 @@ def test_checks_cover_each_op_once_and_pass_only_by_finishing(b, monkeypatch):
     assert b.checks.run_all({"endless": [endless]}, os.environ, 0) == {"endless": ("timed out", [])}
 
 
-def test_a_saved_run_is_shown_again(b, tmp_path):
+def test_a_saved_run_is_shown_again_and_nothing_is_installed(b, bench, tmp_path):
     results = b.results.Results(
         "lavapipe", tables=[table_of(b, {"vulkan": 2e-3, "webgpu": "wrong", "ggml": 1e-3})]
     )
     saved = tmp_path / "run.json"
     saved.write_text(results.to_json())
     assert b.results.Results.from_json(saved.read_text()) == results
-    shown = bench("--load", saved, "--output", "markdown", VK_DRIVER_FILES="none").stdout
+    shown = bench("--load", saved.name, "--output", "markdown")
     assert "| add 1x8 | 2.00 | wrong | 1.00 | **missed: 0.500 x** | wrong | >= 1 x |" in shown
 
 
 @pytest.mark.heavy
-def test_a_gpu_case_runs_at_a_reduced_size_without_its_peers(tmp_path):
-    options = ["--scale", 64, "--only", "vulkan", "ggml", "--output", "json"]
-    done = bench("-s", "bandwidth", "-p", "geglu", *options, GGML_LIBDIR=str(tmp_path))
-    assert done.returncode == 0, done.stderr
-    (row,) = json.loads(done.stdout)["tables"][0]["rows"]
+def test_a_gpu_case_runs_at_a_reduced_size_without_its_peers(bench):
+    options = ["--scale", "64", "--only", "vulkan", "ggml", "--output", "json"]
+    (row,) = json.loads(bench("-s", "bandwidth", "-p", "geglu", *options))["tables"][0]["rows"]
     assert row["milliseconds"]["ggml"] == "missing"
     assert isinstance(row["values"]["vulkan"], float)
 

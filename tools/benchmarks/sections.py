@@ -193,7 +193,7 @@ def run_checks(bench: Bench) -> Iterator[Row]:
         except NoAnswerError as error:
             outcomes |= {(check, backend): ("failed", [error.note]) for check in ("test-ops", "fuzz")}
         else:
-            commands = checks.commands(spec, ops[:: bench.sizes.scale**2])
+            commands = checks.commands(spec, ops[:: bench.sizes.scale])
             groups |= {(check, backend): group for check, group in commands.items()}
     env = os.environ | bench.device.only_its_driver | UNTUNED
     outcomes |= checks.run_all(groups, env, bench.deadline.patience(share=0.4))
