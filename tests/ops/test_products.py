@@ -6,8 +6,11 @@ import pytest
 import shadegrad as sg
 from shadegrad.core.cases import Case, Input
 from shadegrad.core.dtypes import WEIGHTS
+from shadegrad.core.planner import Target
 from shadegrad.core.profiles import PROFILES
 from shadegrad.runtime.registry import OPS
+from shadegrad.shaders.assemble import assemble
+from shadegrad.shaders.glslang import compile_glsl
 from shadegrad.testing import runner
 from shadegrad.testing.arguments import plan_case
 
@@ -127,3 +130,42 @@ def test_a_fused_target_out_of_range_is_an_error(bad):
     )
     with pytest.raises(sg.OutOfRangeError, match=f"linear_cross_entropy: target holds {bad}"):
         loss.item()
+
+
+def test_an_ignored_row_has_no_gradient_whatever_comes_from_above():
+    x = sg.tensor(np.ones((4, 8)), requires_grad=True)
+    losses = sg.linear_cross_entropy(
+        x, np.eye(12, 8), np.array([0, -100, 1, 2]), softcap=1.5, reduction="none"
+    )
+    losses.backward(np.array([1, np.inf, 1, 1]))
+    assert not x.grad.numpy()[1].any()
+
+
+def test_a_copy_of_x_counts_against_the_fused_loss():
+    inputs = {"x": Input((2, 2048, 3840), layout="swapped"), "target": Input((2, 2048), "i32")}
+    assert (
+        plan("linear_cross_entropy", **inputs, weight=Input((262144, 3840), "q4_0")).scratch_bytes < 100 * MIB
+    )
+
+
+@pytest.mark.parametrize(("value", "upstream"), [(100.0, 1.0), (2.0**-14, 2.0**-16)])
+def test_an_f32_weight_gets_an_f32_gradient_from_f16_activations(value, upstream):
+    weight = sg.zeros((4, 8), requires_grad=True)
+    sg.linear(sg.full((1024, 8), value, "f16"), weight).backward(upstream)
+    np.testing.assert_array_equal(weight.grad.numpy(), 1024 * value * upstream)
+
+
+@pytest.mark.parametrize("tokens", [1, 2, 4, 8, 16, 32, 512])
+def test_every_option_of_a_gpu_compiles(tokens):
+    limits = PROFILES["nvidia"]
+    views = {"x": Input((tokens, 4096)).view(limits), "weight": Input((4096, 4096), "q4_1").view(limits)}
+    ((key, options),) = OPS["linear"].make_plan(Target(limits, "fast"), views, {}).choices.items()
+    for option in {name.partition("x")[0]: name for name in options}.values():
+        for stage in OPS["linear"].make_plan(Target(limits, "fast", None, {key: option}), views, {}).stages:
+            assert compile_glsl(assemble(stage.shader, "glsl").text)
+
+
+def test_eight_tokens_with_a_gpus_tiles():
+    case = Case(x=Input((7, 256)), weight=Input((64, 256), "q4_0"))
+    result = runner.run("test", runner.Job(OPS["linear"], case, None), sg.device("vulkan", limits="nvidia"))
+    assert result.status == "ok", result.reason

@@ -103,6 +103,9 @@ class Copy(Op):
         for dtype in ("q4_0", "mxfp4"):
             yield Case(source=Input((4, 96), dtype))
 
+    def grad_cases(self) -> Iterator[Case]:
+        yield Case(source=Input((3, 8), "f16"), dtype="f32")
+
     def perf_cases(self) -> Iterator[Case]:
         for dtype in ("f32", "f16", "q8_0"):
             yield Case(source=Input((512, 4096)), dtype=dtype)

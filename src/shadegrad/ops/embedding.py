@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from shadegrad.core.cases import Array, Case, Draw, Input, integers
-from shadegrad.core.dtypes import FLOATS, I32, QUANTIZED
+from shadegrad.core.dtypes import I32, WEIGHTS
 from shadegrad.core.planner import Planner
 from shadegrad.core.view import Shape, View
 from shadegrad.ops import checks
@@ -79,7 +79,7 @@ class Embedding(Op):
 
     def draw(self, draw: Draw) -> Case:
         ids, entries, width = draw_ids(draw)
-        return Case(ids=ids, weight=draw.tensor("weight", (entries, width), (*FLOATS, *QUANTIZED)))
+        return Case(ids=ids, weight=draw.tensor("weight", (entries, width), WEIGHTS))
 
 
 class EmbeddingBackward(Op):

@@ -27,7 +27,10 @@ from shadegrad.runtime.tensor import Tensor
 
 _CHUNK_BYTES = 80 << 20
 """Scratch for one chunk of rows."""
+_KEPT_BYTES = {"f32": 96 << 20, "f16": 32 << 20, "bf16": 32 << 20}
+"""By the type of x, the largest f32 gradient that the forward pass keeps, within 128 MiB of extra memory."""
 _MOST_CHUNKS = 4096
+_BOTH = ("x", "weight")
 
 
 def linear_cross_entropy(
@@ -55,7 +58,7 @@ def linear_cross_entropy(
 
 
 class _Results(NamedTuple):
-    """In f32. Each is None unless it is wanted."""
+    """Each is None unless it is wanted."""
 
     loss: View | None
     d_x: View | None
@@ -88,10 +91,13 @@ class _Head:
         )
         self.count = math.prod(x.shape[:-1])
 
-    def plan(self, wanted: tuple[str, ...], grad: Any = 1.0) -> _Results:
+    def plan(self, wanted: tuple[str, ...], grad: Any = 1.0, d_x_type: str = F32) -> _Results:
         planner, loss = self.planner, self.loss
         shapes = {"loss": self.x.shape[:-1], "x": self.x.shape, "weight": self.weight.shape}
-        losses, d_x, d_weight = (planner.new(shapes[name]) if name in wanted else None for name in shapes)
+        losses, d_x, d_weight = (
+            planner.new(shape, d_x_type if name == "x" else F32) if name in wanted else None
+            for name, shape in shapes.items()
+        )
         for result in (losses, d_x, None if self.count else d_weight):
             if result:
                 add_fill(planner, result, 0)
@@ -118,7 +124,12 @@ class _Head:
 
     def _add_chunks(self, results: _Results, grad: Any) -> None:
         planner, loss, (classes, width) = self.planner, self.loss, self.weight.shape
-        room = max(1, _CHUNK_BYTES // (4 * (classes * (1 if loss.indexed else 2) + 2 * width)))
+        copied = 0 if self.x.reshape((self.count, width)) else self.x.dtype.nbytes(self.x.size)
+        room = max(
+            1,
+            max(_CHUNK_BYTES - copied, _CHUNK_BYTES // 4)
+            // (4 * (classes * (1 if loss.indexed else 2) + 2 * width)),
+        )
         height = min(full_tile_rows(planner.limits), floor_pow2(room))
         if ceil_div(self.count, room // height * height) > _MOST_CHUNKS:
             raise LimitError(
@@ -206,7 +217,7 @@ def _draw(draw: Draw) -> Case:
 class LinearCrossEntropy(Op):
     name = "linear_cross_entropy"
     schedules = SCHEDULES
-    saves = {"x": ("d_x",), "weight": ("x", "weight", "target")}
+    saves = {"x": ("d_x", "x", "weight", "target"), "weight": ("x", "weight", "target")}
 
     def plan(self, planner: Planner, with_gradient: bool = False, **arguments: Any) -> list[View | None]:
         """`with_gradient` adds the gradient of x for an upstream gradient of 1, from the same logits."""
@@ -228,7 +239,10 @@ class LinearCrossEntropy(Op):
     def forward(
         self, wanted: frozenset[str], inputs: Mapping[str, Any], **options: Any
     ) -> tuple[Any, Mapping[str, Tensor]]:
-        if "x" not in wanted:
+        x = inputs["x"]
+        # Only one loss can scale a finished gradient: a factor per row may be infinite on an ignored one.
+        single = options.get("reduction") != "none"
+        if wanted != {"x"} or not single or 4 * x.size > _KEPT_BYTES[x.dtype]:
             return self.run(inputs, **options), {}
         loss, d_x = self.run(inputs, with_gradient=True, **options)
         return loss, {"d_x": d_x}
@@ -243,12 +257,10 @@ class LinearCrossEntropy(Op):
         d_x: Any = None,
         **options: Any,
     ) -> dict[str, Tensor]:
-        found = {"x": d_x * grad[..., None]} if "x" in wanted else {}
-        if "weight" in wanted:
-            found["weight"] = BACKWARD.run(
-                {"grad": grad, "x": x, "weight": weight, "target": target}, **options
-            )
-        return found
+        if d_x is not None:
+            return {"x": d_x * grad}
+        inputs = {"grad": grad, "x": x, "weight": weight, "target": target}
+        return dict(zip(_BOTH, BACKWARD.run(inputs, wanted=tuple(sorted(wanted)), **options), strict=True))
 
     def cases(self) -> Iterator[Case]:
         yield _case((2, 50), Input((300, 64), "q4_0"), with_gradient=True)
@@ -269,21 +281,23 @@ class LinearCrossEntropy(Op):
 
 
 class LinearCrossEntropyBackward(Op):
-    """The gradient of a float head, for which the logits are computed again."""
+    """The gradients of x and of a float head, from logits that are computed again."""
 
     name = "linear_cross_entropy_backward"
     backward_of = "linear_cross_entropy"
     schedules = SCHEDULES
     numbers = ("grad",)
 
-    def plan(self, planner: Planner, grad: Any, **arguments: Any) -> View | None:
-        return _Head(planner, **arguments).plan(("weight",), grad).d_weight
+    def plan(
+        self, planner: Planner, grad: Any, x: View, wanted: tuple[str, ...] = _BOTH, **arguments: Any
+    ) -> tuple[View | None, ...]:
+        return _Head(planner, x, **arguments).plan(wanted, grad, x.dtype)[1:]
 
     def reference(
         self, grad: Any, x: Array, weight: Array, target: Array, softcap: float | None = None, **options: Any
-    ) -> Array:
-        rows = list(range(x.ndim - 1))
-        return np.tensordot(_d_logits(grad, x, weight, target, softcap, **options), x, (rows, rows))
+    ) -> tuple[Array, Array]:
+        rows, d_logits = list(range(x.ndim - 1)), _d_logits(grad, x, weight, target, softcap, **options)
+        return d_logits @ weight, np.tensordot(d_logits, x, (rows, rows))
 
     def cases(self) -> Iterator[Case]:
         yield _case((70,), Input((12, 8)), grad=Input((70,)), softcap=1.5, reduction="none")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from shadegrad.core.cases import Array, Case, Draw, Input, uniform
-from shadegrad.core.dtypes import QUANTIZED, WEIGHTS, DType, promote
+from shadegrad.core.dtypes import F32, QUANTIZED, WEIGHTS, DType, promote
 from shadegrad.core.errors import ArgumentError
 from shadegrad.core.planner import ALL_SCHEDULES, SCHEDULES, Planner
 from shadegrad.core.view import Shape, View, broadcast_shapes, merge_axes
@@ -69,12 +69,15 @@ def _product(
 
 
 def _summed_product(a: Tensor, b: Tensor, shape: Shape) -> Tensor:
-    """a.mT @ b, summed over the batches that share each matrix of an operand of this shape."""
+    """a.mT @ b, summed over the batches that share each matrix of an operand of this shape.
+
+    It is f32, as that operand may be f32 where both of these are f16.
+    """
     if math.prod(shape[:-2]) == 1 and a.shape[:-1] == b.shape[:-1]:
         # The batches are more of the summed axis, so no matrix is made for each.
         rows = math.prod(a.shape[:-1])
         a, b = a.reshape(rows, a.shape[-1]), b.reshape(rows, b.shape[-1])
-    product = matmul(a.mT, b)
+    product: Tensor = MATMUL.run({"a": a.mT, "b": b}, dtype=F32)
     for axis in range(-3, -min(len(shape), product.ndim) - 1, -1):
         before, length, after = product.shape[:axis], product.shape[axis], product.shape[axis + 1 :]
         if shape[axis] not in (1, length):
@@ -246,7 +249,7 @@ class Matmul(Op):
     saves = {"a": ("b",), "b": ("a",)}
     schedules = (*SCHEDULES, "matrix")
 
-    def plan(self, planner: Planner, a: View, b: View) -> View:
+    def plan(self, planner: Planner, a: View, b: View, dtype: DType | None = None) -> View:
         for name, view in (("a", a), ("b", b)):
             checks.weights(name, view)
             checks.with_axes(name, view, 1, "a vector, a matrix or a batch of matrices")
@@ -255,7 +258,7 @@ class Matmul(Op):
             left.shape[-1] == right.shape[-2]
             and broadcast_shapes(left.shape[:-2], right.shape[:-2]) is not None
         )
-        result = _product(planner, left, right, promote(a.dtype, b.dtype)) if fits else None
+        result = _product(planner, left, right, dtype or promote(a.dtype, b.dtype)) if fits else None
         if result is None:
             raise ArgumentError(
                 f"a has shape {a.shape} and b has shape {b.shape}; they must be [..., N, K] and [..., K, M], "

@@ -195,6 +195,7 @@ class Unary(Op):
 
 class UnaryBackward(Op):
     name = "unary_backward"
+    backward_of = "exp"
 
     def plan(self, planner: Planner, grad: View, x: View, function: str, **options: Any) -> View:
         return _plan(planner, function, x, grad, options)

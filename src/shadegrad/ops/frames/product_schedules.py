@@ -108,7 +108,7 @@ def _squares(limits: Limits, rows: int, cols: int) -> list[int]:
 
 
 def _tiles(limits: Limits, rows: int, cols: int) -> Iterator[Schedule]:
-    """Both operands pass through shared memory, and a lane keeps up to 8 x 8 sums: 16 multiply-adds a load."""
+    """The operands pass through shared memory. A lane keeps up to 8 x 8 sums: 16 multiply-adds a load."""
     depth = 16
     if rows <= 32:
         shapes = [(16, 64, 4, 1) if rows <= 16 else (32, 64, 8, 1)]
