@@ -7,12 +7,13 @@ from shadegrad.core.cases import Array, Case, Draw, Input
 from shadegrad.core.dtypes import F32
 from shadegrad.core.errors import LimitError
 from shadegrad.core.kernel import Operand, ceil_div, read, update, write
-from shadegrad.core.planner import SCHEDULES, Planner
+from shadegrad.core.planner import Planner
 from shadegrad.core.view import View
 from shadegrad.ops import checks
 from shadegrad.ops.attention import cases, reference
+from shadegrad.ops.attention.choice import ATTENTION_SCHEDULES, choose_scheme
 from shadegrad.ops.attention.problem import Problem, describe
-from shadegrad.ops.attention.teams import ROWS, Teams, merge_kernel
+from shadegrad.ops.attention.scheme import ROWS, merge_kernel
 from shadegrad.ops.copy import reshaped
 from shadegrad.ops.frames.elementwise import sum_parts
 from shadegrad.ops.frames.rows import Rows, total
@@ -80,8 +81,8 @@ def _add_queries(
     planner: Planner, problem: Problem, grad: View, facts: View, dq: View, d_sinks: View | None
 ) -> View:
     """Computes dq and each row's part of dsinks; gives the facts again, with each row's true sum."""
-    teams, slots = Teams(planner, problem, "backward_queries"), _padded(dq.shape[-1]) + 4
-    parts = teams.parts(planner, 4 * slots)
+    scheme, slots = choose_scheme(planner, problem, "backward_queries", grad), _padded(dq.shape[-1]) + 4
+    parts = scheme.parts(planner, 4 * slots)
     sums, settled = planner.new((*dq.shape[:-1], parts, slots)), planner.new(facts.shape)
     partial = _inputs(grad, facts) | {"sums": update(sums, f"{ROWS} parts slots", vector=True)}
     merge = {
@@ -93,7 +94,7 @@ def _add_queries(
     if d_sinks:
         merge["d_sinks"] = write(d_sinks, "... rows")
     planner.add(
-        teams.kernel(partial, parts, has_lengths=bool(problem.lengths)),
+        scheme.kernel(partial, parts, has_lengths=bool(problem.lengths)),
         merge_kernel("backward_merge", merge),
     )
     return settled
@@ -101,15 +102,15 @@ def _add_queries(
 
 def _add_keys(planner: Planner, problem: Problem, grad: View, facts: View, dk: View, dv: View) -> None:
     (batch, kv_heads, group, queries, _), length = problem.q.shape, problem.length
-    teams, split = Teams(planner, problem, "backward_keys"), _padded(dk.shape[-1])
+    scheme, split = choose_scheme(planner, problem, "backward_keys", grad), _padded(dk.shape[-1])
     slots = split + _padded(dv.shape[-1])
-    parts = teams.parts(planner, 4 * group * slots)
+    parts = scheme.parts(planner, 4 * group * slots)
     # Each query head sums for itself, which keeps a GPU busy when KV heads are few.
     sums = planner.new((batch, kv_heads, length, group * parts, slots))
     state = update(sums.unflatten(3, group, parts), "batch kv_heads keys heads parts slots", vector=True)
     if group:
         has_lengths = bool(problem.lengths and queries)
-        planner.add(teams.kernel(_inputs(grad, facts) | {"sums": state}, parts, has_lengths=has_lengths))
+        planner.add(scheme.kernel(_inputs(grad, facts) | {"sums": state}, parts, has_lengths=has_lengths))
     for result, start in ((dk, 0), (dv, split)):
         columns = sums.index((..., slice(start, start + result.shape[-1])))
         planner.add(sum_parts(columns, result.index((..., slice(length), slice(None)))))
@@ -123,7 +124,7 @@ class AttentionBackward(Op):
     name = "attention_backward"
     backward_of = "attention"
     aliases = ("FLASH_ATTN_BACK", "FLASH_ATTN_EXT_BACK")
-    schedules = SCHEDULES
+    schedules = ATTENTION_SCHEDULES
     numbers = ("kv_length",)
 
     def plan(
@@ -179,6 +180,9 @@ class AttentionBackward(Op):
 
     def perf_cases(self) -> Iterator[Case]:
         return map(self._case, cases.prefill_timings())
+
+    def tuning_cases(self) -> Iterator[Case]:
+        return map(self._case, cases.prefill_tunings())
 
     def draw(self, draw: Draw) -> Case:
         return self._case(cases.draw(draw), draw)

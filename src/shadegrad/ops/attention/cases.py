@@ -1,5 +1,6 @@
 """The cases that attention's forward and backward are checked, timed and fuzzed on."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -114,6 +115,17 @@ def decode_timings() -> Iterator[Case]:
     for cache in ("f16", "q8_0", "q4_0"):
         yield _case((8, 2), 1, 4096, types=f"f32 {cache} {cache}")
     yield _gpt_oss(1, 4096)
+
+
+def prefill_tunings() -> Iterator[Case]:
+    """Many short sequences: they fill a GPU with as little work as can."""
+    for size, types in itertools.product((64, 128), ("f16 f16 f16", "f32 f16 f16", "f32 f32 f32")):
+        yield _case((32, 8), 256, 256, size, types=types, causal=True)
+
+
+def decode_tunings() -> Iterator[Case]:
+    for size, cache in itertools.product((64, 128), ("f16", "q8_0")):
+        yield _case((32, 8), 1, 2048, size, types=f"f32 {cache} {cache}")
 
 
 def spoil_unused(k: Array, v: Array, kv_length: Any = None, **others: Any) -> dict[str, Array]:

@@ -5,13 +5,14 @@ from typing import Any
 
 from shadegrad.core.cases import Array, Case, Draw
 from shadegrad.core.kernel import Kernel, read, update, write
-from shadegrad.core.planner import SCHEDULES, Planner
+from shadegrad.core.planner import Planner
 from shadegrad.core.view import View
 from shadegrad.ops import checks
 from shadegrad.ops.attention import cases, reference
 from shadegrad.ops.attention.backward import attention_backward
+from shadegrad.ops.attention.choice import ATTENTION_SCHEDULES, choose_scheme
 from shadegrad.ops.attention.problem import Problem, describe
-from shadegrad.ops.attention.teams import ROWS, Teams, merge_kernel
+from shadegrad.ops.attention.scheme import ROWS, merge_kernel
 from shadegrad.ops.scores import as_mask
 from shadegrad.runtime.op import Op, register
 from shadegrad.runtime.tensor import Tensor
@@ -50,15 +51,17 @@ def attention(
 
 
 def _add_kernels(planner: Planner, problem: Problem, result: View, lse: View | None) -> None:
-    teams, dv = Teams(planner, problem, "forward"), result.shape[-1]
+    scheme, dv = choose_scheme(planner, problem, "forward"), result.shape[-1]
     lengths = {"lengths": read(problem.lengths, "batch")} if problem.lengths else {}
 
     def in_parts(parts: int) -> list[Kernel]:
-        outer = (*result.shape[:-1], parts * teams.key_teams)
+        outer = (*result.shape[:-1], parts * scheme.key_teams)
         sums, softmaxes = planner.new((*outer, dv)), planner.new((*outer, 2))
         partial = {
-            "sums": update(sums.unflatten(-2, parts, teams.key_teams), f"{ROWS} parts turns dv", vector=True),
-            "softmaxes": update(softmaxes.unflatten(-2, parts, teams.key_teams), f"{ROWS} parts turns pair"),
+            "sums": update(
+                sums.unflatten(-2, parts, scheme.key_teams), f"{ROWS} parts turns dv", vector=True
+            ),
+            "softmaxes": update(softmaxes.unflatten(-2, parts, scheme.key_teams), f"{ROWS} parts turns pair"),
         }
         merge = {
             "sums": read(sums, "... rows parts dv", vector=True),
@@ -69,24 +72,24 @@ def _add_kernels(planner: Planner, problem: Problem, result: View, lse: View | N
             merge["sinks"] = read(problem.sinks.insert(-1), "... rows")
         if lse:
             merge["lse"] = write(lse, "... rows")
-        return [teams.kernel(lengths | partial, parts), merge_kernel("merge", merge)]
+        return [scheme.kernel(lengths | partial, parts), merge_kernel("merge", merge)]
 
-    state_bytes = 4 * teams.key_teams * (dv + 2)
-    if teams.key_teams > 1:
-        planner.add(*in_parts(teams.parts(planner, state_bytes)))
+    state_bytes = 4 * scheme.key_teams * (dv + 2)
+    if scheme.key_teams > 1:
+        planner.add(*in_parts(scheme.parts(planner, state_bytes)))
         return
     direct = lengths | {"result": write(result, f"{ROWS} dv", vector=True)}
     if problem.sinks:
         direct["sinks"] = read(problem.sinks, "kv_heads heads")
     if lse:
         direct["lse"] = write(lse, ROWS)
-    planner.add_reduction(teams.kernel(direct), in_parts, shortest=teams.shortest, state_bytes=state_bytes)
+    planner.add_reduction(scheme.kernel(direct), in_parts, shortest=scheme.shortest, state_bytes=state_bytes)
 
 
 class Attention(Op):
     name = "attention"
     aliases = ("FLASH_ATTN_EXT",)
-    schedules = SCHEDULES
+    schedules = ATTENTION_SCHEDULES
     numbers = ("kv_length",)
     saves = dict.fromkeys(_DIFFERENTIABLE, (*_DIFFERENTIABLE, "mask", "kv_length", "result", "lse"))
 
@@ -128,6 +131,10 @@ class Attention(Op):
     def perf_cases(self) -> Iterator[Case]:
         yield from cases.prefill_timings()
         yield from cases.decode_timings()
+
+    def tuning_cases(self) -> Iterator[Case]:
+        yield from cases.prefill_tunings()
+        yield from cases.decode_tunings()
 
     def draw(self, draw: Draw) -> Case:
         case = cases.draw(draw)

@@ -1,0 +1,36 @@
+"""Chooses how one of attention's kernels multiplies, and tells the tuner what else would do."""
+
+from shadegrad.core.dtypes import F16, F32
+from shadegrad.core.kernel import ceil_pow2
+from shadegrad.core.planner import SCHEDULES, Planner
+from shadegrad.core.view import View
+from shadegrad.ops.attention.matrices import matrix_schemes
+from shadegrad.ops.attention.problem import Problem
+from shadegrad.ops.attention.scheme import FEW_QUERIES, Role, Scheme
+from shadegrad.ops.attention.teams import team_schemes
+
+ATTENTION_SCHEDULES = (*SCHEDULES, "matrix")
+
+
+def choose_scheme(planner: Planner, problem: Problem, role: Role, grad: View | None = None) -> Scheme:
+    limits, few = planner.limits, problem.q.shape[3] <= FEW_QUERIES
+    types = {view.dtype for view in (problem.q, problem.k, problem.v, grad) if view}
+    # Products of f16 are exact, and rounding the weights costs no more than storing an f16 result does.
+    may_round = planner.precision == "fast" or types == {F16}
+    preferred = ("subgroup", "portable", "matrix") if limits.software else ("matrix", "subgroup", "portable")
+
+    def offered(schedules: list[str]) -> dict[str, Scheme]:
+        options: dict[str, Scheme] = {}
+        for schedule in schedules:
+            if schedule != "matrix":
+                options.update(team_schemes(limits, problem, role, schedule))
+            elif may_round and not few:
+                options.update(matrix_schemes(limits, problem, role, grad))
+        return options
+
+    options = offered(planner.schedules(*preferred)) or offered(planner.schedules("subgroup", "portable"))
+    size = max(64, ceil_pow2(max(problem.q.shape[4], problem.v.shape[3])))
+    cache = "blocks" if problem.k.dtype.quantized else "f32" if problem.k.dtype == F32 else "halves"
+    kind = "f16" if types == {F16} else cache
+    key = f"attention {role} {size} {'few' if few else 'many'} {kind} {planner.precision}"
+    return planner.choose(key, options)
