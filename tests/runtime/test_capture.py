@@ -3,6 +3,7 @@
 import gc
 import threading
 from collections import namedtuple
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -54,7 +55,8 @@ def test_capturing_runs_nothing_and_changes_nothing(monkeypatch, fails):
 
     with monkeypatch.context() as patch:
         forbid_work(patch)
-        pytest.raises(KeyError, sg.capture, fn) if fails else sg.capture(fn)
+        with pytest.raises(KeyError) if fails else nullcontext():
+            sg.capture(fn)
     assert (w._storage.version, total._storage.version) == versions
     assert w.grad is None and not total.requires_grad
     earlier.backward()
@@ -188,7 +190,7 @@ def test_a_plan_inside_a_capture_is_inlined(monkeypatch):
     with monkeypatch.context() as patch:
         forbid_work(patch)
         outer = sg.capture(lambda x: inner(x).clone() + inner(-X), X)
-    del inner
+    inner = None
     assert_array_equal(kept, 2 * X * X + X)
     assert_array_equal(outer(2 * X), (3 * X + 1) * 2 * X - (4 * X + 1) * X)
     assert_array_equal(kept, -(4 * X + 1) * X)
@@ -203,13 +205,13 @@ def test_a_replay_is_a_write_to_the_tape():
 
 
 def test_a_masks_classification_is_never_stale():
-    q = sg.tensor(np.random.default_rng(0).normal(size=(1, 2, 64, 32)))
-    mask = sg.tensor(np.ones((64, 64), bool))
-    attend = sg.capture(lambda: sg.attention(q, q, q, mask=mask))
+    q = sg.tensor(np.random.default_rng(0).normal(size=(1, 2, 200, 32)))
+    k, mask = q[:, :1].clone(), sg.tensor(np.ones((200, 200), bool))
+    attend = sg.capture(lambda: sg.attention(q, k, k, mask=mask))
     hide = sg.capture(lambda: mask.fill_(False))
-    assert_array_equal(attend(), sg.attention(q, q, q, mask=mask))
+    assert_array_equal(attend(), sg.attention(q, k, k, mask=mask))
     hide()
-    assert not attend().numpy().any() and not sg.attention(q, q, q, mask=mask).numpy().any()
+    assert not attend().numpy().any() and not sg.attention(q, k, k, mask=mask).numpy().any()
 
 
 def test_an_index_out_of_range_raises_once_at_the_next_read_back(device):
@@ -268,6 +270,20 @@ def test_memory_is_reused_shared_and_freed(device):
     del first, second
     assert in_use() == before
     assert len(device._connection.queue._recordings) == recordings - 2
+
+
+def test_small_temporaries_lie_side_by_side_where_a_large_one_was(device):
+    large, small = sg.ones(1 << 18, device=device), sg.ones(1 << 14, device=device)
+
+    def fn():
+        total = (large + large).sum()
+        for part in [small + float(i) for i in range(16)]:
+            total = total + part.sum()
+        return total
+
+    plan = sg.capture(fn)
+    assert plan.memory < 1.2 * 4 * large.size
+    assert plan().item() == fn().item()
 
 
 @settings(max_examples=25)

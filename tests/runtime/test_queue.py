@@ -75,6 +75,20 @@ def test_an_upload_waits_only_for_work_on_its_buffer():
     assert queue.backend.events == ["write", "submit", "write"]
 
 
+def test_a_large_upload_goes_in_pieces_and_never_waits_for_an_idle_device():
+    class Pieces(Notes):
+        def wait(self, timeout, running=0):
+            return running or pytest.fail("waited for the device to go idle")
+
+        def write(self, buffer, offset, data):
+            self.events.append((offset >> 20, data.nbytes >> 20))
+
+    queue = Queue(Pieces())
+    record(queue, "a", "b")
+    queue.write("c", 1 << 20, memoryview(bytes(9 << 20)).cast("f"))
+    assert queue.backend.events == ["submit", (1, 4), (5, 4), (9, 1)]
+
+
 def test_ctrl_c_during_a_submission_neither_loses_nor_repeats_it():
     class Interrupted(Notes):
         def submit(self, dispatches, timed=False):

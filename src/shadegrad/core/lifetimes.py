@@ -1,7 +1,8 @@
 """Lets temporaries whose lives do not overlap share memory."""
 
 from bisect import bisect_left, insort
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from operator import attrgetter
 from typing import NamedTuple, TypeVar
 
 Key = TypeVar("Key", bound=Hashable)
@@ -10,6 +11,7 @@ _MOST_WASTE = 4
 """A temporary takes over memory of at most this many times its size, which leaves the large for the large."""
 _MOST_BORROWED_WASTE = 16
 """Borrowing keeps a room from being freed, which is not worth it for a small share of its size."""
+_size = attrgetter("size")
 
 
 class Life(NamedTuple):
@@ -44,42 +46,65 @@ def _fits(sizes: Sequence[int], room: Sequence[int]) -> bool:
 
 
 class Span(NamedTuple):
-    """The life of one buffer."""
-
-    first: int
-    last: int
-    size: int
-
-
-class Room(NamedTuple):
-    """A buffer that is there already."""
+    """The life of one buffer. A set of steps is an integer with a bit for each."""
 
     size: int
-    taken: range = range(0)
-    borrowed: bool = False
+    alive: int
+    used: int
 
 
-def assign_rooms(spans: Mapping[Key, Span], rooms: Mapping[Key, Room]) -> dict[Key, Key]:
-    """For each temporary, the room that it takes: a given one, an earlier entry's, or its own.
+class Room:
+    """A buffer that temporaries lie in."""
+
+    def __init__(self, size: int, reserved: int = 0, borrowed: bool = False) -> None:
+        """In the `reserved` steps all of it is taken."""
+        self.size, self._borrowed = size, borrowed
+        self._busy, self._used = reserved, 0
+        self._residents = [(0, size, reserved)]
+
+    def _suits(self, span: Span) -> bool:
+        return not self._borrowed or self.size <= _MOST_BORROWED_WASTE * span.size
+
+    def is_empty_for(self, span: Span) -> bool:
+        return not self._busy & span.alive and self._suits(span)
+
+    def gap_for(self, span: Span, alignment: int) -> int | None:
+        # WebGPU does not let a dispatch read one part of a buffer and write another.
+        if self._used & span.used or not self._suits(span):
+            return None
+        offset = 0
+        for start, end, alive in self._residents:
+            if start >= offset + span.size:
+                break
+            if end > offset and alive & span.alive:
+                offset = -(-end // alignment) * alignment
+                if offset + span.size > self.size:
+                    return None
+        return offset
+
+    def add(self, span: Span, offset: int) -> None:
+        self._busy |= span.alive
+        self._used |= span.used
+        insort(self._residents, (offset, offset + span.size, span.alive))
+
+
+def assign_rooms(
+    spans: Mapping[Key, Span], rooms: Iterable[Room], alignment: int
+) -> dict[Key, tuple[Room, int]]:
+    """For each temporary a room, given or new, and its offset there.
 
     Unlike in `share_memory`, the largest choose first, whenever they live, and the rest fill their gaps.
     """
-    keys, known = list(rooms), list(rooms.values())
-    # A bit for each step in which a room is in use.
-    busy = [((1 << len(room.taken)) - 1) << room.taken.start for room in known]
-    by_size = sorted((room.size, index) for index, room in enumerate(known))
+    by_size = sorted(rooms, key=_size)
     chosen = {}
-    for key, (first, last, size) in sorted(spans.items(), key=lambda item: -item[1].size):
-        steps = (1 << last + 1) - (1 << first)
-        for room, index in by_size[bisect_left(by_size, (size, 0)) :]:
-            if not (busy[index] & steps or (known[index].borrowed and room > _MOST_BORROWED_WASTE * size)):
-                break
-        else:
-            index = len(keys)
-            keys.append(key)
-            known.append(Room(size))
-            busy.append(0)
-            insort(by_size, (size, index))
-        busy[index] |= steps
-        chosen[key] = keys[index]
+    for key, span in sorted(spans.items(), key=lambda item: -item[1].size):
+        large = by_size[bisect_left(by_size, span.size, key=_size) :]
+        empty = ((room, 0) for room in large if room.is_empty_for(span))
+        gaps = ((room, at) for room in large if (at := room.gap_for(span, alignment)) is not None)
+        found = next(empty, None) or next(gaps, None)
+        if found is None:
+            found = Room(span.size), 0
+            insort(by_size, found[0], key=_size)
+        found[0].add(span, found[1])
+        chosen[key] = found
     return chosen

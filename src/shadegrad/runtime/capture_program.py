@@ -1,10 +1,13 @@
 """Turns a trace into recordings: gives temporaries their buffers, places barriers, and cuts submissions."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
 from shadegrad.core.lifetimes import Room, Span, assign_rooms
-from shadegrad.runtime.backends.base import Dispatch
+from shadegrad.core.view import BUFFER_GRAIN
+from shadegrad.runtime.backends.base import Buffer, Dispatch
 from shadegrad.runtime.capture_trace import Place, Temporary, Trace, Traced
+from shadegrad.runtime.queue import Step
 from shadegrad.runtime.storage import Storage, tick
 
 _MOST_DISPATCHES = 8192
@@ -12,47 +15,63 @@ _MOST_DISPATCHES = 8192
 _SMALL_BYTES = 1 << 20
 _LINGER = 8
 """A small temporary lives up to this many dispatches longer, if reusing it sooner would add a barrier."""
+_MOST_RANGES = 64
+"""Of one buffer between two barriers. More count as one range that spans them all."""
+
+Bindings = tuple[tuple[Place, int, int], ...]
+Addresses = dict[Place, tuple[Buffer, int]]
 
 
-def _barriers(dispatches: Sequence[Traced]) -> list[bool]:
+def _barriers(steps: Sequence[Step], bindings: Sequence[Bindings]) -> list[bool]:
     """For each, whether it reads bytes written since the last barrier, or writes bytes used since."""
-    used: dict[Place, tuple[int, int]] = {}
-    written: dict[Place, tuple[int, int]] = {}
+    recent: defaultdict[Place, list[tuple[int, int, bool]]] = defaultdict(list)
     flags = []
-    for step, places in dispatches:
-        accesses = [
-            (place, window.offset, window.offset + window.size, writes)
-            for place, window, writes in zip(places, step.windows, step.writable, strict=True)
-        ]
-        barrier = False
-        for place, start, end, writes in accesses:
-            low, high = (used if writes else written).get(place, (0, 0))
-            barrier |= start < high and low < end
-        if barrier:
-            used.clear()
-            written.clear()
-        for place, start, end, writes in accesses:
-            for ranges in (used, written) if writes else (used,):
-                low, high = ranges.get(place, (start, end))
-                ranges[place] = min(low, start), max(high, end)
-        flags.append(barrier)
+    for step, own in zip(steps, bindings, strict=True):
+        accesses = list(zip(own, step.writable, strict=True))
+        flags.append(
+            any(
+                (writes or wrote) and start < high and low < start + size
+                for (place, start, size), writes in accesses
+                for low, high, wrote in recent.get(place, ())
+            )
+        )
+        if flags[-1]:
+            recent.clear()
+        for (place, start, size), writes in accesses:
+            ranges = recent[place]
+            ranges.append((start, start + size, writes))
+            if len(ranges) > _MOST_RANGES:
+                lows, highs, written = zip(*ranges, strict=True)
+                ranges[:] = [(min(lows), max(highs), any(written))]
     return flags
 
 
-def _spans(dispatches: Sequence[Traced]) -> dict[Temporary, Span]:
-    spans: dict[Temporary, Span] = {}
+def _bind(dispatches: Sequence[Traced], addresses: Addresses) -> list[Bindings]:
+    bound = []
+    for step, places in dispatches:
+        pairs = zip([addresses.get(place, (place, 0)) for place in places], step.windows, strict=True)
+        bound.append(tuple([(buffer, base + w.offset, w.size) for (buffer, base), w in pairs]))
+    return bound
+
+
+def _uses(dispatches: Sequence[Traced]) -> defaultdict[Temporary, list[int]]:
+    uses = defaultdict(list)
     for index, (_, places) in enumerate(dispatches):
         for place in places:
             if type(place) is Temporary:
-                spans[place] = Span(spans[place].first if place in spans else index, index, place.size)
-    return spans
+                uses[place].append(index)
+    return uses
 
 
-def _lingering(span: Span, barriers: Sequence[bool]) -> Span:
-    if span.size > _SMALL_BYTES:
-        return span
-    ahead = [*barriers[span.last + 1 : span.last + 1 + _LINGER], True]
-    return span._replace(last=span.last + ahead.index(True))
+def _stretch(first: int, last: int) -> int:
+    return (1 << last + 1) - (1 << first)
+
+
+def _span(size: int, uses: Sequence[int], barriers: Sequence[bool]) -> Span:
+    last = uses[-1]
+    if size <= _SMALL_BYTES:
+        last += [*barriers[last + 1 : last + 1 + _LINGER], True].index(True)
+    return Span(size, _stretch(uses[0], last), sum(1 << index for index in set(uses)))
 
 
 class Program:
@@ -64,54 +83,47 @@ class Program:
         self.trace, self._device = trace, trace.device
         self._connection = connection = trace.device._connection
         kept = {storage: trace.temporaries(storage) for storage in (*inputs, *results)}
-        spans, end = _spans(trace.dispatches), len(trace.dispatches)
-        self.last_uses = {
-            storage: end if storage in results else max(spans[t].last if t in spans else -1 for t in own)
-            for storage, own in kept.items()
-        }
-        barriers = _barriers(trace.dispatches)
-        spans = {temporary: _lingering(span, barriers) for temporary, span in spans.items()}
+        steps, uses = [step for step, _ in trace.dispatches], _uses(trace.dispatches)
+        barriers = _barriers(steps, _bind(trace.dispatches, {}))
+        spans = {temporary: _span(temporary.size, own, barriers) for temporary, own in uses.items()}
+        self.last_uses: dict[Storage, int] = {}
+        addresses: Addresses = {}
+        rooms: dict[Room, Buffer] = {}
         with connection.queue.lock:
             self.homes = {storage: Storage(connection.pool, storage.sizes) for storage in kept}
-            buffers: dict[Place, Place] = {}
-            # Before a result is written, and after an input is read, its memory serves as scratch.
-            rooms: dict[Place, Room] = {}
-            for storage, own in kept.items():
-                for temporary, buffer in zip(own, self.homes[storage].buffers, strict=True):
-                    first, last, size = spans.pop(temporary, Span(0, 0, temporary.size))
-                    taken = range(
-                        0 if storage in inputs else first, (end if storage in results else last) + 1
-                    )
-                    buffers[temporary], rooms[buffer] = buffer, Room(size, taken)
-            self._scratch = self._place(spans, rooms, buffers)
-        bound = [(step, [buffers.get(p, p) for p in places]) for step, places in trace.dispatches]
-        self.dispatches = []
-        for (step, places), barrier in zip(bound, _barriers(bound), strict=True):
-            bindings = tuple([(p, w.offset, w.size) for p, w in zip(places, step.windows, strict=True)])
-            self.dispatches.append(Dispatch(step.pipeline, bindings, step.params, step.groups, barrier))
+            for storage, temporaries in kept.items():
+                own = [index for temporary in temporaries for index in uses[temporary]]
+                last = self.last_uses[storage] = len(steps) if storage in results else max(own, default=-1)
+                # Before a result is written, and after an input is read, its memory serves as scratch.
+                taken = _stretch(0 if storage in inputs else min(own, default=0), last)
+                for temporary, buffer in zip(temporaries, self.homes[storage].buffers, strict=True):
+                    alive = spans.pop(temporary).alive if temporary in spans else 0
+                    addresses[temporary], rooms[Room(temporary.size, taken | alive)] = (buffer, 0), buffer
+            self._scratch = self._place(spans, rooms, addresses)
+        bound = _bind(trace.dispatches, addresses)
+        self.dispatches = [
+            Dispatch(step.pipeline, bindings, step.params, step.groups, barrier)
+            for step, bindings, barrier in zip(steps, bound, _barriers(steps, bound), strict=True)
+        ]
         self.recordings = connection.queue.make_recordings(self, list(self._batches()))
         self.written = {*trace.first_writes, *self.homes.values()}
 
     def _place(
-        self, spans: dict[Temporary, Span], rooms: dict[Place, Room], buffers: dict[Place, Place]
+        self, spans: dict[Temporary, Span], homes: dict[Room, Buffer], addresses: Addresses
     ) -> set[Storage]:
-        """Adds each temporary to `buffers`, and gives the scratch storage that this takes.
+        """Adds each temporary to `addresses`, and gives the scratch storage that this takes.
 
         Scratch holds nothing between replays, and the queue orders replays, so all plans can share it.
         """
-        connection = self._connection
-        shared = {storage.buffers[0]: storage for storage in list(connection.scratch)}
-        rooms = rooms | {buffer: Room(storage.sizes[0], borrowed=True) for buffer, storage in shared.items()}
-        scratch = set()
-        for temporary, room in assign_rooms(spans, rooms).items():
-            if room is temporary:
-                storage = Storage(connection.pool, [temporary.size])
-                connection.scratch[storage] = None
-                shared[room := storage.buffers[0]] = storage
-            buffer = buffers[temporary] = buffers.get(room, room)
-            if buffer in shared:
-                scratch.add(shared[buffer])
-        return scratch
+        connection, alignment = self._connection, max(BUFFER_GRAIN, self._device.limits.binding_alignment)
+        scratch = {Room(storage.sizes[0], borrowed=True): storage for storage in list(connection.scratch)}
+        chosen = assign_rooms(spans, [*homes, *scratch], alignment)
+        for temporary, (room, offset) in chosen.items():
+            if room not in homes and room not in scratch:
+                scratch[room] = Storage(connection.pool, [room.size])
+                connection.scratch[scratch[room]] = None
+            addresses[temporary] = homes[room] if room in homes else scratch[room].buffers[0], offset
+        return {scratch[room] for room, _ in chosen.values() if room in scratch}
 
     def _batches(self) -> Iterator[list[Dispatch]]:
         start, work = 0, 0.0

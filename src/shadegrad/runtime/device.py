@@ -174,32 +174,36 @@ class Device:
         if trace := capturing.trace:
             trace.add(self, prepared, storages)
             return
-        queue, pool = self._connection.queue, self._connection.pool
-        with queue.lock:
-            reused, fresh = set(), []
-            for slot, sizes in prepared.slots:
-                storage = None
-                if slot.alarm:
-                    storage = self._arm(slot.alarm)
-                elif slot.shares >= 0 and not allocate:
-                    storage = storages[slot.shares]
-                elif slot.key and (storage := storages[slot.derived_from].derived.get(slot.key)):
-                    reused.add(slot.view.slot)
-                elif slot.key:
-                    fresh.append(slot)
-                storages.append(storage or (allocate(slot.view.slot) if allocate else Storage(pool, sizes)))
-            buffers = [storage.buffers for storage in storages]
+        connection = self._connection
+        with connection.queue.lock:
+            buffers = []
+            for storage in storages:
+                buffers.append(storage.buffers)
+            reused: set[int] = set()
+            fresh = []
+            for (view, source, key, alarm, shares), sizes in prepared.slots:
+                if alarm:
+                    storage = self._arm(alarm)
+                elif shares >= 0 and not allocate:
+                    storage = storages[shares]
+                elif key and key in storages[source].derived:
+                    storage = storages[source].derived[key]
+                    reused.add(view.slot)
+                else:
+                    storage = allocate(view.slot) if allocate else Storage(connection.pool, sizes)
+                    if key:
+                        fresh.append((storages[source].derived, key, storage))
+                storages.append(storage)
+                buffers.append(storage.buffers)
             for changed in prepared.changed_inputs:
                 storages[changed].derived.clear()
                 storages[changed].version = tick()
-            queue.record(
-                prepared.steps_without(reused) if reused else prepared.steps, buffers, self.limits.work
-            )
-            for slot in fresh:
-                derived = storages[slot.derived_from].derived
+            steps = prepared.steps_without(reused) if reused else prepared.steps
+            connection.queue.record(steps, buffers, self.limits.work)
+            for derived, key, storage in fresh:
                 if len(derived) >= _DERIVED_PER_STORAGE:
                     del derived[next(iter(derived))]
-                derived[slot.key] = storages[slot.view.slot]
+                derived[key] = storage
 
     def _arm(self, message: str) -> Storage:
         key = threading.current_thread(), message, None

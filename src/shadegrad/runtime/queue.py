@@ -83,20 +83,24 @@ class Queue:
         for pipeline, windows, writable, params, groups, work, label in steps:
             if self._work + work > work_limit:
                 self.flush()
-            bindings = tuple([(buffers[slot][index], offset, size) for slot, index, offset, size in windows])
+            used, bindings = [], []
+            for slot, index, offset, size in windows:
+                used.append(buffer := buffers[slot][index])
+                bindings.append((buffer, offset, size))
             if listeners and label.op:
-                self._time(Dispatch(pipeline, bindings, params, groups, False), label)
+                self._time(Dispatch(pipeline, tuple(bindings), params, groups, False), label)
                 continue
-            used = next(zip(*bindings, strict=True))
-            barrier = not (changed.isdisjoint(used) and recent.isdisjoint(compress(used, writable)))
+            written = [*compress(used, writable)]
+            barrier = not (changed.isdisjoint(used) and recent.isdisjoint(written))
             self._recording = True
             if barrier:
                 recent.clear()
                 changed.clear()
             recent.update(used)
-            changed.update(compress(used, writable))
+            changed.update(written)
             self._in_batch.update(used)
-            batch.append(Dispatch(pipeline, bindings, params, groups, barrier))
+            # Skips the constructor, which is Python code.
+            batch.append(tuple.__new__(Dispatch, (pipeline, tuple(bindings), params, groups, barrier)))
             self._work += work
             self._recording = len(batch) >= MAX_BATCH or self._work >= _EAGER_WORK
             if self._recording:
