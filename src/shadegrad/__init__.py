@@ -4,6 +4,7 @@ from shadegrad import optim
 from shadegrad.core.errors import (
     ArgumentError,
     ArgumentTypeError,
+    CaptureError,
     CompilerError,
     DeviceError,
     DeviceLostError,
@@ -11,6 +12,7 @@ from shadegrad.core.errors import (
     ForkError,
     GradientError,
     LimitError,
+    ModelError,
     NoDeviceError,
     OutOfMemoryError,
     OutOfRangeError,
@@ -33,13 +35,13 @@ from shadegrad.ops.norm import rms_norm, rms_norm_backward
 from shadegrad.ops.reduce import argmax, mean, sum
 from shadegrad.ops.rope import rope, rope_backward
 from shadegrad.ops.routing import route_experts, top_k
+from shadegrad.ops.sample import sample
 from shadegrad.ops.select import clip, maximum, minimum, where
 from shadegrad.ops.softmax import softmax, softmax_backward
 from shadegrad.ops.swiglu import swiglu, swiglu_backward, swiglu_oai, swiglu_oai_backward
 from shadegrad.ops.unary import abs, exp, gelu, log, relu, rsqrt, sigmoid, silu, sqrt, tanh
 from shadegrad.runtime.autograd import no_grad, recompute
 from shadegrad.runtime.capture import capture
-from shadegrad.runtime.capture_trace import CaptureError
 from shadegrad.runtime.creation import from_blocks, from_nbits, quantize, tensor
 from shadegrad.runtime.device import Device
 from shadegrad.runtime.discovery import device, devices
@@ -59,6 +61,7 @@ __all__ = [
     "ForkError",
     "GradientError",
     "LimitError",
+    "ModelError",
     "NoDeviceError",
     "OutOfMemoryError",
     "OutOfRangeError",
@@ -109,6 +112,7 @@ __all__ = [
     "rope_frequencies",
     "route_experts",
     "rsqrt",
+    "sample",
     "schedule",
     "sigmoid",
     "silu",

@@ -144,3 +144,14 @@ def test_side_effects_are_refused_before_they_happen(block, problem):
     with pytest.raises(sg.Error, match=problem):
         sg.recompute(block, h)
     assert h[0].item() == 1
+
+
+def test_calls_that_differ_only_by_minus_one_and_minus_two():
+    def both(x):
+        return sg.softmax(x, -1) * sg.softmax(x, -2)
+
+    values, upstream = np.random.default_rng(0).normal(size=(2, 4, 4))
+    plain, recomputed = (sg.tensor(values, requires_grad=True) for _ in range(2))
+    both(plain).backward(upstream)
+    sg.recompute(both, recomputed).backward(upstream)
+    np.testing.assert_array_equal(recomputed.grad.numpy(), plain.grad.numpy())

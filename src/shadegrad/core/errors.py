@@ -51,3 +51,11 @@ class DeviceLostError(DeviceError):
 
 class ForkError(DeviceError):
     """A forked child tried to use a driver that its parent had loaded."""
+
+
+class CaptureError(Error, RuntimeError):
+    """A function does what a plan cannot repeat, or a plan is called in a state it was not made for."""
+
+
+class ModelError(Error):
+    """A model, its tokenizer or an adapter cannot be found, read or used."""

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from operator import attrgetter
 from typing import TYPE_CHECKING
 
-from shadegrad.core.errors import GradientError
+from shadegrad.core.errors import CaptureError, GradientError
 from shadegrad.core.view import buffer_sizes, fresh_view
-from shadegrad.runtime.capture_trace import CaptureError, capturing, held_grad, put_grad
+from shadegrad.runtime.capture_trace import capturing, held_grad, put_grad
 from shadegrad.runtime.gradient_sum import GradientSum, accumulate
 from shadegrad.runtime.storage import tick
 from shadegrad.runtime.tape import Edge, Leaf, Node, current_block, recording

@@ -125,7 +125,7 @@ def _launch(
     if (block := current_block.get()) is None:
         device._execute(prepared, storages)
     else:
-        _execute_in_block(device, prepared, storages, key, block.start)
+        _execute_in_block(device, prepared, storages, block.start)
     if len(prepared.outputs) > 1:
         return wrap_outputs(device, prepared, storages)
     slot, view = prepared.outputs[0]
@@ -147,15 +147,13 @@ def _prepare(
     return device._prepare(plan, len(tensors), key, op.name)
 
 
-def _execute_in_block(
-    device: Device, prepared: Prepared, storages: list[Storage], key: tuple[Any, ...], start: int
-) -> None:
+def _execute_in_block(device: Device, prepared: Prepared, storages: list[Storage], start: int) -> None:
     """Gives what it writes the versions that `recompute` goes by."""
     # Storage that nothing has written yet is the same in every run.
     versions = [0 if (version := version_of(each)) == each.born > start else version for each in storages]
     device._execute(prepared, storages)
     for slot in (*prepared.changed_inputs, *[s for s, _ in prepared.outputs if s >= len(versions)]):
-        set_version(storages[slot], hash((key, device, slot, *versions)))
+        set_version(storages[slot], hash((prepared.fingerprint, device, slot, *versions)))
 
 
 def wrap_outputs(device: Device, prepared: Prepared, storages: list[Storage]) -> tuple[Tensor | None, ...]:

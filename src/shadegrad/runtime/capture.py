@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from shadegrad.core.dtypes import FLOATS, DType, as_dtype
-from shadegrad.core.errors import ArgumentError, ArgumentTypeError, GradientError
+from shadegrad.core.errors import ArgumentError, ArgumentTypeError, CaptureError, GradientError
 from shadegrad.core.view import Shape, View, buffer_sizes, fresh_view
 from shadegrad.runtime import discovery, host
 from shadegrad.runtime.capture_grads import GradEffect, GradEffects
 from shadegrad.runtime.capture_program import Program
-from shadegrad.runtime.capture_trace import CaptureError, GradHistory, Trace, WrongGuess, capturing
+from shadegrad.runtime.capture_trace import GradHistory, Trace, WrongGuess, capturing
 from shadegrad.runtime.device import Device
 from shadegrad.runtime.in_place import check_writable
 from shadegrad.runtime.storage import Storage

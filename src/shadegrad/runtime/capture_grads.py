@@ -4,7 +4,8 @@ from collections.abc import Collection, Sequence
 from operator import attrgetter, is_
 from typing import NamedTuple
 
-from shadegrad.runtime.capture_trace import CaptureError, GradUse, capturing, held_grad, put_grad
+from shadegrad.core.errors import CaptureError
+from shadegrad.runtime.capture_trace import GradUse, capturing, held_grad, put_grad
 from shadegrad.runtime.gradient_sum import accumulate
 from shadegrad.runtime.storage import Storage
 from shadegrad.runtime.tensor import Tensor

@@ -13,7 +13,7 @@ import numpy as np
 
 from shadegrad.core.cases import Array
 from shadegrad.core.dtypes import I32
-from shadegrad.core.errors import Error
+from shadegrad.core.errors import CaptureError
 from shadegrad.core.planner import Target
 from shadegrad.core.view import View
 from shadegrad.runtime.backends.base import Buffer
@@ -24,10 +24,6 @@ from shadegrad.runtime.storage import Storage, tick
 if TYPE_CHECKING:
     from shadegrad.runtime.device import Device, Prepared
     from shadegrad.runtime.tensor import Tensor
-
-
-class CaptureError(Error, RuntimeError):
-    """A function does what a plan cannot repeat, or a plan is called in a state it was not made for."""
 
 
 class WrongGuess(BaseException):

@@ -9,13 +9,13 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from shadegrad.core.cases import Array
-from shadegrad.core.errors import ArgumentTypeError, OutOfRangeError
+from shadegrad.core.errors import ArgumentTypeError, CaptureError, OutOfRangeError
 from shadegrad.core.limits import Limits
 from shadegrad.core.planner import Plan, Slot
 from shadegrad.core.view import View, buffer_sizes
 from shadegrad.runtime import tuning
 from shadegrad.runtime.backends.base import Adapter
-from shadegrad.runtime.capture_trace import CaptureError, capturing
+from shadegrad.runtime.capture_trace import capturing
 from shadegrad.runtime.connection import Connection
 from shadegrad.runtime.pool import Memory
 from shadegrad.runtime.process import refuse_if_forked
@@ -39,6 +39,8 @@ class Prepared(NamedTuple):
     changed_inputs: tuple[int, ...]
     outputs: tuple[tuple[int, View | None], ...]
     """Each result's slot, and its view as a tensor has it."""
+    fingerprint: int
+    """Of the call's key as text, since Python gives -1 and -2 one hash."""
 
     def steps_without(self, reused: Set[int]) -> list[Step]:
         """Less those that write slots whose values are there already."""
@@ -159,6 +161,7 @@ class Device:
             [step for _, steps in stages for step in steps],
             changed,
             tuple((view.slot, view._replace(slot=-1)) if view else (-1, None) for view in plan.outputs),
+            hash(repr(key)),
         )
         if key is not None:
             with self._connection.queue.lock:

@@ -11,11 +11,9 @@ from shadegrad.core.errors import ArgumentError, ArgumentTypeError, LimitError, 
 from shadegrad.core.planner import Plan, Planner, Target
 from shadegrad.core.splitting import LayoutError
 from shadegrad.core.view import View
-from shadegrad.runtime.call import call, wrap_outputs
+from shadegrad.runtime.call import call
 from shadegrad.runtime.registry import BUILT_IN, OPS
 from shadegrad.runtime.tensor import Tensor
-
-__all__ = ["QUANTIZED_TOLERANCE", "TOLERANCE", "Op", "register", "wrap_outputs"]
 
 TOLERANCE = {"f32": 1e-9, "f16": 1e-6, "bf16": 2e-5, "i32": 0.0, "bool": 0.0}
 """NMSE against the float64 reference, by the result's type."""

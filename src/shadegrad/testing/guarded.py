@@ -10,8 +10,8 @@ from shadegrad.core.dtypes import DType
 from shadegrad.core.launch import Window
 from shadegrad.core.planner import Plan
 from shadegrad.core.view import buffer_sizes
+from shadegrad.runtime.call import wrap_outputs
 from shadegrad.runtime.device import Device
-from shadegrad.runtime.op import wrap_outputs
 from shadegrad.runtime.storage import Storage
 from shadegrad.testing.arguments import Arguments, widen
 

@@ -20,20 +20,25 @@ from shadegrad.runtime.tensor import Tensor
 _ACROSS = 16
 
 
-def write_cache(cache: Tensor, rows: Any, position: Any) -> Tensor:
+def write_cache(cache: Tensor, rows: Any, position: Any, *, wrap: bool = False) -> Tensor:
     """Stores rows [B, H, T, D] at `position` onwards in cache [B, H, K, D], and returns the cache.
 
-    `position` is an int, or an i32 tensor [B], which lets one dispatch serve a growing cache.
+    `position` is an int, or an i32 tensor [B], which lets one dispatch serve a growing cache. With `wrap`
+    the cache is a ring, in which the row for position p is p % K.
     """
     if not isinstance(cache, Tensor):
         raise ArgumentTypeError(
             f"write_cache: cache is {type(cache).__name__}; give a tensor, which is changed in place"
         )
-    WRITE_CACHE.run({"cache": cache, "rows": rows, "position": position})
+    WRITE_CACHE.run({"cache": cache, "rows": rows, "position": position}, wrap=wrap)
     return cache
 
 
-def _scatter(planner: Planner, cache: View, rows: View, positions: View, most: int) -> None:
+def _problem(most: int) -> str:
+    return f"write_cache: position holds {{}}; it must be from 0 to {most}"
+
+
+def _scatter(planner: Planner, cache: View, rows: View, position: View | int, most: int) -> None:
     if cache.dtype.quantized:
         # The new rows are few, so they are quantised first and then moved as bits.
         blocks = (
@@ -44,10 +49,13 @@ def _scatter(planner: Planner, cache: View, rows: View, positions: View, most: i
             reshaped(planner, view, (*view.shape[:3], view.shape[3] * view.shape[4])) for view in blocks
         )
     operands = {
-        "positions": read(positions.insert(1), "..."),
         "fresh": read(rows, "... rows cols", vector=True),
         "cache": scatter(cache, "... places cols", vector=True),
     }
+    if isinstance(position, View):
+        operands["positions"] = read(position.pad(1).insert(1), "...")
+        operands["alarm"] = scatter(planner.alarm(_problem(most)), "words")
+    start = 0 if isinstance(position, View) else position
     planner.add(
         Kernel(
             "write_rows.wgsl.j2",
@@ -55,7 +63,7 @@ def _scatter(planner: Planner, cache: View, rows: View, positions: View, most: i
             operands,
             Reduction("places", lambda _: ceil_div(rows.shape[3], 4 * _ACROSS) + 1),
             constants={"ACROSS": _ACROSS},
-            params={"most": most},
+            params={"most": most, "keys": cache.shape[2], "position": start},
             positions=("rows", "places"),
             may_idle=True,
         )
@@ -67,7 +75,7 @@ class WriteCache(Op):
     aliases = ("SET_ROWS",)
     numbers = ("position",)
 
-    def plan(self, planner: Planner, cache: View, rows: View, position: Any) -> View:
+    def plan(self, planner: Planner, cache: View, rows: View, position: Any, wrap: bool = False) -> View:
         checks.typed("cache", cache, (*FLOATS, *CACHE_TYPES))
         checks.typed("rows", rows)
         checks.with_axes("cache", cache, 4, "[batch, KV heads, keys, head size]", 4)
@@ -79,21 +87,23 @@ class WriteCache(Op):
         if count > keys:
             raise ArgumentError(f"rows has {count} keys, but cache has room for {keys}")
         most = checks.whole("the number of keys", keys) - count
-        if not isinstance(position, View):
-            start = checks.whole("position", position, 0, most)
-            add_copy(planner, rows, cache.index((..., slice(start, start + count), slice(None))))
+        most = checks.I32_MAX if checks.flag("wrap", wrap) else most
+        if isinstance(position, View):
+            checks.typed("position", position, [I32])
+            checks.broadcasts("position", position, (batch,), "the batch")
+        elif checks.whole("position", position, 0, most) + count <= keys:
+            add_copy(planner, rows, cache.index((..., slice(position, position + count), slice(None))))
             return cache
-        checks.typed("position", position, [I32])
-        checks.broadcasts("position", position, (batch,), "the batch")
-        check_range(planner, position, most, f"write_cache: position holds {{}}; it must be from 0 to {most}")
         if rows.size:
-            _scatter(planner, cache, rows, position.pad(1), most)
+            _scatter(planner, cache, rows, position, most)
+        elif isinstance(position, View):
+            check_range(planner, position, most, _problem(most))
         return cache
 
-    def reference(self, cache: Array, rows: Array, position: Any) -> Array:
+    def reference(self, cache: Array, rows: Array, position: Any, wrap: bool = False) -> Array:
         result = cache.copy()
         for batch, start in enumerate(np.broadcast_to(position, cache.shape[:1])):
-            result[batch, :, start : start + rows.shape[2]] = rows[batch]
+            result[batch][:, (start + np.arange(rows.shape[2])) % max(1, cache.shape[2])] = rows[batch]
         return result
 
     def cases(self) -> Iterator[Case]:
@@ -101,6 +111,12 @@ class WriteCache(Op):
         for dtype in ("f16", "bf16", *CACHE_TYPES):
             for position in (7, Input((2,), "i32", integers(0, 35))):
                 yield Case(cache=Input((2, 3, 40, 64), str(dtype)), rows=rows, position=position)
+        yield Case(
+            cache=Input((2, 3, 6, 64), "f16"),
+            rows=rows,
+            position=Input((2,), "i32", integers(0, 99)),
+            wrap=True,
+        )
 
     def perf_cases(self) -> Iterator[Case]:
         for dtype in ("f16", "q8_0"):
@@ -116,13 +132,13 @@ class WriteCache(Op):
         dtype = draw.choice("cache_type", (*FLOATS, *CACHE_TYPES))
         size = draw.choice("size", (32, 64, 96) if dtype.quantized else (64, 1, 7, 80))
         layout = draw.choice("cache_layout", ("dense", "swapped") if dtype.quantized else LAYOUTS)
-        on_device = draw.flag("on_device")
+        on_device, wrap = draw.flag("on_device"), draw.flag("wrap")
+        most = spare + 1000 * wrap
         return Case(
             cache=Input((batch, heads, count + spare, size), str(dtype), layout=layout),
             rows=draw.tensor("rows", (batch, heads, count, size), [F32] if dtype.quantized else FLOATS),
-            position=draw.tensor("position", (batch,), [I32], integers(0, spare))
-            if on_device
-            else spare // 2,
+            position=draw.tensor("position", (batch,), [I32], integers(0, most)) if on_device else most // 2,
+            wrap=wrap,
         )
 
 

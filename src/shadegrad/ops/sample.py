@@ -1,0 +1,98 @@
+"""Draws a class from logits, with temperature and top-p, so that generation reads back only the token."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from shadegrad.core.cases import Array, Case, Draw, Input, integers, normal, uniform
+from shadegrad.core.dtypes import F32, FLOATS, I32
+from shadegrad.core.errors import ArgumentError
+from shadegrad.core.kernel import Kernel, Reduction, Tiling, ceil_div, read, write
+from shadegrad.core.planner import Planner
+from shadegrad.core.view import View
+from shadegrad.ops import checks
+from shadegrad.runtime.op import Op, register
+from shadegrad.runtime.tensor import Tensor
+
+_WORKGROUP = 128
+_BITS = 30
+"""Weights are at most 1, whose bits are below 2^30."""
+
+
+def sample(logits: Any, chance: Any, *, temperature: Any = 1.0, top_p: Any = 1.0, ids: Any = None) -> Tensor:
+    """For each row, the class at which the running sum of softmax(logits / temperature) passes `chance`.
+
+    `chance` is uniform in [0, 1). Only the likeliest classes that reach `top_p` together take part.
+    With `ids`, as `top_k` gives them, the result is the class's id.
+    """
+    inputs = {"logits": logits, "chance": chance, "temperature": temperature, "top_p": top_p, "ids": ids}
+    result: Tensor = SAMPLE.run(inputs)
+    return result
+
+
+class Sample(Op):
+    name = "sample"
+    numbers = ("chance", "temperature", "top_p")
+
+    def plan(self, planner: Planner, logits: View, ids: View | None = None, **settings: Any) -> View:
+        checks.typed("logits", logits)
+        if not logits.shape or not logits.shape[-1]:
+            raise ArgumentError(f"logits has shape {logits.shape}; its last axis must hold a class or more")
+        result = planner.new(logits.shape[:-1], I32)
+        operands = {"logits": read(logits, "... cols", vector=True), "result": write(result, "...")}
+        if ids:
+            checks.typed("ids", ids, [I32])
+            checks.shaped("ids", ids, logits.shape, "one per logit")
+            operands["ids"] = read(ids, "... cols")
+        params = {}
+        for name, (low, high) in {"chance": (0, 1), "temperature": (1e-6, 1e6), "top_p": (0, 1)}.items():
+            if isinstance(settings[name], View):
+                checks.typed(name, settings[name])
+                checks.broadcasts(name, settings[name], result.shape, "the rows")
+                operands[name] = read(settings[name], "...")
+            else:
+                params[name] = checks.number(name, settings[name], low, high)
+        passes = _BITS + 4
+        steps = Reduction("cols", lambda n: passes * (ceil_div(n, 4 * _WORKGROUP) + 10) + _WORKGROUP)
+        tiling = Tiling(_WORKGROUP, {}, {"exchange": ("f32", _WORKGROUP), "shares": ("f32", _WORKGROUP)})
+        planner.add(
+            Kernel("sample.wgsl.j2", tiling, operands, steps, params=params, flops=4 * passes * logits.size)
+        )
+        return result
+
+    def reference(
+        self, logits: Array, chance: Any, temperature: Any, top_p: Any, ids: Array | None = None
+    ) -> Array:
+        chance, temperature, top_p = (np.asarray(each)[..., None] for each in (chance, temperature, top_p))
+        weights = np.exp((logits - logits.max(-1, keepdims=True)) / temperature)
+        falling = -np.sort(-weights, -1)
+        needed = (falling.cumsum(-1) < top_p * weights.sum(-1, keepdims=True)).sum(-1, keepdims=True)
+        least = np.take_along_axis(falling, np.minimum(needed, logits.shape[-1] - 1), -1)
+        running = np.where(weights >= least, weights, 0).cumsum(-1)
+        chosen = (running <= chance * running[..., -1:]).sum(-1, keepdims=True)
+        return np.asarray((chosen if ids is None else np.take_along_axis(ids, chosen, -1))[..., 0])
+
+    def cases(self) -> Iterator[Case]:
+        chance = Input((50,), fill=uniform(0, 1))
+        yield Case(logits=Input((50, 5000), fill=normal(4)), chance=chance, temperature=0.8, top_p=0.9)
+        ids = Input((50, 40), "i32", integers(0, 9999))
+        yield Case(logits=Input((50, 40), fill=normal(2)), chance=chance, temperature=1.5, top_p=1.0, ids=ids)
+
+    def perf_cases(self) -> Iterator[Case]:
+        for top_p in (1.0, 0.9):
+            yield Case(logits=Input((1, 49152), fill=normal(4)), chance=0.3, temperature=0.8, top_p=top_p)
+
+    def draw(self, draw: Draw) -> Case:
+        shape = (draw.length("rows", 5, huge=1 << 16), draw.length("cols", 3000, huge=1 << 18, least=1))
+        return Case(
+            # Peaked, as a chance within rounding of a boundary may fall on either side of it.
+            logits=draw.tensor("logits", shape, FLOATS, normal(8)),
+            chance=draw.tensor("chance", shape[:1], [F32], uniform(0, 1)),
+            temperature=draw.choice("temperature", (1.0, 0.5)),
+            top_p=draw.choice("top_p", (1.0, 0.7, 0.0)),
+            ids=draw.tensor("ids", shape, [I32], integers(0, 9999)) if draw.flag("ids") else None,
+        )
+
+
+SAMPLE = register(Sample())
