@@ -1,0 +1,186 @@
+"""Turns text and conversations into token ids, and ids into text."""
+
+import codecs
+import operator
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from tokenizers import AddedToken, Encoding, normalizers
+
+from shadegrad.core.errors import ArgumentError, ArgumentTypeError, ModelError
+from shadegrad.models import chat
+from shadegrad.models.chat import Messages
+from shadegrad.models.vocabulary import read_folder, read_gguf, write_gguf
+from shadegrad.models.vocabulary.common import BYTE_TOKENS, SPACE, Vocabulary, reading
+
+_BREAK = "\ufdd0\ufdd1"
+"""Two noncharacters. Within a special token's text they hide it; the normalizer then drops them."""
+_UNPRINTABLE = (*range(0x21), *range(0x7F, 0xA1), 0xAD)
+_AS_LATIN1 = {0x100 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
+"""GPT-2's alphabet is Latin-1, with these letters in place of the unprintable bytes."""
+
+
+def from_gguf(fields: Mapping[str, Any], name: str) -> "Tokenizer":
+    """From a GGUF file's metadata, as plain values by key. Errors call the file `name`."""
+    with reading(name):
+        return Tokenizer(read_gguf.read(fields, name))
+
+
+def from_folder(folder: Path) -> "Tokenizer":
+    with reading(folder):
+        return Tokenizer(read_folder.read(folder))
+
+
+def gguf_fields(folder: Path, vocabulary: int) -> dict[str, write_gguf.Field]:
+    """The `tokenizer.*` keys of a GGUF file, for a model with `vocabulary` rows of embedding."""
+    with reading(folder):
+        return write_gguf.fields(read_folder.read(folder), vocabulary)
+
+
+class Tokenizer:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary, self._backend = vocabulary, vocabulary.backend
+        backend = self._backend
+        self.bos, self.eos = vocabulary.named.get("bos"), vocabulary.named.get("eos")
+        self.chat_template = vocabulary.chat_template
+        self.stop_tokens = vocabulary.ends
+        """Every token that ends generation."""
+        if {backend.token_to_id("<|return|>"), backend.token_to_id("<|call|>")} <= vocabulary.ends:
+            # In gpt-oss this closes one message of several.
+            self.stop_tokens -= {backend.token_to_id("<|end|>")}
+
+        self._added = backend.get_added_tokens_decoder()
+        special = [each for token, each in self._added.items() if each.special or token in vocabulary.ends]
+        # They must be looked for before the normalizer drops the breaks.
+        backend.add_tokens(
+            [
+                AddedToken(
+                    x.content, single_word=x.single_word, lstrip=x.lstrip, rstrip=x.rstrip, normalized=False
+                )
+                for x in special
+                if x.normalized
+            ]
+        )
+        own = [backend.normalizer] if backend.normalizer else []
+        backend.normalizer = normalizers.Sequence([normalizers.Replace(_BREAK, ""), *own])
+        self._special = {each.content for each in special if len(each.content) > 1} | {_BREAK}
+        self._lengths = {len(each) for each in self._special}
+        self._openings = re.compile(f"[{re.escape(''.join({each[0] for each in self._special}))}]")
+
+    def encode(self, text: str, *, add_special: bool = True, parse_special: bool = True) -> list[int]:
+        """`add_special` adds BOS if the model wants it. Without `parse_special`, "<s>" is just text."""
+        chat.check_text(text, "the text")
+        text = text.replace(_BREAK, self._hidden(_BREAK)) if parse_special else self._hidden(text)
+        return (self._start() if add_special else []) + self._encoded(text).ids
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return "".join(self.stream(iter(ids)))
+
+    def stream(self, tokens: Iterator[int], after: Sequence[int] = ()) -> Iterator[str]:
+        """The text that `tokens` add to those in `after`, each character as soon as all its bytes came."""
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        decoder.decode(b"".join(map(self._bytes, after[-3:])))
+        prefixed = self._vocabulary.space_prefix and len(after) == 0
+        for token in tokens:
+            piece = self._bytes(token)
+            if text := decoder.decode(piece.removeprefix(b" ") if prefixed else piece):
+                yield text
+            prefixed = False
+        if text := decoder.decode(b"", final=True):
+            yield text
+
+    def render_chat(
+        self, messages: Messages, *, add_generation_prompt: bool = False, template: str | None = None
+    ) -> str:
+        return self._template(template).render(chat.checked(messages), add_generation_prompt)
+
+    def encode_chat(
+        self, messages: Messages, *, add_generation_prompt: bool = False, template: str | None = None
+    ) -> list[int]:
+        """Only the template makes special tokens: in a message, their text stays text."""
+        _, text = self._rendered(self._template(template), messages, add_generation_prompt)
+        ids: list[int] = self._encoded(text).ids
+        return self._start(ids) + ids
+
+    def encode_chat_masked(
+        self, messages: Messages, *, template: str | None = None
+    ) -> tuple[list[int], list[bool]]:
+        """`encode_chat`'s ids, and which of them the assistant generates: answers and their end tokens."""
+        renderer = self._template(template)
+        hidden, text = self._rendered(renderer, messages, False)
+        encoding = self._encoded(text)
+        ids, offsets = encoding.ids, encoding.offsets
+        ends = [
+            chat.End(start, stop, token in self.stop_tokens)
+            for token, (start, stop) in zip(ids, offsets, strict=True)
+            if token in self._vocabulary.ends
+        ]
+        answered = bytearray(len(text))
+        for start, stop in renderer.assistant_spans(hidden, text, ends):
+            answered[start:stop] = b"\1" * (stop - start)
+        # A token may hold the header's last space and the answer's first word. Added tokens may swallow
+        # the spaces after them, so they go by their first character.
+        mask = [
+            bool(answered[start if token in self._added else stop - 1])
+            for token, (start, stop) in zip(ids, offsets, strict=True)
+        ]
+        bos = self._start(ids)
+        return bos + ids, [False] * len(bos) + mask
+
+    def _start(self, ids: Sequence[int] = ()) -> list[int]:
+        """BOS, if the model wants it and `ids` lack it."""
+        wanted = self._vocabulary.add_bos and self.bos not in ids[:1]
+        return [self.bos] if wanted and self.bos is not None else []
+
+    def _encoded(self, text: str) -> Encoding:
+        with reading(self._vocabulary.name):
+            return self._backend.encode(text, add_special_tokens=False)
+
+    def _hidden(self, text: str) -> str:
+        """With a break after the first character of each special token."""
+
+        def broken(found: re.Match[str]) -> str:
+            at = found.start()
+            return found[0] + _BREAK * any(text[at : at + n] in self._special for n in self._lengths)
+
+        return self._openings.sub(broken, text)
+
+    def _bytes(self, token: int) -> bytes:
+        try:
+            token = operator.index(token)
+        except TypeError:
+            raise ArgumentTypeError(f"a token is {type(token).__name__}; give whole numbers") from None
+        if not 0 <= token < 1 << 32:
+            raise ArgumentError(f"{token} is not a token id")
+        # A model may have more rows than its tokenizer has tokens.
+        text: str = (
+            self._added[token].content if token in self._added else self._backend.id_to_token(token) or ""
+        )
+        if not self._vocabulary.byte_level:
+            return bytes([BYTE_TOKENS[text]]) if text in BYTE_TOKENS else text.replace(SPACE, " ").encode()
+        if token in self._added:
+            return text.encode()
+        return text.translate(_AS_LATIN1).encode("latin-1", "replace")
+
+    def _template(self, source: str | None) -> chat.Template:
+        name, named = self._vocabulary.name, self._vocabulary.named
+        if source is None and self.chat_template is None:
+            raise ModelError(f"{name} has no chat template; give one, or use plain text")
+        tokens = {f"{role}_token": self._backend.id_to_token(token) for role, token in named.items()}
+        return chat.Template(
+            chat.check_text(self.chat_template if source is None else source, "template"), name, tokens
+        )
+
+    def _rendered(self, template: chat.Template, messages: Messages, prompt: bool) -> tuple[Messages, str]:
+        """The messages with their special tokens hidden, and their text."""
+        plain = chat.checked(messages)
+        hidden = chat.rewritten(plain, self._hidden)
+        text = template.render(hidden, prompt)
+        if hidden != plain and text.replace(_BREAK, "") != template.render(plain, prompt):
+            raise ModelError(
+                f"{template.name}: a message holds the text of a special token, which the chat template "
+                "acts on; remove it, or encode the result of render_chat"
+            )
+        return hidden, text

@@ -1,0 +1,1 @@
+"""A model's tokens, read from a GGUF file or a folder, and written for GGUF."""

@@ -1,0 +1,93 @@
+"""What a vocabulary is, wherever it came from, and the names that GGUF gives to its parts."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import tokenizers
+
+from shadegrad.core.errors import ModelError
+
+SPACE = "\u2581"
+"""How SentencePiece writes a space."""
+BYTE_TOKENS = {f"<0x{byte:02X}>": byte for byte in range(256)}
+
+# llama.cpp ends generation at tokens with these texts, whatever the file says.
+STOP_TEXTS = (
+    *("<|eot_id|>", "<|im_end|>", "<end_of_turn>", "<|return|>", "<|call|>", "<|eom_id|>", "<|end|>"),
+    *("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<EOT>", "_<EOT>", "<end_of_utterance>"),
+    "<\uff5cend\u2581of\u2581sentence\uff5c>",
+    *("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "<|file_sep|>"),
+    *("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
+)
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    name: str
+    backend: tokenizers.Tokenizer
+    """Turns text into ids, and adds none of its own."""
+    byte_level: bool
+    """Tokens spell bytes in GPT-2's alphabet; otherwise they are SentencePiece's."""
+    space_prefix: bool
+    """A space goes before the text, and decoding drops it."""
+    add_bos: bool
+    named: Mapping[str, int]
+    """Ids by "bos", "eos", "unk" and "pad", for those that exist."""
+    ends: frozenset[int]
+    """The tokens that end a turn."""
+    chat_template: str | None
+
+
+@contextmanager
+def reading(name: object) -> Iterator[None]:
+    """Blames the file for a failure: `tokenizers` raises plain `Exception`, and JSON may hold any shape."""
+    try:
+        yield
+    except ModelError:
+        raise
+    except Exception as error:
+        raise ModelError(f"{name}: the tokenizer is damaged ({type(error).__name__}: {error})") from error
+
+
+@dataclass(frozen=True)
+class Splitting:
+    """How byte-level BPE cuts text into words before it merges."""
+
+    names: tuple[str, ...]
+    """Values of `tokenizer.ggml.pre`. The first is the one to write."""
+    patterns: tuple[str, ...]
+    """As tokenizer.json has them."""
+    whole_words: bool = False
+    """A word in the vocabulary is taken without merging, and BOS is added unless the file says not to."""
+
+
+UPPER, LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+CONTRACTION = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+DIGIT = r"\p{N}"
+GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_LEAD, _BLANKS = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
+
+
+def _words(digits: str) -> tuple[str]:
+    return (rf"{CONTRACTION}|{_LEAD}\p{{L}}+|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_BLANKS}",)
+
+
+def _cased_words(digits: str, ending: str) -> tuple[str]:
+    words = f"{_LEAD}{UPPER}*{LOWER}+{ending}|{_LEAD}{UPPER}+{LOWER}*{ending}"
+    return (rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_BLANKS}",)
+
+
+SPLITTINGS = (
+    Splitting(
+        ("gpt-2", "phi-2", "mpt", "olmo", "jais", "gigachat", "mellum", "trillion", "exaone4"), (GPT2,)
+    ),
+    Splitting(
+        ("smollm", "starcoder", "refact", "command-r", "codeshell", "exaone", "minerva-7b"), (DIGIT, GPT2)
+    ),
+    Splitting(("llama-bpe", "llama3", "llama-v3", "falcon3", "midm-2.0"), _words(DIGIT + "{1,3}"), True),
+    Splitting(("smaug-bpe", "dbrx"), _words(DIGIT + "{1,3}")),
+    Splitting(("qwen2", "deepseek-r1-qwen", "stablelm2", "megrez", "hunyuan", "kormo"), _words(DIGIT)),
+    Splitting(("gpt-4o", "llama4", "minimax-m2"), _cased_words(DIGIT + "{1,3}", CONTRACTION + "?")),
+    Splitting(("tekken",), _cased_words(DIGIT, ""), True),
+)

@@ -1,0 +1,136 @@
+"""Describes a folder's tokenizer in GGUF's keys."""
+
+import json
+from typing import Any, NoReturn
+
+from gguf import GGUFValueType, TokenType
+
+from shadegrad.core.errors import ModelError
+from shadegrad.models.vocabulary import common
+from shadegrad.models.vocabulary.common import SPACE, Vocabulary
+from shadegrad.models.vocabulary.read_folder import steps
+from shadegrad.models.vocabulary.read_gguf import KEYS
+
+Field = tuple[Any, GGUFValueType, GGUFValueType | None]
+"""A value, its type and, for an array, the type of its items."""
+
+
+def fields(source: Vocabulary, size: int) -> dict[str, Field]:
+    model = json.loads(source.backend.to_str())["model"]
+    if model["type"] != "BPE":
+        _refuse(source, f"a {model['type']} tokenizer")
+    for option in ("dropout", "continuing_subword_prefix", "end_of_word_suffix"):
+        if model[option]:
+            _refuse(source, f"BPE with {option}")
+    texts, kinds = _tokens(source, model, size)
+    found: dict[str, Field] = {
+        "model": ("gpt2" if source.byte_level else "llama", GGUFValueType.STRING, None),
+        "pre": (_pre(source, model) if source.byte_level else "default", GGUFValueType.STRING, None),
+        "tokens": (texts, GGUFValueType.ARRAY, GGUFValueType.STRING),
+        "token_type": (kinds, GGUFValueType.ARRAY, GGUFValueType.INT32),
+        "add_bos_token": (source.add_bos, GGUFValueType.BOOL, None),
+        "add_eos_token": (False, GGUFValueType.BOOL, None),
+    }
+    if source.byte_level:
+        merges = [" ".join(pair) for pair in model["merges"]]
+        found["merges"] = (merges, GGUFValueType.ARRAY, GGUFValueType.STRING)
+    else:
+        found["add_space_prefix"] = (_space_prefix(source, model), GGUFValueType.BOOL, None)
+        found["scores"] = (_scores(texts, model["merges"]), GGUFValueType.ARRAY, GGUFValueType.FLOAT32)
+    for key, token in _named(source, texts).items():
+        found[f"{key}_token_id"] = (token, GGUFValueType.UINT32, None)
+    result = {f"tokenizer.ggml.{key}": field for key, field in found.items()}
+    if source.chat_template:
+        result["tokenizer.chat_template"] = (source.chat_template, GGUFValueType.STRING, None)
+    return result
+
+
+def _refuse(source: Vocabulary, what: str) -> NoReturn:
+    raise ModelError(f"{source.name}: GGUF cannot describe {what}")
+
+
+def _tokens(source: Vocabulary, model: dict[str, Any], size: int) -> tuple[list[str], list[int]]:
+    texts, kinds = [f"[PAD{token}]" for token in range(size)], [TokenType.UNUSED] * size
+    for text, token in model["vocab"].items():
+        if token >= size:
+            raise ModelError(
+                f"{source.name}: the tokenizer has the id {token}, but the model has {size} tokens"
+            )
+        is_byte = not source.byte_level and text in common.BYTE_TOKENS
+        texts[token], kinds[token] = text, TokenType.BYTE if is_byte else TokenType.NORMAL
+    for token, added in source.backend.get_added_tokens_decoder().items():
+        # Gemma 3's text models have no row for the image token.
+        if token >= size:
+            continue
+        texts[token] = added.content
+        if added.special:
+            kinds[token] = TokenType.UNKNOWN if added.content == model["unk_token"] else TokenType.CONTROL
+        # llama.cpp would print the marks in a user-defined run of spaces; merges reach it as well.
+        elif source.byte_level or SPACE not in added.content or added.content not in model["vocab"]:
+            kinds[token] = TokenType.USER_DEFINED
+    return texts, [int(kind) for kind in kinds]
+
+
+def _named(source: Vocabulary, texts: list[str]) -> dict[str, int]:
+    named = {KEYS[role]: token for role, token in source.named.items() if token < len(texts)}
+    # llama.cpp finds the others by their text.
+    others = sorted(token for token in source.ends - {named.get("eos")} if token < len(texts))
+    unknown = [token for token in others if texts[token] not in common.STOP_TEXTS]
+    if len(unknown) > 2:
+        _refuse(source, f"so many stop tokens: {[texts[token] for token in unknown]}")
+    turn_ends = [token for token in others if texts[token] in ("<|eot_id|>", "<|im_end|>", "<end_of_turn>")]
+    return named | dict(zip(("eot", "eom"), unknown or turn_ends[:1], strict=False))
+
+
+def _pre(source: Vocabulary, model: dict[str, Any]) -> str:
+    # Qwen composes accents first. llama.cpp does not, which matters only for text that is not composed.
+    if others := [step["type"] for step in steps(source.backend.normalizer) if step["type"] != "NFC"]:
+        _refuse(source, f"the normalizer {others[0]}")
+    patterns, cutting = [], steps(source.backend.pre_tokenizer)
+    for step in cutting:
+        match step:
+            case {"type": "Digits", "individual_digits": True}:
+                patterns.append(common.DIGIT)
+            case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}:
+                patterns.append(pattern)
+            case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Removed", "invert": True}:
+                patterns.append(pattern)
+            case {"type": "ByteLevel", "add_prefix_space": False} if step is cutting[-1]:
+                patterns += [common.GPT2] * step["use_regex"]
+            case _:
+                _refuse(source, f"the pre-tokenizer {json.dumps(step)}")
+    fitting = [each for each in common.SPLITTINGS if each.patterns == tuple(patterns)]
+    if not fitting:
+        _refuse(source, f"the pre-tokenizer that splits by {patterns}")
+    return min(fitting, key=lambda each: each.whole_words != model["ignore_merges"]).names[0]
+
+
+def _space_prefix(source: Vocabulary, model: dict[str, Any]) -> bool:
+    """Whether a space goes before the text, once the rest is seen to be what llama.cpp does."""
+    if not model["byte_fallback"] or not common.BYTE_TOKENS.keys() <= model["vocab"].keys():
+        _refuse(source, "a SentencePiece vocabulary without a token for every byte")
+    prefix = False
+    for step in steps(source.backend.normalizer) + steps(source.backend.pre_tokenizer):
+        match step:
+            case {"type": "Prepend", "prepend": "\u2581"}:
+                prefix = True
+            case {"type": "Metaspace", "replacement": "\u2581"}:
+                if step["split"] and any(right.startswith(SPACE) for _, right in model["merges"]):
+                    _refuse(source, "a Metaspace pre-tokenizer that splits tokens apart")
+                prefix |= step["prepend_scheme"] != "never"
+            case {"type": "Replace", "pattern": {"String": " "}, "content": "\u2581"}:
+                pass
+            # Gemma splits at spaces when none is left.
+            case {"type": "Split", "pattern": {"String": " "}} if source.backend.normalizer:
+                pass
+            case _:
+                _refuse(source, f"the step {json.dumps(step)}")
+    return prefix
+
+
+def _scores(texts: list[str], merges: list[list[str]]) -> list[float]:
+    """The earlier a token's first merge, the higher its score."""
+    first: dict[str, int] = {}
+    for left, right in merges:
+        first.setdefault(left + right, len(first))
+    return [float(-first.get(text, len(first))) for text in texts]
