@@ -114,3 +114,5 @@ class Adapter:
     """As the driver reports them. The runtime adds known faults and measures the subgroup size."""
     open: Callable[[Limits], Backend]
     """Opens the device with just the features that these limits list."""
+    memory_bytes: int | None = None
+    """The size of the device's own memory, where the backend can tell."""

@@ -44,4 +44,5 @@ def describe(device: PhysicalDevice) -> Adapter:
         driver=device.driver(),
         limits=device.limits(),
         open=partial(VulkanBackend, device),
+        memory_bytes=device.largest_heap(),
     )

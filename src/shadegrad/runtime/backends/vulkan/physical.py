@@ -131,6 +131,10 @@ class PhysicalDevice:
             nbytes = min(nbytes, self._query("PhysicalDeviceMaintenance4Properties").maxBufferSize)
         return nbytes
 
+    def largest_heap(self) -> int:
+        heaps = self.memory.memoryHeaps[0 : self.memory.memoryHeapCount]
+        return max(int(heap.size) for heap in heaps if heap.flags & VK.MEMORY_HEAP_DEVICE_LOCAL_BIT)
+
     def driver(self) -> str:
         if "VK_KHR_driver_properties" not in self.extensions:
             version = self.properties.driverVersion

@@ -1,0 +1,189 @@
+"""A model's settings from a GGUF file's keys, as llama.cpp reads them, and the other way round."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from shadegrad.core.dtypes import F32
+from shadegrad.core.errors import ModelError
+from shadegrad.models.architectures import ARCHITECTURES, Architecture, gguf_name, part_of
+from shadegrad.models.description import Stored, Tensors
+from shadegrad.models.files import check_tensors
+from shadegrad.models.gguf_file import GgufFile
+from shadegrad.models.settings import (
+    MAX_LAYERS,
+    MAX_LENGTH,
+    SWIGLU_LIMIT,
+    RopeSettings,
+    Settings,
+    Values,
+    periodic_windows,
+    read_betas,
+    read_heads,
+)
+
+ROPE_DIVISORS = "rope_freqs.weight"
+OWN_WINDOWS, OWN_LIMIT = "shadegrad.windows", "shadegrad.swiglu_limit"
+"""Keys for what llama.cpp cannot express."""
+_HARMLESS = (
+    "attention.sliding_window",  # Converters copy it from configs that have it switched off.
+    "feed_forward_length",
+    "pooling_type",
+    "rope.scaling.finetuned",
+    "tensor_data_layout",
+    "vocab_size",
+)
+_GEMMA_27B_LAYERS = 62
+
+
+def implied_attention_scale(architecture: str, layers: int, width: int, heads: int, head_size: int) -> float:
+    """No key holds it: llama.cpp knows the one model that differs by its depth."""
+    largest_gemma = architecture == "gemma3" and layers == _GEMMA_27B_LAYERS
+    return float((max(width // heads, 1) if largest_gemma else head_size) ** -0.5)
+
+
+def _rope(keys: Values, context: int, divisors: tuple[float, ...]) -> RopeSettings:
+    scaling = keys.choice("rope.scaling.type", ("none", "linear", "yarn"), "linear")
+    factor_key = "rope.scale_linear" if keys.get("rope.scale_linear") else "rope.scaling.factor"
+    factor = keys.number(factor_key, least=1) if keys.get(factor_key) and scaling != "none" else 1.0
+    original = keys.whole("rope.scaling.original_context_length", 0, MAX_LENGTH, 0) or context
+    betas = read_betas(keys, "rope.scaling.yarn_beta_fast", "rope.scaling.yarn_beta_slow")
+    rope = RopeSettings(
+        keys.number("rope.freq_base", 1e4, 2),
+        "linear" if factor != 1 else "none",
+        factor,
+        gain=keys.number("rope.scaling.attn_factor", 1.0),
+        divisors=divisors,
+    )
+    return (
+        replace(rope, scaling="yarn", original_context=original, betas=betas) if scaling == "yarn" else rope
+    )
+
+
+def _divisors(stored: Stored | None, head_size: int, file: object) -> tuple[float, ...]:
+    if stored is None:
+        return ()
+    if stored[:2] != (F32, (head_size // 2,)) or not np.all((stored.read() > 0) & np.isfinite(stored.read())):
+        raise ModelError(f"{file}: {ROPE_DIVISORS} must hold {head_size // 2} positive f32 numbers")
+    return tuple(stored.read().tolist())
+
+
+def _per_layer(values: Values, key: str, layers: int) -> tuple[int, ...]:
+    items = values.get(key)
+    if not isinstance(items, list) or len(items) != layers:
+        values.refuse(key, f"it must have an entry for each of the {layers} layers")
+    if not all(isinstance(each, int) and 0 <= each <= MAX_LENGTH for each in items):
+        values.refuse(key, f"its entries must be whole numbers from 0 to {MAX_LENGTH:,}")
+    return tuple(items)
+
+
+def _windows(keys: Values, architecture: Architecture, layers: int) -> tuple[int, ...]:
+    if architecture.window_period is None:
+        return (0,) * layers
+    window = keys.whole("attention.sliding_window", None if architecture.has_experts else 0, MAX_LENGTH, 0)
+    pattern = "attention.sliding_window_pattern"
+    if isinstance(keys.get(pattern), list):
+        return tuple(window if each else 0 for each in _per_layer(keys, pattern, layers))
+    return periodic_windows(layers, window, keys.whole(pattern, architecture.window_period, least=0))
+
+
+def read_settings(fields: dict[str, Any], tensors: Tensors, file: object) -> Settings:
+    header = Values(fields, file)
+    if header.get("general.type") == "adapter":
+        raise ModelError(f"{file} is an adapter, not a model; give the model that it was trained on")
+    architecture = ARCHITECTURES[header.choice("general.architecture", ARCHITECTURES)]
+    prefix = architecture.name + "."
+    keys = Values(
+        {k.removeprefix(prefix): v for k, v in fields.items() if k.startswith(prefix)}, file, prefix
+    )
+    if "token_embd.weight" not in tensors:
+        raise ModelError(f"{file} lacks the tensor token_embd.weight")
+    layers, width = keys.whole("block_count", most=MAX_LAYERS), keys.whole("embedding_length")
+    context = keys.whole("context_length", most=MAX_LENGTH)
+    heads, kv_heads, head_size = read_heads(
+        keys, width, "attention.head_count", "attention.head_count_kv", "attention.key_length"
+    )
+    for key in ("attention.value_length", "rope.dimension_count"):
+        keys.choice(key, (head_size,), head_size)
+    keys.choice("attention.causal", (True,), True)
+    rope = window_rope = _rope(keys, context, _divisors(tensors.get(ROPE_DIVISORS), head_size, file))
+    if architecture.local_rope_base:
+        window_rope = RopeSettings(architecture.local_rope_base, gain=rope.gain)
+    if architecture.window_period:
+        window_rope = replace(window_rope, base=keys.number("rope.freq_base_swa", window_rope.base, 2))
+    windows = _windows(keys, architecture, layers)
+    experts = keys.whole("expert_count") if architecture.has_experts else 0
+    biased = {part_of(name) for name in tensors if name.endswith(".bias")}
+    settings = Settings(
+        architecture=architecture,
+        vocabulary=tensors["token_embd.weight"].shape[0],
+        width=width,
+        hidden=keys.whole("expert_feed_forward_length" if experts else "feed_forward_length"),
+        heads=heads,
+        kv_heads=kv_heads,
+        head_size=head_size,
+        context=context,
+        norm_eps=keys.number("attention.layer_norm_rms_epsilon", least=0),
+        attention_scale=implied_attention_scale(architecture.name, layers, width, heads, head_size),
+        windows=_per_layer(header, OWN_WINDOWS, layers) if OWN_WINDOWS in fields else windows,
+        rope=rope,
+        window_rope=window_rope,
+        biases=frozenset(architecture.biases) | biased.intersection(architecture.optional_biases),
+        experts=experts,
+        experts_used=keys.whole("expert_used_count", most=experts) if experts else 0,
+        activation_limit=header.number(OWN_LIMIT, SWIGLU_LIMIT),
+        logit_softcap=keys.number("final_logit_softcapping", 0.0, 0)
+        if architecture.name == "gemma3"
+        else 0.0,
+    )
+    keys.refuse_unread(_HARMLESS)
+    return settings
+
+
+def read_model(file: GgufFile, name: object) -> tuple[Settings, Tensors]:
+    settings = read_settings(file.values, file.tensors, name)
+    shapes = settings.shapes(tied="output.weight" not in file.tensors and not settings.experts)
+    names = {ours: gguf_name(settings.architecture.name, ours) for ours in shapes}
+    weights = {theirs: stored for theirs, stored in file.tensors.items() if theirs != ROPE_DIVISORS}
+    check_tensors(name, weights, {names[ours]: shape for ours, shape in shapes.items()})
+    return settings, {ours: weights[theirs] for ours, theirs in names.items()}
+
+
+def settings_keys(settings: Settings) -> dict[str, Any]:
+    """As much of the settings as llama.cpp has keys for."""
+    architecture, rope, layers = settings.architecture, settings.rope, len(settings.windows)
+    keys: dict[str, Any] = {
+        "block_count": layers,
+        "context_length": settings.context,
+        "embedding_length": settings.width,
+        "feed_forward_length": settings.hidden,
+        "vocab_size": settings.vocabulary,
+        "attention.head_count": settings.heads,
+        "attention.head_count_kv": settings.kv_heads,
+        "attention.key_length": settings.head_size,
+        "attention.value_length": settings.head_size,
+        "attention.layer_norm_rms_epsilon": settings.norm_eps,
+        "rope.dimension_count": settings.head_size,
+        "rope.freq_base": rope.base,
+    }
+    if rope.scaling != "none":
+        keys |= {"rope.scaling.type": rope.scaling, "rope.scaling.factor": rope.factor}
+    if rope.scaling == "yarn":
+        keys["rope.scaling.original_context_length"] = rope.original_context
+        keys["rope.scaling.yarn_beta_fast"], keys["rope.scaling.yarn_beta_slow"] = rope.betas
+    if rope.gain != 1:
+        keys["rope.scaling.attn_factor"] = rope.gain
+    if architecture.window_period:
+        window = keys["attention.sliding_window"] = max(settings.windows) or settings.context
+        keys["rope.freq_base_swa"] = settings.window_rope.base
+        if settings.windows != periodic_windows(layers, window, architecture.window_period):
+            period = settings.windows.index(0) + 1 if 0 in settings.windows else 0
+            keys["attention.sliding_window_pattern"] = period
+    if settings.experts:
+        keys["expert_count"], keys["expert_used_count"] = settings.experts, settings.experts_used
+        keys["expert_feed_forward_length"] = settings.hidden
+    if settings.logit_softcap:
+        keys["final_logit_softcapping"] = settings.logit_softcap
+    prefixed = {f"{architecture.name}.{key}": value for key, value in keys.items()}
+    return {"general.architecture": architecture.name} | prefixed

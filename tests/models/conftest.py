@@ -1,0 +1,174 @@
+import importlib
+import json
+import os
+import string
+import subprocess
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from shadegrad.models.export import write_gguf
+from shadegrad.models.source import open_model
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+TEMPLATE = (
+    "{% for each in messages %}<|im_start|>{{ each.role }}\n{{ each.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+SIZES = {
+    "vocab_size": 320,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "max_position_embeddings": 512,
+    "rms_norm_eps": 1e-5,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": 0,
+}
+YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64}
+LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 5e4}
+TINY = {
+    "llama3": ("llama", {"rope_parameters": LLAMA3, "attention_bias": True, "mlp_bias": True}),
+    "mistral": ("mistral", {"sliding_window": 8}),
+    "qwen2": ("qwen2", {"rope_parameters": YARN | {"rope_theta": 1e5}}),
+    "qwen3": ("qwen3", {"tie_word_embeddings": True, "rope_parameters": {"rope_theta": 1e6}}),
+    "gemma3": (
+        "gemma3_text",
+        {
+            "num_hidden_layers": 6,
+            "sliding_window": 8,
+            "query_pre_attn_scalar": 48,
+            "rope_parameters": {
+                "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+                "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+            },
+        },
+    ),
+    "gpt_oss": (
+        "gpt_oss",
+        {
+            "sliding_window": 8,
+            "num_local_experts": 4,
+            "num_experts_per_tok": 2,
+            "rope_parameters": YARN | {"rope_theta": 1.5e5, "truncate": False},
+        },
+    ),
+}
+
+
+def save_tokenizer(folder):
+    """Byte-level BPE as GPT-2's, with as many tokens as the tiny models have."""
+    letters = string.ascii_lowercase
+    merges = [("Ġ", each) for each in letters] + [(a, b) for a in "thnrsld" for b in "aeiou"]
+    tokens = [*SPECIAL, *sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
+    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, merges))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(SPECIAL)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = dict(zip(("pad_token", "bos_token", "eos_token"), SPECIAL, strict=True))
+    config |= {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+
+
+def random_weight(rng, name, shape, norm_mean=1.0):
+    """Activations stay near 1, so that attention is far from even and every bias and norm shows."""
+    values = rng.standard_normal(shape, np.float32)
+    if "norm" in name:
+        return norm_mean + 0.3 * values
+    if name.endswith("sinks"):
+        return 1 + values
+    if name.endswith("bias"):
+        return 0.3 * values
+    return values * (3 if "gate_up_proj" in name else 1) / shape[1] ** 0.5
+
+
+@pytest.fixture(scope="session")
+def plain_model(tmp_path_factory):
+    """A tiny Llama folder, made without PyTorch. Copy it before changing it."""
+    folder, rng = tmp_path_factory.mktemp("plain"), np.random.default_rng(0)
+    layer = {
+        "input_layernorm": (64,),
+        "self_attn.q_proj": (128, 64),
+        "self_attn.k_proj": (64, 64),
+        "self_attn.v_proj": (64, 64),
+        "self_attn.o_proj": (64, 128),
+        "post_attention_layernorm": (64,),
+        "mlp.gate_proj": (128, 64),
+        "mlp.up_proj": (128, 64),
+        "mlp.down_proj": (64, 128),
+    }
+    shapes = {f"model.layers.{index}.{name}": shape for index in range(2) for name, shape in layer.items()}
+    shapes |= {"model.embed_tokens": (320, 64), "model.norm": (64,), "lm_head": (320, 64)}
+    weights = {f"{name}.weight": random_weight(rng, name, shape) for name, shape in shapes.items()}
+    safetensors.numpy.save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    config = SIZES | {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "rope_theta": 1e4}
+    (folder / "config.json").write_text(json.dumps(config))
+    save_tokenizer(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """Gives the folder of a random f32 model that transformers saved. Keywords change its config."""
+    torch, transformers = importlib.import_module("torch"), importlib.import_module("transformers")
+
+    @cache
+    def save(name, changes):
+        model_type, options = json.loads(json.dumps(TINY[name]))
+        config = transformers.AutoConfig.for_model(model_type, **SIZES | options | json.loads(changes))
+        model, rng = transformers.AutoModelForCausalLM.from_config(config), np.random.default_rng(0)
+        for key, weight in model.named_parameters():
+            values = random_weight(rng, key, tuple(weight.shape), norm_mean=float(name != "gemma3"))
+            weight.data = torch.from_numpy(values)
+        folder = tmp_path_factory.mktemp(name)
+        model.save_pretrained(folder)
+        save_tokenizer(folder)
+        return folder
+
+    return lambda name, **changes: save(name, json.dumps(changes))
+
+
+@pytest.fixture(scope="session")
+def llama_cpp():
+    """Runs one of llama.cpp's programs, which must succeed."""
+
+    def run(program, *arguments):
+        command = [Path(os.environ["SHADEGRAD_TEST_LLAMA_BIN"], program), *map(str, arguments)]
+        result = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", timeout=280
+        )
+        assert result.returncode == 0, result.stderr[-3000:]
+        return result
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    return open_model(SMOLLM2, progress=False).folder
+
+
+@pytest.fixture(scope="session")
+def smollm2_gguf(smollm2, llama_cpp, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("smollm2")
+
+    @cache
+    def convert(dtype):
+        path = folder / f"smollm2-{dtype}.gguf"
+        if dtype == "q4_k_m":
+            llama_cpp("llama-quantize", convert("f16"), path, dtype, 1)
+        else:
+            write_gguf(smollm2, path, dtype, progress=False)
+        return path
+
+    return convert
