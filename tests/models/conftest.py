@@ -1,6 +1,7 @@
 import importlib
 import json
 import os
+import shutil
 import string
 import subprocess
 from functools import cache
@@ -39,7 +40,11 @@ LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_facto
 TINY = {
     "llama3": ("llama", {"rope_parameters": LLAMA3, "attention_bias": True, "mlp_bias": True}),
     "mistral": ("mistral", {"sliding_window": 8}),
-    "qwen2": ("qwen2", {"rope_parameters": YARN | {"rope_theta": 1e5}}),
+    # llama.cpp takes Qwen 2 only with heads that add up to the width.
+    "qwen2": (
+        "qwen2",
+        {"rope_parameters": YARN | {"rope_theta": 1e5}, "num_attention_heads": 2, "num_key_value_heads": 1},
+    ),
     "qwen3": ("qwen3", {"tie_word_embeddings": True, "rope_parameters": {"rope_theta": 1e6}}),
     "gemma3": (
         "gemma3_text",
@@ -115,6 +120,23 @@ def plain_model(tmp_path_factory):
     (folder / "config.json").write_text(json.dumps(config))
     save_tokenizer(folder)
     return folder
+
+
+@pytest.fixture
+def changed_model(plain_model, tmp_path_factory):
+    """Gives a copy of the plain model with other keys in its config, and other tensors (None removes one)."""
+
+    def change(tensors=None, **keys):
+        folder = shutil.copytree(plain_model, tmp_path_factory.mktemp("changed"), dirs_exist_ok=True)
+        config, weights = folder / "config.json", folder / "model.safetensors"
+        config.write_text(json.dumps(json.loads(config.read_text()) | keys))
+        merged = safetensors.numpy.load_file(plain_model / weights.name) | (tensors or {})
+        safetensors.numpy.save_file(
+            {name: each for name, each in merged.items() if each is not None}, weights
+        )
+        return folder
+
+    return change
 
 
 @pytest.fixture(scope="session")

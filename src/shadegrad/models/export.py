@@ -35,7 +35,7 @@ class Written(NamedTuple):
     """Where the file, or llama.cpp's reading of it, departs from the model."""
 
 
-def _field(value: Any) -> Field:
+def as_field(value: Any) -> Field:
     if isinstance(value, list):
         return value, GGUFValueType.ARRAY, _VALUE_TYPES[type(value[0])]
     return value, _VALUE_TYPES[type(value)], None
@@ -52,12 +52,16 @@ def _translate(source: Source) -> tuple[dict[str, Any], dict[str, Stored], list[
     tensors = {gguf_name(name, ours): stored for ours, stored in source.tensors.items()}
     if settings.experts:
         tensors.setdefault("output.weight", tensors["token_embd.weight"])
-    if settings.rope.divisors and name == "llama":
+    if settings.rope.divisors:
         divisors = np.array(settings.rope.divisors, np.float32)
         tensors[gguf_model.ROPE_DIVISORS] = Stored(F32, divisors.shape, lambda: divisors)
     kept = gguf_model.read_settings(keys, tensors, source.name)
     if kept.biases != settings.biases:
         raise ModelError(f"{source.name} cannot be written: its biases are not those of llama.cpp's {name}")
+    if name == "qwen2" and settings.heads * settings.head_size != settings.width:
+        raise ModelError(
+            f"{source.name} cannot be written: llama.cpp's qwen2 needs heads that fill the width"
+        )
     for ours, theirs in ((settings.rope, kept.rope), (settings.window_rope, kept.window_rope)):
         if replace(ours, round_ends=True) != theirs:
             raise ModelError(f"{source.name} cannot be written: llama.cpp's {name} lacks its rope scaling")
@@ -153,13 +157,14 @@ def write_gguf(
                 "quality; start from its float weights"
             )
     keys, tensors, notes = _translate(source)
-    keys["general.file_type"] = int(LlamaFileType[_FILE_TYPES.get(wanted, f"MOSTLY_{wanted.upper()}")])
-    keys["general.quantization_version"] = GGML_QUANT_VERSION
-    carried = source.fields
+    fields = dict(source.fields)
     if source.folder:
         keys |= {"general.type": "model", "general.name": Path(os.path.abspath(source.name)).name}
-        carried = tokenizer.gguf_fields(source.folder, source.settings.vocabulary)
-    fields = {**carried, **{key: _field(value) for key, value in keys.items()}}
+        fields = {key: as_field(value) for key, value in keys.items()}
+        fields |= tokenizer.gguf_fields(source.folder, source.settings.vocabulary)
+    file_type = LlamaFileType[_FILE_TYPES.get(wanted, f"MOSTLY_{wanted.upper()}")]
+    fields["general.file_type"] = as_field(int(file_type))
+    fields["general.quantization_version"] = as_field(GGML_QUANT_VERSION)
     types, architecture = choose_types(tensors, wanted), source.settings.architecture.name
     write_file(path, architecture, fields, tensors, types, model=source.name, progress=progress)
     return Written(path, path.stat().st_size, tuple(notes))

@@ -153,7 +153,7 @@ def read_gguf(path: Path) -> GgufFile:
             f"{path} is one of {count} shards, whose names must end as -00001-of-{count:05}.gguf"
         )
     paths = tuple(path.with_name(f"{match[1]}-{index + 1:05}-of-{count:05}.gguf") for index in range(count))
-    fields, tensors = {}, dict[str, Stored]()
+    fields, tensors = given.fields, dict[str, Stored]()
     for index, each in enumerate(paths):
         shard = given if each == path else _read_one(each)
         if shard.values.get("split.no") != index or tensors.keys() & shard.tensors.keys():

@@ -107,7 +107,8 @@ def read_settings(fields: dict[str, Any], tensors: Tensors, file: object) -> Set
     for key in ("attention.value_length", "rope.dimension_count"):
         keys.choice(key, (head_size,), head_size)
     keys.choice("attention.causal", (True,), True)
-    rope = window_rope = _rope(keys, context, _divisors(tensors.get(ROPE_DIVISORS), head_size, file))
+    divisors = tensors.get(ROPE_DIVISORS) if architecture.name == "llama" else None
+    rope = window_rope = _rope(keys, context, _divisors(divisors, head_size, file))
     if architecture.local_rope_base:
         window_rope = RopeSettings(architecture.local_rope_base, gain=rope.gain)
     if architecture.window_period:
@@ -145,7 +146,9 @@ def read_model(file: GgufFile, name: object) -> tuple[Settings, Tensors]:
     settings = read_settings(file.values, file.tensors, name)
     shapes = settings.shapes(tied="output.weight" not in file.tensors and not settings.experts)
     names = {ours: gguf_name(settings.architecture.name, ours) for ours in shapes}
-    weights = {theirs: stored for theirs, stored in file.tensors.items() if theirs != ROPE_DIVISORS}
+    weights = dict(file.tensors)
+    if settings.rope.divisors:
+        del weights[ROPE_DIVISORS]
     check_tensors(name, weights, {names[ours]: shape for ours, shape in shapes.items()})
     return settings, {ours: weights[theirs] for ours, theirs in names.items()}
 

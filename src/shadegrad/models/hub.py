@@ -4,7 +4,8 @@ from contextlib import nullcontext
 from pathlib import Path
 
 import huggingface_hub as hub
-from huggingface_hub import errors, utils
+from huggingface_hub import errors
+from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from shadegrad.core.errors import ModelError
 from shadegrad.models.config import read_config
@@ -55,7 +56,7 @@ def fetch_model(repository: str, progress: bool) -> Path:
     try:
         if folder := _cached(repository):
             return folder
-        with nullcontext() if progress else utils.disable_progress_bars():
+        with nullcontext() if progress else disable_progress_bars():
             return _download(repository)
     except errors.HFValidationError:
         raise ModelError(f"{absent}, nor a valid Hugging Face id") from None
@@ -67,6 +68,9 @@ def fetch_model(repository: str, progress: bool) -> Path:
         raise ModelError(
             f"{absent}, nor a model on Hugging Face (a private one needs `hf auth login`)"
         ) from None
-    except (OSError, errors.HTTPError) as error:
+    except ModelError:
+        raise
+    except Exception as error:
+        # Failures of the network come as the classes of whichever HTTP library the hub uses.
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise ModelError(f"{absent}, and fetching it from Hugging Face failed: {cause}") from None

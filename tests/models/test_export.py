@@ -1,0 +1,172 @@
+import argparse
+from dataclasses import replace
+
+import gguf
+import numpy as np
+import pytest
+
+from shadegrad.cli import quantize
+from shadegrad.core.dtypes import BF16, Q4_0
+from shadegrad.core.errors import ArgumentError, ModelError
+from shadegrad.models.description import Stored
+from shadegrad.models.export import TYPES, write_gguf
+from shadegrad.models.source import open_model
+from shadegrad.models.weights import choose_types
+
+DOWN = "model.layers.1.mlp.down_proj.weight"
+ONE_CORE = ("-ngl", 0, "-dev", "none", "-t", 1)
+
+
+def assert_same_description(a, b):
+    """GGUF holds its numbers as f32."""
+    assert replace(a, layers=(), norm_eps=0) == replace(b, layers=(), norm_eps=0)
+    assert a.norm_eps == pytest.approx(b.norm_eps)
+    for first, second in zip(a.layers, b.layers, strict=True):
+        assert (first.mask, first.window) == (second.mask, second.window)
+        assert first.rope.frequencies == pytest.approx(second.rope.frequencies, rel=1e-6, abs=0)
+        assert first.rope.gain == pytest.approx(second.rope.gain)
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+def test_the_gguf_library_reads_what_is_written(plain_model, tmp_path, dtype):
+    source, written = open_model(plain_model), write_gguf(plain_model, tmp_path / "m.gguf", dtype)
+    assert not written.notes
+    assert list(tmp_path.iterdir()) == [written.path]
+    for tensor in gguf.GGUFReader(written.path).tensors:
+        head = tensor.name == "output.weight" and dtype.quantized
+        assert tensor.tensor_type.name == (
+            "F32" if "norm" in tensor.name else "Q8_0" if head else dtype.upper()
+        )
+        wanted = gguf.quantize(source.tensors[tensor.name].read(), tensor.tensor_type)
+        assert tensor.data.tobytes() == wanted.tobytes()
+
+
+def test_a_float_gguf_quantises_as_its_folder_does(plain_model, tmp_path):
+    floats = write_gguf(plain_model, tmp_path / "f32.gguf", "f32").path
+    direct, indirect = write_gguf(plain_model, tmp_path / "a.gguf"), write_gguf(floats, tmp_path / "b.gguf")
+    assert direct.path.read_bytes() == indirect.path.read_bytes()
+    with pytest.raises(ModelError, match="quantised already"):
+        write_gguf(direct.path, tmp_path / "c.gguf", "q4_0")
+
+
+def test_the_tokenizer_and_its_template_are_written(plain_model, tmp_path):
+    ours = open_model(plain_model).load_tokenizer()
+    written = open_model(write_gguf(plain_model, tmp_path / "m.gguf").path).load_tokenizer()
+    assert written.chat_template == ours.chat_template
+    assert written.encode("the café<|im_end|>") == ours.encode("the café<|im_end|>")
+
+
+def test_types_are_chosen_as_llama_quantize_does():
+    wanted = {
+        "token_embd.weight": ((8, 64), "q8_0"),
+        "blk.0.attn_q.weight": ((8, 64), "q4_0"),
+        "blk.0.ffn_down.weight": ((64, 48), "f16"),
+        "blk.0.ffn_gate_inp.weight": ((4, 64), "f32"),
+        "blk.0.ffn_up_exps.weight": ((4, 64, 64), "q4_0"),
+        "blk.0.ffn_up_exps.bias": ((4, 64), "f32"),
+    }
+    tensors = {name: Stored(BF16, shape, None) for name, (shape, _) in wanted.items()}
+    assert choose_types(tensors, Q4_0) == {name: dtype for name, (_, dtype) in wanted.items()}
+
+
+@pytest.mark.parametrize(
+    ("keys", "note"),
+    [
+        ({"rope_scaling": {"type": "linear", "factor": 4}}, None),
+        (
+            {"rope_scaling": {"type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}},
+            None,
+        ),
+        ({"rope_scaling": {"type": "yarn", "factor": 4, "attention_factor": 1.5}}, None),
+        ({"rope_scaling": {"type": "yarn", "factor": 4, "beta_fast": 8}}, "--yarn-beta-fast 8"),
+        ({"model_type": "mistral", "sliding_window": 8}, "differ after 8 tokens"),
+    ],
+)
+def test_settings_survive(changed_model, tmp_path, keys, note):
+    folder = changed_model(**keys)
+    written = write_gguf(folder, tmp_path / "m.gguf")
+    assert_same_description(open_model(written.path).description, open_model(folder).description)
+    assert [note in each for each in written.notes] == [True] * bool(note)
+
+
+@pytest.mark.parametrize(("value", "dtype", "cause"), [(np.nan, "q8_0", "NaN"), (1e6, "f16", "too large")])
+def test_a_failure_leaves_the_old_file(changed_model, tmp_path, value, dtype, cause):
+    output = tmp_path / "m.gguf"
+    output.write_text("old")
+    with pytest.raises(ModelError, match=f"blk.1.ffn_down.weight holds .*{cause}"):
+        write_gguf(changed_model({DOWN: np.full((64, 128), value, np.float32)}), output, dtype)
+    assert list(tmp_path.iterdir()) == [output]
+    assert output.read_text() == "old"
+
+
+def test_bad_outputs_are_refused(changed_model, tmp_path):
+    folder, link = changed_model(), tmp_path / "link.gguf"
+    file = write_gguf(folder, tmp_path / "m.gguf", "f16").path
+    link.symlink_to(file)
+    for model, output, dtype, cause in [
+        (file, file, "q8_0", "part of the model"),
+        (file, link, "q8_0", "part of the model"),
+        (folder, folder / "model.safetensors", "q8_0", "part of the model"),
+        (folder, tmp_path, "q8_0", "is not a file"),
+        (folder, tmp_path / "absent/m.gguf", "q8_0", "does not exist"),
+        (folder, tmp_path / "k.gguf", "q4_k_m", "q4_k_m"),
+    ]:
+        with pytest.raises(ArgumentError, match=cause):
+            write_gguf(model, output, dtype)
+    for _ in range(2):
+        assert write_gguf(folder, folder / "beside.gguf").nbytes > 0
+
+
+def test_the_command(changed_model, tmp_path, capsys):
+    parser, folder = argparse.ArgumentParser(), changed_model(model_type="mistral")
+    quantize.configure(parser)
+    assert quantize.run(
+        parser.parse_args([str(folder), "--type", "Q4_0", "--output", str(tmp_path / "m.gguf")])
+    )
+    printed = capsys.readouterr()
+    assert printed.out.startswith(f"wrote {tmp_path / 'm.gguf'}")
+    assert "sliding windows" in printed.err
+    assert open_model(tmp_path / "m.gguf").tensors["blk.0.attn_q.weight"].dtype == "q4_0"
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("name", ["llama3", "mistral", "qwen2", "qwen3", "gemma3", "gpt_oss"])
+def test_llama_cpp_runs_and_splits_every_architecture(tiny, llama_cpp, tmp_path, name):
+    path = write_gguf(tiny(name), tmp_path / "m.gguf", "q4_0").path
+    options = ("-p", "the cat", "-n", 4, "-c", 64, "-no-cnv", "--ignore-eos")
+    assert llama_cpp("llama-completion", "-m", path, *options, *ONE_CORE).stdout.startswith("the cat")
+    llama_cpp("llama-gguf-split", "--split-max-tensors", 9, path, tmp_path / "part")
+    whole, split = open_model(path), open_model(max(tmp_path.glob("part-*")))
+    assert whole.description == split.description
+    for key, stored in whole.tensors.items():
+        np.testing.assert_array_equal(stored.read(), split.tensors[key].read())
+
+
+@pytest.mark.heavy
+def test_gemma_s_attention_scale_moves_into_its_query_norm(tiny, tmp_path):
+    folder = tiny("gemma3", layer_types=["full_attention", *["sliding_attention"] * 5])
+    sources = open_model(folder), open_model(write_gguf(folder, tmp_path / "m.gguf", "f32").path)
+    scaled = [x.tensors["blk.3.attn_q_norm.weight"].read() * x.description.attention_scale for x in sources]
+    np.testing.assert_allclose(*scaled, rtol=1e-6)
+    assert [x.description.attention_scale for x in sources] == [48**-0.5, 32**-0.5]
+    assert_same_description(*(replace(x.description, attention_scale=1) for x in sources))
+
+
+@pytest.mark.heavy
+def test_what_llama_cpp_could_not_load_is_refused(tiny, tmp_path):
+    with pytest.raises(ModelError, match="biases"):
+        write_gguf(tiny("qwen3", attention_bias=True), tmp_path / "m.gguf")
+    with pytest.raises(ModelError, match="heads that fill the width"):
+        write_gguf(tiny("qwen2", num_attention_heads=4), tmp_path / "m.gguf")
+    scaling = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    with pytest.raises(ModelError, match="rope scaling"):
+        write_gguf(tiny("qwen3", rope_parameters=scaling), tmp_path / "m.gguf")
+
+
+@pytest.mark.heavy
+def test_smollm2_gets_the_blocks_that_llama_quantize_gives_it(smollm2_gguf, llama_cpp, tmp_path):
+    llama_cpp("llama-quantize", smollm2_gguf("bf16"), tmp_path / "theirs.gguf", "q4_0", 1)
+    ours, theirs = open_model(smollm2_gguf("q4_0")), open_model(tmp_path / "theirs.gguf")
+    assert ours.tensors["token_embd.weight"].dtype == "q8_0"
+    for name, stored in ours.tensors.items():
+        assert np.array_equal(stored.read(), theirs.tensors[name].read()), name
