@@ -140,9 +140,9 @@ def test_hidden_tiles_are_never_visited_and_every_run_gives_the_same_bits():
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("loop_steps", [1 << 20, 200], ids=["whole", "resumed"])
-def test_f16_meets_the_ordinary_tolerances_with_a_gpus_tiles(loop_steps):
-    device = sg.device("vulkan")._hold_to("test", replace(PROFILES["nvidia"], loop_steps=loop_steps))
+@pytest.mark.parametrize("work", [10**9, 300_000], ids=["whole", "resumed"])
+def test_f16_meets_the_ordinary_tolerances_with_a_gpus_tiles(work):
+    device = sg.device("vulkan")._hold_to("test", replace(PROFILES["nvidia"], work=work))
     q, k, v, grad = arrays()
     # Logits that keep rising make every step rescale its sums.
     q[..., 0], k[..., 0] = 16, np.linspace(-4, 4, TOKENS)
