@@ -15,10 +15,11 @@ from typing import Any, NoReturn
 
 import jinja2
 from jinja2 import nodes
+from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context, Macro
-from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
@@ -210,7 +211,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         unbounded = isinstance(obj, str | int) and attr in _UNBOUNDED_METHODS
         return not unbounded and super().is_safe_attribute(obj, attr, value)
 
-    def call(self, context: Context, function: Any, /, *args: Any, **options: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *args: Any, **options: Any) -> Any:
         meter = _meter.get()
         method = getattr(function, "__wrapped__", function)
         own = {key: value for key, value in options.items() if key not in ("_loop_vars", "_block_vars")}

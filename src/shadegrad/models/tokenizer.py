@@ -100,8 +100,8 @@ class Tokenizer:
         self, messages: Messages, *, add_generation_prompt: bool = False, template: str | None = None
     ) -> list[int]:
         """Only the template makes special tokens: in a message, their text stays text."""
-        _, text = self._rendered(self._template(template), messages, add_generation_prompt)
-        ids: list[int] = self._encoded(text).ids
+        *_, encoding = self._encoded_chat(self._template(template), messages, add_generation_prompt)
+        ids: list[int] = encoding.ids
         return self._start(ids) + ids
 
     def encode_chat_masked(
@@ -109,8 +109,7 @@ class Tokenizer:
     ) -> tuple[list[int], list[bool]]:
         """`encode_chat`'s ids, and which of them the assistant generates: answers and their end tokens."""
         renderer = self._template(template)
-        hidden, text = self._rendered(renderer, messages, False)
-        encoding = self._encoded(text)
+        hidden, text, encoding = self._encoded_chat(renderer, messages, False)
         ids, offsets = encoding.ids, encoding.offsets
         ends = [
             chat.End(start, stop, token in self.stop_tokens)
@@ -168,19 +167,28 @@ class Tokenizer:
         name, named = self._vocabulary.name, self._vocabulary.named
         if source is None and self.chat_template is None:
             raise ModelError(f"{name} has no chat template; give one, or use plain text")
-        tokens = {f"{role}_token": self._backend.id_to_token(token) for role, token in named.items()}
+        tokens = {f"{role}_token": self._backend.id_to_token(token) or "" for role, token in named.items()}
         return chat.Template(
             chat.check_text(self.chat_template if source is None else source, "template"), name, tokens
         )
 
-    def _rendered(self, template: chat.Template, messages: Messages, prompt: bool) -> tuple[Messages, str]:
-        """The messages with their special tokens hidden, and their text."""
+    def _encoded_chat(
+        self, template: chat.Template, messages: Messages, prompt: bool
+    ) -> tuple[Messages, str, Encoding]:
+        """The messages with their special tokens hidden, their text, and its tokens."""
         plain = chat.checked(messages)
         hidden = chat.rewritten(plain, self._hidden)
         text = template.render(hidden, prompt)
-        if hidden != plain and text.replace(_BREAK, "") != template.render(plain, prompt):
-            raise ModelError(
-                f"{template.name}: a message holds the text of a special token, which the chat template "
-                "acts on; remove it, or encode the result of render_chat"
+        encoding = self._encoded(text)
+        if hidden != plain:
+            # In an odd vocabulary, merges can put a special token together again.
+            merged = any(
+                self._backend.id_to_token(token) in self._special and _BREAK in text[start:stop]
+                for token, (start, stop) in zip(encoding.ids, encoding.offsets, strict=True)
             )
-        return hidden, text
+            if merged or text.replace(_BREAK, "") != template.render(plain, prompt):
+                raise ModelError(
+                    f"{template.name}: a message holds the text of a special token, and this template or "
+                    "vocabulary cannot keep it as text; remove it, or encode the result of render_chat"
+                )
+        return hidden, text, encoding

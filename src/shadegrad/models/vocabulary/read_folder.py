@@ -100,12 +100,14 @@ def _add_tokens(backend: tokenizers.Tokenizer, config: dict[str, Any]) -> dict[s
     known = {each.content for each in backend.get_added_tokens_decoder().values()}
     wanted = [*roles.values(), *map(text, extra.values() if isinstance(extra, dict) else extra)]
     backend.add_special_tokens([each for each in wanted if each not in known])
-    return {role: backend.token_to_id(each) for role, each in roles.items()}
+    return {role: token for role, each in roles.items() if (token := backend.token_to_id(each)) is not None}
 
 
 def _listed(backend: tokenizers.Tokenizer, sources: list[dict[str, Any]], role: str) -> list[int]:
     """The ids of a role in the first configuration that has any."""
-    given = next((each for source in sources if (each := source.get(f"{role}_token_id")) is not None), [])
+    given: Any = next(
+        (each for source in sources if (each := source.get(f"{role}_token_id")) is not None), []
+    )
     tokens = given if isinstance(given, list) else [given]
     return [token for token in tokens if token >= 0 and backend.id_to_token(token) is not None]
 

@@ -128,12 +128,10 @@ def _byte_level(fields: _Fields, ids: dict[str, int], splitting: Splitting) -> t
 
 
 def _ascii_case(pattern: str) -> str:
-    """llama.cpp knows the case of ASCII letters alone, and lets any other letter be of either."""
+    """To llama.cpp, a letter beyond ASCII has either case, and a combining mark is no part of a word."""
     contraction = "(?:'(?:[sStTmMdD]|[rRvV][eE]|[lL][lL]))"
     pattern = pattern.replace(common.CONTRACTION, contraction)
-    return pattern.replace(common.UPPER, r"[\p{L}\p{M}&&[^a-z]]").replace(
-        common.LOWER, r"[\p{L}\p{M}&&[^A-Z]]"
-    )
+    return pattern.replace(common.UPPER, r"[\p{L}&&[^a-z]]").replace(common.LOWER, r"[\p{L}&&[^A-Z]]")
 
 
 def _sentence_piece(fields: _Fields, ids: dict[str, int], space_prefix: bool) -> tokenizers.Tokenizer:
@@ -141,14 +139,14 @@ def _sentence_piece(fields: _Fields, ids: dict[str, int], space_prefix: bool) ->
     if missing := next((each for each in common.BYTE_TOKENS if each not in ids), None):
         raise ModelError(f"{fields.name}: the vocabulary lacks the byte token {missing}")
     scores = fields.per_token("scores", len(ids), 0.0)
-    merges = [
-        (text[:cut], text[cut:])
-        for text in ids
-        for cut in range(1, len(text))
-        if text[:cut] in ids and text[cut:] in ids
-    ]
     # Equal scores, which runs of spaces have, merge from the left: there the longest piece has grown.
-    merges.sort(key=lambda pair: (-scores[ids[pair[0] + pair[1]]], -len(pair[0])))
+    ranked = sorted(ids, key=lambda text: (-scores[ids[text]], -len(text)))
+    merges = [
+        (left, right)
+        for text in ranked
+        for cut in range(len(text) - 1, 0, -1)
+        if (left := text[:cut]) in ids and (right := text[cut:]) in ids
+    ]
     backend = tokenizers.Tokenizer(models.BPE(ids, merges, byte_fallback=True))
     prefix = [normalizers.Prepend(SPACE)] if space_prefix else []
     backend.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", SPACE)])
