@@ -359,6 +359,7 @@ def test_llama_cpp_loads_our_file(tiny, name, llama_cpp, gguf_adapter, tmp_path)
         assert_same(read_adapter(adapter, source), weights)
     options = ["-c", 256, "-ngl", 0, "-dev", "none", "-t", 1, "-ctk", "f32", "-ctv", "f32", "-fa", "off"]
     llama_cpp("llama-results", "-m", model, "--lora", adapter, "-p", TEXT, "-o", results, *options)
-    theirs = {each.name: each.data for each in gguf.GGUFReader(results).tensors}
-    assert nmse(our_logits(model, None, TEXT), theirs["logits"]) > 1e-2
-    assert nmse(our_logits(model, adapter, TEXT), theirs["logits"]) <= 1e-5
+    # llama-results labels the axes the wrong way round.
+    theirs = {each.name: each.data for each in gguf.GGUFReader(results).tensors}["logits"].reshape(-1, 320)
+    assert nmse(our_logits(model, None, TEXT), theirs) > 1e-2
+    assert nmse(our_logits(model, adapter, TEXT), theirs) <= 1e-5
