@@ -17,12 +17,12 @@ def prepare(*extras: str) -> None:
 
 
 def run(args: list[str]) -> list[str]:
-    prepare()
+    prepare(*["models"] * (args[:1] in (["quantize"], ["generate"], ["finetune"])))
     return [str(VENV.python.with_name("shadegrad")), *args]
 
 
 def test(args: list[str]) -> list[str]:
-    prepare("dev")
+    prepare("dev", "models")
     selection = ["-m", "not heavy"]
     if "--all" in args:
         args = [arg for arg in args if arg != "--all"]
@@ -62,7 +62,7 @@ def bench(args: list[str]) -> list[str]:
 def dev(args: list[str]) -> list[str]:
     if not args:
         raise SetupError("usage: tools/dev COMMAND [ARGS]")
-    prepare("dev")
+    prepare("dev", "models")
     return args
 
 

@@ -6,6 +6,7 @@ from shadegrad.core.errors import (
     ArgumentTypeError,
     CaptureError,
     CompilerError,
+    DataError,
     DeviceError,
     DeviceLostError,
     Error,
@@ -17,6 +18,7 @@ from shadegrad.core.errors import (
     OutOfMemoryError,
     OutOfRangeError,
     ShaderError,
+    TrainingError,
 )
 from shadegrad.ops.add_id import add_id
 from shadegrad.ops.attention.backward import attention_backward
@@ -54,6 +56,7 @@ __all__ = [
     "ArgumentTypeError",
     "CaptureError",
     "CompilerError",
+    "DataError",
     "Device",
     "DeviceError",
     "DeviceLostError",
@@ -67,6 +70,7 @@ __all__ = [
     "OutOfRangeError",
     "ShaderError",
     "Tensor",
+    "TrainingError",
     "abs",
     "add_id",
     "argmax",

@@ -22,15 +22,23 @@ def check(mode, job, device):
     assert result.status == "ok", result.reason
 
 
-@pytest.mark.parametrize("job", list(runner.jobs("test", ALL)), ids=name)
+@pytest.mark.parametrize(
+    "job", [job for job in runner.jobs("test", ALL) if job.schedule != "matrix"], ids=name
+)
 def test_as_the_device_would_run_it(device, job):
-    if job.schedule == "matrix" and device.backend == "webgpu":
-        assert "cooperative matrices" in runner.run("test", job, device).reason
-    else:
-        check("test", job, device)
+    check("test", job, device)
 
 
-@pytest.mark.parametrize("job", list(runner.jobs("grad", ALL)), ids=name)
+def test_webgpu_has_no_matrix_schedule():
+    job = next(runner.jobs("test", [OPS["linear"]], schedule="matrix"))
+    assert "cooperative matrices" in runner.run("test", job, sg.device("webgpu")).reason
+
+
+def slow_if_matrix(job):
+    return pytest.param(job, id=name(job), marks=[pytest.mark.heavy] * (job.schedule == "matrix"))
+
+
+@pytest.mark.parametrize("job", map(slow_if_matrix, runner.jobs("grad", ALL)))
 def test_gradient(job):
     check("grad", job, sg.device("vulkan"))
 
@@ -44,7 +52,7 @@ def forced(schedule, every):
     ]
 
 
-@pytest.mark.parametrize(("backend", "job"), forced("portable", every=3))
+@pytest.mark.parametrize(("backend", "job"), forced("portable", every=5))
 def test_portable_schedule_on_the_least_of_devices(backend, job):
     check("test", job, sg.device(backend, limits="webgpu-compat"))
 

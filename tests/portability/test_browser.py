@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from shadegrad.cli import main
 from shadegrad.core.cases import Case, Input
 from shadegrad.core.profiles import profile
 from shadegrad.core.view import buffer_sizes
@@ -89,11 +90,13 @@ def in_chromium(folder, action, features=(), **job):
     return outcome["value"]
 
 
-@pytest.mark.parametrize(("schedule", "features"), [("portable", []), ("subgroup", ["subgroups"])])
-def test_all_emitted_wgsl_compiles(python, tmp_path, schedule, features):
+@pytest.mark.parametrize(
+    ("schedule", "features"), [("portable", []), ("subgroup", ["subgroups"]), ("packed", [])]
+)
+def test_all_emitted_wgsl_compiles(tmp_path, schedule, features):
     shaders = {}
-    for op in OPS:
-        python.shadegrad("emit", op, "--lang", "wgsl", "--schedule", schedule, "-o", tmp_path / op)
+    for op in [name for name in OPS if schedule in OPS[name].schedules]:
+        assert main(["emit", op, "--lang", "wgsl", "--schedule", schedule, "-o", str(tmp_path / op)]) == 0
         emitted = {path.name: path.read_text() for path in (tmp_path / op).glob("*.wgsl")}
         assert emitted
         shaders |= emitted

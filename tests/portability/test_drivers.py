@@ -46,7 +46,10 @@ def driver(python, setup, tmp_path):
 
 
 def first_cases(names):
-    return [rf"^{name}\({re.escape(str(next(iter(OPS[name].cases()))))}(,schedule=\w+)?\)" for name in names]
+    return [
+        rf"^{name}\({re.escape(str(next(iter(OPS[name].cases()))))}(,schedule=(portable|subgroup))?\)"
+        for name in names
+    ]
 
 
 def check(driver, patterns, *arguments):

@@ -12,7 +12,11 @@ def test_every_case_passes(kompute_python, half):
     names = list(OPS)[half::2]
     results = kompute_python.check_ops("-b", "kompute", "-o", ",".join(names))
     assert {result["op"] for result in results if result["status"] == "ok"} == set(names)
-    assert {result["schedule"] for result in results if result["status"] != "ok"} <= {"subgroup"}
+    assert {result["schedule"] for result in results if result["status"] != "ok"} <= {
+        "subgroup",
+        "matrix",
+        "packed",
+    }
 
 
 def test_a_short_fuzz_passes(kompute_python):

@@ -5,18 +5,21 @@ import subprocess
 
 import pytest
 
+from shadegrad.cli import main
 from shadegrad.runtime.registry import OPS
 
 pytestmark = pytest.mark.heavy
 
 
 @pytest.mark.parametrize("op", list(OPS))
-def test_emitted_spirv_is_valid(python, tmp_path, op):
+def test_emitted_spirv_is_valid(tmp_path, op):
     validator = shutil.which("spirv-val")
     assert validator, "spirv-val is not on PATH; run `tools/test --all`, which provides it"
     complaints = {}
-    for schedule in ("portable", "subgroup"):
-        python.shadegrad("emit", op, "--lang", "spirv", "--schedule", schedule, "-o", tmp_path / schedule)
+    for schedule in OPS[op].schedules:
+        assert (
+            main(["emit", op, "--lang", "spirv", "--schedule", schedule, "-o", str(tmp_path / schedule)]) == 0
+        )
         modules = sorted((tmp_path / schedule).glob("*.spv"))
         assert modules
         for module in modules:

@@ -91,12 +91,20 @@ def test_plans(op, schedule):
     assert tally.passed > 200
 
 
-@pytest.mark.parametrize(
-    ("backend", "seed", "count"), [("vulkan", 0, 1), pytest.param("webgpu", 1, 3, marks=pytest.mark.heavy)]
-)
-@pytest.mark.parametrize(("op", "schedule"), VARIANTS)
-def test_kernels(op, schedule, backend, seed, count):
-    tally = campaign(Trial(OPS[op], schedule, sg.device(backend), seed=seed), count)
+def kernel_trials():
+    """Each case compiles audited shaders, so quick runs take every third op. WebGPU has no matrices."""
+    for index, (op, schedule) in enumerate(VARIANTS):
+        quick = index % 3 == 0 and schedule != "matrix"
+        yield pytest.param(op, schedule, "vulkan", 0, marks=[pytest.mark.heavy] * (not quick))
+        if schedule != "matrix":
+            yield pytest.param(op, schedule, "webgpu", 1, marks=pytest.mark.heavy)
+
+
+@pytest.mark.parametrize(("op", "schedule", "backend", "seed"), kernel_trials())
+def test_kernels(op, schedule, backend, seed):
+    trial = Trial(OPS[op], schedule, sg.device(backend), seed=seed)
+    # Made-up limits may refuse a case, so it goes on until one has run.
+    tally = next((t for count in range(1, 6) if (t := campaign(trial, count)).passed or failures(t)), None)
     assert failures(tally) == []
     assert tally.passed > 0
 

@@ -5,7 +5,7 @@ import sysconfig
 from pathlib import Path
 
 from .components import GLSLANG, LAVAPIPE, SPIRV_VAL, fetch_validation_layer
-from .managers import apt_install
+from .managers import apt_install, conda_install
 from .process import FETCHED, SetupError, output_of, say
 from .virtualenv import Virtualenv
 from .vulkan import order_drivers
@@ -16,7 +16,7 @@ KOMPUTE_NUMPY = "numpy<2"
 
 
 def provide(venv: Virtualenv) -> None:
-    venv.install("torch==2.13.0", "onnx", "onnxruntime")
+    venv.install("torch==2.13.0", "onnx", "onnxruntime", "transformers>=5", "peft")
     # Debian's lavapipe and glslang are too old for cooperative matrices, which the tests must reach.
     LAVAPIPE.fetch_from_conda()
     GLSLANG.fetch_from_conda()
@@ -25,6 +25,7 @@ def provide(venv: Virtualenv) -> None:
     apt_install("mesa-vulkan-drivers", "chromium")
     order_drivers(probe().devices)
     os.environ.update(
+        SHADEGRAD_TEST_LLAMA_BIN=str(conda_install("llama.cpp=*=cpu*") / "bin"),
         SHADEGRAD_TEST_LAVAPIPE=str(LAVAPIPE.published),
         SHADEGRAD_TEST_OLD_LAVAPIPE=_driver_manifest("/usr/share/vulkan/icd.d", "lvp_icd*.json"),
         SHADEGRAD_TEST_SWIFTSHADER=_driver_manifest("/usr/lib/chromium", "vk_swiftshader_icd.json"),

@@ -6,11 +6,20 @@ import sys
 from collections.abc import Sequence
 from contextlib import nullcontext
 
-from shadegrad.cli import devices, emit, fuzz, test_ops, tune
+from shadegrad.cli import devices, emit, finetune, fuzz, generate, quantize, test_ops, tune
 from shadegrad.core.errors import Error
 from shadegrad.runtime import tuning
 
-_COMMANDS = {"devices": devices, "test-ops": test_ops, "fuzz": fuzz, "emit": emit, "tune": tune}
+_COMMANDS = {
+    "devices": devices,
+    "test-ops": test_ops,
+    "fuzz": fuzz,
+    "emit": emit,
+    "tune": tune,
+    "quantize": quantize,
+    "generate": generate,
+    "finetune": finetune,
+}
 _REPRODUCIBLE = (test_ops.run, fuzz.run)
 """What these report must happen on another machine too, whatever has been tuned here."""
 

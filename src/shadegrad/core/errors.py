@@ -59,3 +59,11 @@ class CaptureError(Error, RuntimeError):
 
 class ModelError(Error):
     """A model, its tokenizer or an adapter cannot be found, read or used."""
+
+
+class DataError(Error, ValueError):
+    """Training data cannot be read, or leaves nothing to learn."""
+
+
+class TrainingError(Error):
+    """A run cannot go on. What it saved before is kept."""

@@ -1,1 +1,8 @@
-"""Runs language models."""
+"""Runs language models. It needs the `models` extra; docs/models.md is the guide."""
+
+from shadegrad.models.export import write_gguf
+from shadegrad.models.generation import Generation
+from shadegrad.models.model import Model, load
+from shadegrad.models.tokenizer import Tokenizer
+
+__all__ = ["Generation", "Model", "Tokenizer", "load", "write_gguf"]

@@ -46,7 +46,6 @@ class Description:
     activation: Activation = "swiglu"
     activation_limit: float = 7.0
     experts_used: int = 0
-    attention_softcap: float | None = None
     logit_softcap: float | None = None
 
 

@@ -13,6 +13,7 @@ from gguf import GGML_QUANT_VERSION, GGUFValueType, GGUFWriter, LlamaFileType
 
 from shadegrad.core.dtypes import F32, FLOATS, WRITABLE, DType, as_dtype
 from shadegrad.core.errors import ArgumentError, ModelError
+from shadegrad.core.files import put_in_place
 from shadegrad.models import gguf_model, tokenizer
 from shadegrad.models.architectures import gguf_name, part_of
 from shadegrad.models.description import Stored, Tensors
@@ -132,7 +133,7 @@ def write_file(
                 with closing(converted(model, tensors, types, "Writing", progress)) as pieces:
                     for _, data in pieces:
                         writer.write_tensor_data(data)
-            os.replace(draft, target)
+            put_in_place(draft, target)
     except OSError as error:
         raise ModelError(f"{output} could not be written: {error.strerror or error}") from None
 

@@ -12,6 +12,7 @@ from tokenizers import AddedToken, Encoding, normalizers
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError, ModelError
 from shadegrad.models import chat
 from shadegrad.models.chat import Messages
+from shadegrad.models.gguf_file import Field
 from shadegrad.models.vocabulary import read_folder, read_gguf, write_gguf
 from shadegrad.models.vocabulary.common import BYTE_TOKENS, SPACE, Vocabulary, reading
 
@@ -33,7 +34,7 @@ def from_folder(folder: Path) -> "Tokenizer":
         return Tokenizer(read_folder.read(folder))
 
 
-def gguf_fields(folder: Path, vocabulary: int) -> dict[str, write_gguf.Field]:
+def gguf_fields(folder: Path, vocabulary: int) -> dict[str, Field]:
     """The `tokenizer.*` keys of a GGUF file, for a model with `vocabulary` rows of embedding."""
     with reading(folder):
         return write_gguf.fields(read_folder.read(folder), vocabulary)

@@ -4,12 +4,12 @@ import hashlib
 import json
 import os
 import tempfile
-import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
+from shadegrad.core.files import replacing
 from shadegrad.core.limits import Limits
 from shadegrad.runtime.backends.base import Adapter
 from shadegrad.shaders.cache import directory
@@ -90,14 +90,9 @@ class TuningFile:
         """Changes one entry, where None stands for the default. The new file appears whole, by a rename."""
         winners = {k: name for k, name in {**(self.read() or {}), key: winner}.items() if name is not None}
         content = {**self._device, "winners": winners, "checksum": self._checksum(winners)}
-        draft = self.path.with_suffix(f".{uuid.uuid4().hex}")
-        try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            draft.write_text(json.dumps(content, indent=1) + "\n")
-            draft.replace(self.path)
-        finally:
-            with suppress(OSError):
-                draft.unlink()
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(self.path) as file:
+            file.write(f"{json.dumps(content, indent=1)}\n".encode())
 
     def delete(self) -> bool:
         """Whether there was a file."""

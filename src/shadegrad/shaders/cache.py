@@ -3,10 +3,11 @@
 import contextlib
 import hashlib
 import os
-import uuid
 from pathlib import Path
 
 import platformdirs
+
+from shadegrad.core.files import replacing
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
@@ -36,11 +37,7 @@ def load(key: str) -> bytes | None:
 def store(key: str, data: bytes) -> None:
     """A folder that cannot be written only costs compile time, so failures pass."""
     path = _path(key)
-    draft = path.with_suffix(f".{uuid.uuid4().hex}")
-    try:
+    with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(_checksum(key, data) + data)
-        draft.replace(path)
-    except OSError:
-        with contextlib.suppress(OSError):
-            draft.unlink()
+        with replacing(path) as file:
+            file.write(_checksum(key, data) + data)

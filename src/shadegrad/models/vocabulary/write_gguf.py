@@ -6,12 +6,12 @@ from typing import Any, NoReturn
 from gguf import GGUFValueType, TokenType
 
 from shadegrad.core.errors import ModelError
+from shadegrad.models.gguf_file import Field
 from shadegrad.models.vocabulary import common
 from shadegrad.models.vocabulary.common import SPACE, Vocabulary
 from shadegrad.models.vocabulary.read_folder import steps
 from shadegrad.models.vocabulary.read_gguf import KEYS
 
-Field = tuple[Any, GGUFValueType, GGUFValueType | None]
 """A value, its type and, for an array, the type of its items."""
 
 

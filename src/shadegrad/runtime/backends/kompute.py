@@ -17,7 +17,7 @@ from shadegrad.core.errors import DeviceError, DeviceLostError, NoDeviceError, O
 from shadegrad.core.limits import Limits
 from shadegrad.runtime.backends.base import MAX_PARAMS_BYTES, Adapter, Backend, Dispatch
 from shadegrad.runtime.backends.mesa import without_wayland_noise
-from shadegrad.runtime.backends.vulkan.api import VK, text
+from shadegrad.runtime.backends.vulkan.api import text
 from shadegrad.runtime.backends.vulkan.discovery import describe, physical_devices, usable
 from shadegrad.runtime.backends.vulkan.physical import PhysicalDevice
 
@@ -66,8 +66,7 @@ def _adapter(device: PhysicalDevice, index: int) -> Adapter:
 
 def _memory_budget(device: PhysicalDevice) -> int:
     """Three quarters of the largest heap on the device, since other programs use it too."""
-    heaps = device.memory.memoryHeaps[0 : device.memory.memoryHeapCount]
-    return max(int(heap.size) for heap in heaps if heap.flags & VK.MEMORY_HEAP_DEVICE_LOCAL_BIT) * 3 // 4
+    return device.largest_heap() * 3 // 4
 
 
 @dataclass(eq=False)

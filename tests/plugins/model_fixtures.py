@@ -1,6 +1,9 @@
+"""Models and judges for the tests of models/ and train/."""
+
 import importlib
 import json
 import os
+import re
 import shutil
 import string
 import subprocess
@@ -12,10 +15,13 @@ import pytest
 import safetensors.numpy
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from shadegrad.models import load
 from shadegrad.models.export import write_gguf
 from shadegrad.models.source import open_model
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ON_CPU = ["-ngl", 0, "-dev", "none", "-t", 1, "-ctk", "f32", "-ctv", "f32", "-fa", "off"]
+PROSE = Path(__file__).with_name("prose.txt")
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 TEMPLATE = (
     "{% for each in messages %}<|im_start|>{{ each.role }}\n{{ each.content }}<|im_end|>\n{% endfor %}"
@@ -194,3 +200,28 @@ def smollm2_gguf(smollm2, llama_cpp, tmp_path_factory):
         return path
 
     return convert
+
+
+@pytest.fixture
+def perplexities(llama_cpp):
+    """Ours and llama.cpp's for a GGUF file, on the second halves of stretches of prose.txt."""
+
+    def measure(path, lora=None, length=64, stretches=8):
+        sizes = ["-c", length, "-b", length, "-ub", length, "--chunks", stretches]
+        log = llama_cpp(
+            "llama-perplexity", "-m", path, "-f", PROSE, *sizes, *ON_CPU, *(["--lora", lora] if lora else [])
+        )
+        theirs = float(re.search(r"PPL = ([\d.]+)", log.stdout + log.stderr)[1])
+        model = load(path, context=length, chunks=[length], lora=lora, progress=False)
+        losses = []
+        for tokens in np.reshape(
+            model.tokenizer.encode(PROSE.read_text())[: length * stretches], (stretches, length)
+        ):
+            logits = model.logits(tokens)[length // 2 : -1].astype(np.float64)
+            losses.append(
+                np.logaddexp.reduce(logits, -1)
+                - np.take_along_axis(logits, tokens[length // 2 + 1 :, None], -1)[:, 0]
+            )
+        return np.exp(np.mean(losses)), theirs
+
+    return measure

@@ -1,0 +1,66 @@
+"""Stream a model's answer to a prompt."""
+
+import argparse
+import sys
+
+from shadegrad.cli import extras
+from shadegrad.core.errors import ArgumentError
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    extras.add_model_options(parser)
+    parser.add_argument("-p", "--prompt", metavar="TEXT", required=True)
+    parser.add_argument("-n", "--tokens", type=int, help="at most this many (default: until the model stops)")
+    parser.add_argument("--raw", action="store_true", help="continue the text, without the chat template")
+    parser.add_argument("--lora", metavar="FILE", help="an adapter: a GGUF file or a PEFT folder")
+    parser.add_argument("--system", metavar="TEXT", help="a system message")
+    parser.add_argument("--temp", type=float, default=0.8, help="0 is greedy (default: %(default)s)")
+    parser.add_argument("--top-k", type=int, default=40, help="0 keeps all tokens (default: %(default)s)")
+    parser.add_argument("--top-p", type=float, default=0.95, help="(default: %(default)s)")
+    parser.add_argument("--seed", type=int, help="(default: a new one each time)")
+    parser.add_argument("--stop", metavar="TEXT", action="append", default=[], help="end before this text")
+    parser.add_argument("-c", "--context", type=int, help="tokens in the cache (default: up to 4096)")
+    parser.add_argument(
+        "--chunks", type=int, nargs="+", default=(16, 64, 256), help="lengths of the prefill plans"
+    )
+    parser.add_argument("--cache-type", default="f16", help="f16, q8_0 or f32 (default: %(default)s)")
+
+
+def run(arguments: argparse.Namespace) -> bool:
+    if arguments.raw and arguments.system is not None:
+        raise ArgumentError("generate: --system needs the chat template, which --raw skips")
+    model = extras.module("models").load(
+        arguments.model,
+        device=arguments.device,
+        quantize=arguments.quantize,
+        lora=arguments.lora,
+        context=arguments.context,
+        chunks=arguments.chunks,
+        cache_type=arguments.cache_type,
+    )
+    prompt = arguments.prompt
+    if arguments.system is not None:
+        prompt = [{"role": "system", "content": arguments.system}, {"role": "user", "content": prompt}]
+    answer = model.generate(
+        prompt,
+        arguments.tokens,
+        temperature=arguments.temp,
+        top_k=arguments.top_k,
+        top_p=arguments.top_p,
+        seed=arguments.seed,
+        stop=arguments.stop,
+        raw=arguments.raw,
+    )
+    for piece in answer:
+        # As UTF-8 whatever the locale, which may lack the model's characters.
+        sys.stdout.buffer.write(piece.encode())
+        sys.stdout.buffer.flush()
+    notes = ["the context is full"] * (answer.reason == "context")
+    for name, count, seconds in (
+        ("prompt", len(answer.prompt_tokens), answer.prompt_seconds),
+        ("generation", answer.steps, answer.generation_seconds),
+    ):
+        if seconds:
+            notes.append(f"{name}: {count} tokens, {count / seconds:.1f} tokens/s")
+    print("\n" + "; ".join(notes), file=sys.stderr)
+    return True

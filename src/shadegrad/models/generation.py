@@ -1,0 +1,74 @@
+"""A stream of generated text, which ends at a stop token or a stop string."""
+
+import time
+from collections.abc import Iterator, Sequence
+from typing import Literal
+
+from shadegrad.models.tokenizer import Tokenizer
+
+
+class Generation(Iterator[str]):
+    """Iterate over it for pieces of text as they come, or take `text()` for all that is left."""
+
+    def __init__(
+        self,
+        source: Iterator[int],
+        tokenizer: Tokenizer,
+        prompt: Sequence[int],
+        most: int,
+        stop: Sequence[str | int],
+    ) -> None:
+        self.prompt_tokens = list(prompt)
+        self.tokens: list[int] = []
+        """Those generated so far, without a stop token."""
+        self.reason: Literal["", "stop", "length", "context"] = ""
+        """Why it ended."""
+        self.prompt_seconds = self.generation_seconds = 0.0
+        """Until the first token, and for those after it. Time in the caller's loop is not counted."""
+        self.steps = 0
+        """Tokens computed after the first."""
+        self._stop_tokens = tokenizer.stop_tokens | {each for each in stop if not isinstance(each, str)}
+        stop_texts = [each for each in stop if isinstance(each, str)]
+        self._pieces = self._until(stop_texts, tokenizer.stream(self._take(source, most), after=prompt))
+
+    def __next__(self) -> str:
+        return next(self._pieces)
+
+    def text(self) -> str:
+        return "".join(self)
+
+    def _take(self, source: Iterator[int], most: int) -> Iterator[int]:
+        while len(self.tokens) < most:
+            start = time.perf_counter()
+            token = next(source, None)
+            if token is None:
+                self.reason = "context"
+                return
+            if self.tokens:
+                self.generation_seconds += time.perf_counter() - start
+                self.steps += 1
+            else:
+                self.prompt_seconds = time.perf_counter() - start
+            if token in self._stop_tokens:
+                self.reason = "stop"
+                return
+            self.tokens.append(token)
+            yield token
+        self.reason = "length"
+
+    def _until(self, stops: Sequence[str], pieces: Iterator[str]) -> Iterator[str]:
+        """Holds back whatever may turn out to be the start of a stop string."""
+        held = ""
+        for piece in pieces:
+            held += piece
+            if found := [held.index(stop) for stop in stops if stop in held]:
+                held, self.reason = held[: min(found)], "stop"
+                break
+            safe = next(
+                at for at in range(len(held) + 1) if any(s.startswith(held[at:]) for s in ("", *stops))
+            )
+            if safe:
+                yield held[:safe]
+                held = held[safe:]
+        if held:
+            yield held

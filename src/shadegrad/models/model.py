@@ -1,0 +1,186 @@
+"""A loaded model: its logits, and generation."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import shadegrad as sg
+from shadegrad.core.cases import Array
+from shadegrad.core.errors import ArgumentError, ArgumentTypeError
+from shadegrad.models.adapter_files import read_adapter
+from shadegrad.models.cache import CACHE_TYPES, MAX_CONTEXT, cache_bytes
+from shadegrad.models.decoder import Decoder
+from shadegrad.models.generation import Generation
+from shadegrad.models.lora import Lora
+from shadegrad.models.plans import GREEDY, Plans
+from shadegrad.models.source import Source, open_model
+from shadegrad.models.tokenizer import Tokenizer
+from shadegrad.models.weights import upload_weights
+from shadegrad.ops import checks
+from shadegrad.ops.routing import MOST_KEPT
+
+DEFAULT_CONTEXT = 4096
+DEFAULT_CHUNKS = (16, 64, 256)
+_MAX_CHUNK = 1 << 14
+
+Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
+
+
+@contextmanager
+def _called(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (ArgumentError, ArgumentTypeError) as error:
+        raise type(error)(f"{name}: {error}") from None
+
+
+def load(
+    model: str | os.PathLike[str],
+    *,
+    device: sg.Device | str | None = None,
+    quantize: str | None = None,
+    lora: str | os.PathLike[str] | None = None,
+    context: int | None = None,
+    chunks: Sequence[int] = DEFAULT_CHUNKS,
+    cache_type: str = "f16",
+    progress: bool = True,
+) -> "Model":
+    """A GGUF file, a Hugging Face id or a local safetensors folder, on a device.
+
+    `context` is how many tokens the cache holds, and `chunks` are the lengths in which prompts are read.
+    """
+    with _called("load"):
+        cache_type = checks.one_of("cache_type", str(cache_type).lower(), CACHE_TYPES)
+        if not isinstance(chunks, Sequence):
+            raise ArgumentTypeError(f"chunks is {chunks!r}; give a list of lengths")
+        lengths = [checks.whole("a chunk length", each, 1, _MAX_CHUNK) for each in chunks]
+        if context is not None:
+            checks.whole("context", context, 1, MAX_CONTEXT)
+    target, source = sg.device(device), open_model(model, progress=progress)
+    described = source.description
+    if cache_type == "q8_0" and described.head_size % 32:
+        raise ArgumentError(f"load: a q8_0 cache needs heads of a multiple of 32, not {described.head_size}")
+    context = context or min(described.context, DEFAULT_CONTEXT)
+    lengths = [min(each, context) for each in lengths]
+    reserved = cache_bytes(described, context, max(lengths, default=1), cache_type)
+    adapter = None if lora is None else read_adapter(Path(lora), source)
+    weights = upload_weights(source, target, quantize=quantize, reserved_bytes=reserved, progress=progress)
+    decoder = Decoder(described, weights)
+    decoder.adapter = adapter and Lora(adapter, target)
+    return Model(source, decoder, context, lengths, cache_type)
+
+
+class Model:
+    """Get one from `load`. It holds one text at a time, so use it from one thread."""
+
+    def __init__(
+        self, source: Source, decoder: Decoder, context: int, chunks: Sequence[int], cache_type: str
+    ):
+        self.name, self.description, self.device = source.name, source.description, decoder.device
+        self.context = context
+        self._source, self._decoder, self._chunks, self._cache_type = source, decoder, chunks, cache_type
+        self._owner: object = None
+        """The call whose text the cache holds."""
+
+    def __repr__(self) -> str:
+        return f"<shadegrad model {self.name} ({self.description.architecture}) on {self.device.spec}>"
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return self._source.load_tokenizer()
+
+    @cached_property
+    def _plans(self) -> Plans:
+        return Plans(self._decoder, self.context, self._chunks, self._cache_type)
+
+    def logits(self, text: str | Sequence[int]) -> Array:
+        """[tokens, vocabulary] for plain text or token ids, under the precision in force."""
+        with _called("logits"):
+            tokens = self._checked(self.tokenizer.encode(text) if isinstance(text, str) else text)
+            logits, done, self._owner = (
+                np.empty((len(tokens), self.description.vocabulary), np.float32),
+                0,
+                None,
+            )
+            for hidden in self._plans.prefill(tokens):
+                logits[done : done + len(hidden)] = self._decoder.logits(hidden).numpy()
+                done += len(hidden)
+        return logits
+
+    def generate(
+        self,
+        prompt: Prompt,
+        max_tokens: int | None = None,
+        *,
+        temperature: float = 0.8,
+        top_k: int = 40,
+        top_p: float = 0.95,
+        seed: int | None = None,
+        stop: str | int | Sequence[str | int] = (),
+        raw: bool = False,
+    ) -> Generation:
+        """Continues a user's message, a list of chat messages, token ids or, with `raw`, plain text.
+
+        Temperature 0 is greedy, and top-k 0 keeps all tokens. `stop` has further token ids or strings.
+        """
+        with _called("generate"):
+            tokens = self._checked(self._encode(prompt, raw))
+            most = self.context if max_tokens is None else checks.whole("max_tokens", max_tokens, 0)
+            greedy = checks.number("temperature", temperature, 0, 1e6) < 1e-6
+            top_k = min(checks.whole("top_k", top_k, 0, MOST_KEPT), self.description.vocabulary)
+            top_p = checks.number("top_p", top_p, 0, 1)
+            rng = np.random.default_rng(None if seed is None else checks.whole("seed", seed, 0, 2**64 - 1))
+            stops = list(stop) if isinstance(stop, Sequence) and not isinstance(stop, str) else [stop]
+            for each in stops:
+                if each == "" or not isinstance(each, str | int | np.integer):
+                    raise ArgumentError(f"stop holds {each!r}; give token ids, or strings that are not empty")
+        quantized = any(weight.dtype.quantized for weight in self._decoder.weights.values())
+        precision = "exact" if greedy and not quantized else "fast"
+
+        def picked() -> Iterator[int]:
+            plans, choice = self._plans, GREEDY if greedy else top_k
+            self._owner = owner = object()
+            with sg.precision(precision):
+                plans.set_sampling(temperature, top_p, rng.random(self.context + 1, np.float32))
+                *_, hidden = plans.prefill(tokens)
+                token = plans.first_token(hidden[-1:], choice)
+            yield token
+            for _ in range(len(tokens), self.context):
+                if self._owner is not owner:
+                    raise ArgumentError(
+                        "generate: a later call has taken the cache; finish one before the next"
+                    )
+                with sg.precision(precision):
+                    token = plans.next_token(choice)
+                yield token
+
+        return Generation(picked(), self.tokenizer, tokens, most, stops)
+
+    def _encode(self, prompt: Any, raw: bool) -> Any:
+        tokenizer = self.tokenizer
+        if isinstance(prompt, str):
+            if raw or not tokenizer.chat_template:
+                return tokenizer.encode(prompt)
+            prompt = [{"role": "user", "content": prompt}]
+        if isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
+            return tokenizer.encode_chat(prompt, add_generation_prompt=True)
+        return prompt
+
+    def _checked(self, tokens: Any) -> list[int]:
+        if not isinstance(tokens, Sequence | np.ndarray):
+            raise ArgumentTypeError(
+                f"the prompt is {type(tokens).__name__}; give text or a list of token ids"
+            )
+        if len(tokens) == 0:
+            raise ArgumentError("the prompt has no tokens")
+        if len(tokens) > self.context:
+            raise ArgumentError(
+                f"the prompt has {len(tokens)} tokens, but the context holds {self.context}; shorten it, or "
+                f"load the model with a larger context (it was trained for {self.description.context})"
+            )
+        return [checks.whole("a token id", each, 0, self.description.vocabulary - 1) for each in tokens]

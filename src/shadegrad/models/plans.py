@@ -1,0 +1,94 @@
+"""A plan for each chunk length and one for decoding, over one set of weights and one cache."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import shadegrad as sg
+from shadegrad.core.cases import Array
+from shadegrad.core.errors import ArgumentError
+from shadegrad.models.cache import Cache
+from shadegrad.models.decoder import Decoder
+from shadegrad.runtime.settings import current_precision
+
+GREEDY = -1
+"""In place of top-k, where 0 stands for all tokens."""
+
+
+class Plans:
+    """Each is captured when it is first needed, for the precision in force."""
+
+    def __init__(self, decoder: Decoder, context: int, chunks: Sequence[int], cache_type: str) -> None:
+        self.decoder, self.chunks, device = decoder, sorted({1, *chunks}), decoder.device
+        self.cache = Cache(decoder.description, device, context, self.chunks[-1], cache_type)
+        self._steps = sg.tensor(np.arange(self.chunks[-1]), device=device)
+        self._token = sg.zeros((1, 1), "i32", device)
+        self._settings = sg.ones((2,), device=device)
+        self._chances = sg.zeros((context + 1, 1), device=device)
+        """By position, so that a step of sampling needs nothing from the host."""
+        self._captured: dict[Hashable, Callable[..., Any]] = {}
+
+    def prefill_plan(self, chunk: int) -> Callable[..., sg.Tensor]:
+        """Takes `chunk` tokens followed by how many of them are real, and gives their hidden states."""
+
+        def run(given: sg.Tensor) -> sg.Tensor:
+            return self._advance(given[None, :chunk], given[chunk:])
+
+        return self._plan(chunk, run, np.zeros(chunk + 1, np.int32))
+
+    def prefill(self, tokens: Sequence[int]) -> Iterator[sg.Tensor]:
+        """Starts a new text. Gives each chunk's hidden states [tokens, width], which the next overwrites."""
+        whole = any(layer.mask == "full" for layer in self.decoder.description.layers)
+        if whole and len(tokens) > self.chunks[-1]:
+            raise ArgumentError(
+                f"the model looks ahead, so its {len(tokens)} tokens must be one chunk; load it with a chunk "
+                f"longer than {self.chunks[-1]}"
+            )
+        self.cache.clear()
+        done = 0
+        while left := len(tokens) - done:
+            chunk = next((each for each in self.chunks if each >= left), self.chunks[-1])
+            shorter = max(each for each in self.chunks if each <= left)
+            # Padding costs as much as tokens do, and each further chunk reads the weights again.
+            if not whole and left <= min(chunk // 2, 3 * shorter):
+                chunk = shorter
+            count = min(chunk, left)
+            given = np.array([*tokens[done : done + count], *[0] * (chunk - count), count], np.int32)
+            yield self.prefill_plan(chunk)(given)[:count]
+            done += count
+
+    def set_sampling(self, temperature: float, top_p: float, chances: Array) -> None:
+        self._settings.copy_(np.array([temperature, top_p]))
+        self._chances.copy_(chances[:, None])
+
+    def first_token(self, hidden: sg.Tensor, top_k: int) -> int:
+        """The token that follows a prefill, from its last hidden state [1, width]."""
+        return int(self._plan(("first", top_k), partial(self._pick, top_k), hidden)(hidden))
+
+    def next_token(self, top_k: int) -> int:
+        """Feeds the last token that was picked, which is still on the device."""
+        return int(self._plan(("decode", top_k), lambda: self._pick(top_k, self._advance(self._token, 1)))())
+
+    def _plan(self, name: Hashable, function: Callable[..., sg.Tensor], *examples: Any) -> Callable[..., Any]:
+        key = name, current_precision.get()
+        if key not in self._captured:
+            inputs = [sg.tensor(each, device=self.decoder.device) for each in examples]
+            with sg.no_grad():
+                self._captured[key] = sg.capture(function, *inputs)
+        return self._captured[key]
+
+    def _advance(self, tokens: sg.Tensor, count: sg.Tensor | int) -> sg.Tensor:
+        positions = self.cache.length + self._steps[: tokens.shape[1]]
+        hidden = self.decoder.hidden(tokens, positions, self.cache.attend(positions, count))
+        self.cache.length.copy_(self.cache.length + count)
+        return hidden[0]
+
+    def _pick(self, top_k: int, hidden: sg.Tensor) -> sg.Tensor:
+        logits = self.decoder.logits(hidden)
+        if top_k == GREEDY:
+            return self._token.copy_(sg.argmax(logits, -1))
+        logits, ids = sg.top_k(logits, top_k) if top_k else (logits, None)
+        chance, (temperature, top_p) = sg.embedding(self.cache.length, self._chances)[0], self._settings
+        return self._token.copy_(sg.sample(logits, chance, temperature=temperature, top_p=top_p, ids=ids))

@@ -1,0 +1,152 @@
+"""Checkpoints: one safetensors file with all that a run needs to go on bit for bit."""
+
+import hashlib
+import json
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import safetensors
+import safetensors.numpy
+
+from shadegrad.core.cases import Array
+from shadegrad.core.errors import ModelError
+from shadegrad.core.files import replacing
+from shadegrad.models.lora import LoraWeights
+from shadegrad.train.history import History
+
+FORMAT, VERSION = "shadegrad-checkpoint", 1
+_NAME = re.compile(r"(?P<run>[0-9a-f]{8})-step-(?P<step>\d+)\.safetensors")
+_PARTS = ("weights", "exp_avg", "exp_avg_sq")
+
+
+class Checkpoint(NamedTuple):
+    run: Mapping[str, Any]
+    """What makes a run the same run: its settings, the seed among them, and digests of its inputs."""
+    step: int
+    """Steps done. The order of the data follows from the seed, so this is the position in it too."""
+    weights: LoraWeights
+    exp_avg: LoraWeights
+    exp_avg_sq: LoraWeights
+    history: History
+
+
+def digest(arrays: Mapping[str, Array]) -> str:
+    hashed = hashlib.sha256()
+    for name, array in sorted(arrays.items()):
+        hashed.update(f"{name}{array.shape}".encode())
+        hashed.update(array.tobytes())
+    return hashed.hexdigest()
+
+
+def _run_id(run: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(run, sort_keys=True).encode()).hexdigest()[:8]
+
+
+def _listed(folder: Path) -> list[tuple[str, int, Path]]:
+    """The run, step and path of each checkpoint, the highest step first."""
+    names = [(_NAME.fullmatch(path.name), path) for path in folder.glob("*.safetensors")]
+    found = [(name["run"], int(name["step"]), path) for name, path in names if name]
+    return sorted(found, key=lambda each: -each[1])
+
+
+def save(checkpoint: Checkpoint, folder: Path) -> Path:
+    """Then removes the run's earlier checkpoints, all but the latest."""
+    arrays = {f"history.{name}": column for name, column in checkpoint.history.columns().items()}
+    for part in _PARTS:
+        for name, (a, b) in getattr(checkpoint, part).matrices.items():
+            arrays |= {f"{part}.{name}.lora_a": a, f"{part}.{name}.lora_b": b}
+    state = {"run": checkpoint.run, "step": checkpoint.step, "alpha": checkpoint.weights.alpha}
+    metadata = {
+        "format": FORMAT,
+        "version": str(VERSION),
+        "state": json.dumps(state),
+        "sha256": digest(arrays),
+    }
+    own = _run_id(checkpoint.run)
+    path = folder / f"{own}-step-{checkpoint.step:06}.safetensors"
+    with replacing(path) as file:
+        file.write(safetensors.numpy.save(arrays, metadata))
+    for older in [each for run, step, each in _listed(folder) if run == own and step < checkpoint.step][1:]:
+        older.unlink()
+    return path
+
+
+def load(path: Path) -> Checkpoint:
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            metadata = file.metadata() or {}
+            if metadata.get("format") != FORMAT:
+                raise ModelError(f"{path} is not a checkpoint; to go on from an adapter, use --lora")
+            if int(metadata["version"]) > VERSION:
+                raise NewerCheckpoint(
+                    f"{path} has format version {metadata['version']}; upgrade shadegrad to read it"
+                )
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        if digest(arrays) != metadata["sha256"]:
+            raise ValueError("its checksum is wrong")
+        state = json.loads(metadata["state"])
+
+        def under(part: str) -> dict[str, Array]:
+            return {
+                name.partition(".")[2]: each for name, each in arrays.items() if name.startswith(f"{part}.")
+            }
+
+        def matrices(part: str) -> LoraWeights:
+            found = under(part)
+            names = {name.rpartition(".")[0] for name in found}
+            return LoraWeights(
+                state["alpha"], {n: (found[f"{n}.lora_a"], found[f"{n}.lora_b"]) for n in names}
+            )
+
+        weights, exp_avg, exp_avg_sq = map(matrices, _PARTS)
+        return Checkpoint(
+            state["run"], state["step"], weights, exp_avg, exp_avg_sq, History(under("history"))
+        )
+    except (safetensors.SafetensorError, KeyError, ValueError) as error:
+        raise ModelError(f"the checkpoint {path} is damaged: {error}") from None
+
+
+class NewerCheckpoint(ModelError):
+    """It is not damaged, so falling back to an older one would lose work."""
+
+
+def find(place: Path, run: Mapping[str, Any], say: Callable[[str], None]) -> Checkpoint | None:
+    """The checkpoint at a path or, in a folder, the run's latest that is whole. None if there is none."""
+    if place.is_file():
+        return _of_run(place, run)
+    listed = _listed(place)
+    # Where there are only those of other runs, the newest explains what differs.
+    own = [path for name, _, path in listed if name == _run_id(run)]
+    for path in own[:-1]:
+        try:
+            return _of_run(path, run)
+        except NewerCheckpoint:
+            raise
+        except ModelError as error:
+            say(f"{error}; trying the one before")
+    last = (
+        own[-1]
+        if own
+        else max((path for *_, path in listed), key=lambda path: path.stat().st_mtime, default=None)
+    )
+    return _of_run(last, run) if last else None
+
+
+def _of_run(path: Path, run: Mapping[str, Any]) -> Checkpoint:
+    checkpoint = load(path)
+    # A later release may add settings, whose defaults are what earlier runs did.
+    differences = [
+        f"another {name.removesuffix('_digest').replace('_', ' ')}"
+        if name.endswith("_digest")
+        else f"{name} {saved} (now {run.get(name)})"
+        for name, saved in checkpoint.run.items()
+        if run.get(name) != saved
+    ]
+    if differences:
+        raise ModelError(
+            f"the checkpoint {path} is from a run with {', '.join(differences)}; repeat that run's command, "
+            "or start afresh without resuming"
+        )
+    return checkpoint

@@ -1,0 +1,60 @@
+"""What each step of a run gave, as a CSV log and as a plot."""
+
+import csv
+import io
+import math
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from shadegrad.core.cases import Array
+from shadegrad.core.files import replacing
+
+COLUMNS = ("step", "epoch", "loss", "held_out_loss", "learning_rate", "grad_norm", "tokens", "seconds")
+
+
+class History:
+    """A row for each step, and one for step 0 if there is held-out data. NaN marks what a row lacks."""
+
+    def __init__(self, columns: Mapping[str, Array] | None = None) -> None:
+        self._columns: dict[str, list[float]] = {
+            name: columns[name].tolist() if columns else [] for name in COLUMNS
+        }
+
+    def add(self, **values: float) -> None:
+        for name, column in self._columns.items():
+            column.append(values.get(name, math.nan))
+
+    def columns(self) -> dict[str, Array]:
+        return {name: np.array(column, np.float64) for name, column in self._columns.items()}
+
+    def series(self, name: str) -> dict[int, float]:
+        """The values that a column has, by step."""
+        pairs = zip(self._columns["step"], self._columns[name], strict=True)
+        return {int(step): value for step, value in pairs if not math.isnan(value)}
+
+    def write_csv(self, path: Path) -> None:
+        text = io.StringIO()
+        rows = zip(*self._columns.values(), strict=True)
+        csv.writer(text).writerows(
+            [COLUMNS, *(["" if math.isnan(x) else f"{x:.9g}" for x in row] for row in rows)]
+        )
+        with replacing(path) as file:
+            file.write(text.getvalue().encode())
+
+    def write_plot(self, path: Path) -> None:
+        figure = Figure(figsize=(7, 4), layout="constrained")
+        axes = figure.subplots()
+        for name, label, marker in (("loss", "training", "."), ("held_out_loss", "held out", "o")):
+            if values := self.series(name):
+                axes.plot(
+                    list(values), list(values.values()), label=label, marker=marker * (len(values) < 100)
+                )
+        axes.set(xlabel="step", ylabel="loss (nats a token)")
+        axes.locator_params("x", integer=True)
+        axes.grid(alpha=0.3)
+        axes.legend()
+        with replacing(path) as file:
+            figure.savefig(file, format="png", dpi=120)

@@ -1,0 +1,158 @@
+"""The host's side of training: the order of the rows, progress, checkpoints and Ctrl-C."""
+
+import math
+import signal
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from shadegrad.core.cases import Array
+from shadegrad.core.errors import TrainingError
+from shadegrad.core.kernel import ceil_div
+from shadegrad.train import checkpoint
+from shadegrad.train.history import History
+from shadegrad.train.outputs import Outputs
+from shadegrad.train.packing import shuffled, used
+from shadegrad.train.settings import Settings
+from shadegrad.train.steps import Steps
+
+_LINE_SECONDS = 10
+"""Between progress lines where there is no terminal."""
+
+
+@contextmanager
+def _deferred_interrupt() -> Iterator[threading.Event]:
+    """The first Ctrl-C only sets the event, so that a step is never left half done."""
+    asked = threading.Event()
+
+    def handle(*_: object) -> None:
+        if asked.is_set():
+            raise KeyboardInterrupt
+        asked.set()
+
+    main = threading.current_thread() is threading.main_thread()
+    before = signal.signal(signal.SIGINT, handle) if main else None
+    try:
+        yield asked
+    finally:
+        if main:
+            signal.signal(signal.SIGINT, before)
+
+
+class Loop:
+    def __init__(
+        self, steps: Steps, settings: Settings, outputs: Outputs, run: Mapping[str, Any], console: Console
+    ) -> None:
+        self._steps, self._settings, self._outputs, self._run, self._console = (
+            steps,
+            settings,
+            outputs,
+            run,
+            console,
+        )
+        self.step, self.history = 0, History()
+        self._kept = "no checkpoint was saved before it"
+
+    def restore(self, saved: checkpoint.Checkpoint) -> None:
+        """The weights are the adapter's already."""
+        self.step, self.history = saved.step, saved.history
+        optimiser = self._steps.optimiser
+        state = optimiser.state_dict()
+        state |= {"exp_avg.0": saved.exp_avg.flat(), "exp_avg_sq.0": saved.exp_avg_sq.flat()}
+        optimiser.load_state_dict(state | {"steps": np.full_like(state["steps"], saved.step)})
+        self._kept = f"the checkpoint of step {saved.step} is as it was"
+
+    def train(self, rows: Array, held_out: Array) -> None:
+        settings = self._settings
+        per_epoch = ceil_div(len(rows), settings.batch)
+        total = per_epoch * settings.num_epochs
+        if self.step > total:
+            raise TrainingError(
+                f"the checkpoint is at step {self.step}, past this run's {total}; raise num_epochs"
+            )
+        if len(held_out) and not self.step:
+            self.history.add(step=0, epoch=0, held_out_loss=self._evaluate(held_out))
+        columns = (TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
+        progress = Progress(*columns, console=self._console, disable=not self._console.is_terminal)
+        task, order, said = progress.add_task("", total=total, completed=self.step), None, -math.inf
+        with progress, _deferred_interrupt() as interrupted:
+            while self.step < total:
+                epoch, place = divmod(self.step, per_epoch)
+                if order is None or not place:
+                    order = shuffled(len(rows), settings.lora_seed, epoch)
+                batch = rows[order[place * settings.batch :][: settings.batch]]
+                facts = self._take_step(batch, settings.rate(self.step, total))
+                if len(held_out) and place == per_epoch - 1:
+                    facts["held_out_loss"] = self._evaluate(held_out)
+                self.history.add(step=self.step, epoch=self.step / per_epoch, **facts)
+
+                status = f"loss {facts['loss']:.4f}, {facts['tokens'] / facts['seconds']:.0f} tokens/s"
+                progress.update(task, completed=self.step, description=status)
+                if progress.disable and (time.monotonic() - said > _LINE_SECONDS or self.step == total):
+                    left, said = (
+                        timedelta(seconds=round(facts["seconds"] * (total - self.step))),
+                        time.monotonic(),
+                    )
+                    self._console.print(f"step {self.step}/{total}: {status}, {left} left")
+                every = settings.checkpoint_save_steps
+                stop = interrupted.is_set()
+                if stop or (every and (self.step % every == 0 or self.step == total)):
+                    self._save()
+                if stop:
+                    self._console.print(f"{self._kept}; go on with --auto-resume")
+                    raise KeyboardInterrupt
+
+    def finite_parameters(self) -> Array:
+        parameters = self._steps.lora.parameters.numpy()
+        if not np.isfinite(parameters).all():
+            raise self._diverged("the adapter is not finite")
+        return parameters
+
+    def _take_step(self, batch: Array, rate: float) -> dict[str, float]:
+        start = time.perf_counter()
+        loss, norm = self._steps.train(batch, rate)
+        self.step += 1
+        if not math.isfinite(loss + norm):
+            raise self._diverged(f"the loss is {loss:g} and the gradient's norm {norm:g}")
+        seconds = time.perf_counter() - start
+        return {
+            "loss": loss,
+            "learning_rate": rate,
+            "grad_norm": norm,
+            "tokens": used(batch),
+            "seconds": seconds,
+        }
+
+    def _evaluate(self, rows: Array) -> float:
+        loss = self._steps.evaluate(rows)
+        if not math.isfinite(loss):
+            raise self._diverged(f"the held-out loss is {loss:g}")
+        self._console.print(f"step {self.step}: held-out loss {loss:.4f}")
+        return loss
+
+    def _diverged(self, problem: str) -> TrainingError:
+        return TrainingError(
+            f"at step {self.step} {problem}, so training has stopped; try a lower learning rate. "
+            f"No adapter was written, and {self._kept}"
+        )
+
+    def _save(self) -> None:
+        lora, state = self._steps.lora, self._steps.optimiser.state_dict()
+        weights, first, second = map(
+            lora.weights, (self.finite_parameters(), state["exp_avg.0"], state["exp_avg_sq.0"])
+        )
+        try:
+            self._outputs.checkpoints.mkdir(parents=True, exist_ok=True)
+            saved = checkpoint.Checkpoint(self._run, self.step, weights, first, second, self.history)
+            self._kept = f"the last checkpoint is {checkpoint.save(saved, self._outputs.checkpoints)}"
+            self._outputs.log.parent.mkdir(parents=True, exist_ok=True)
+            self.history.write_csv(self._outputs.log)
+        except OSError as error:
+            raise TrainingError(f"cannot save step {self.step}: {error}; {self._kept}") from None

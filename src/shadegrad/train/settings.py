@@ -1,0 +1,90 @@
+"""The options of a fine-tuning run, and its learning rates."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+from shadegrad.core.errors import ArgumentError
+from shadegrad.ops import checks
+
+SCHEDULERS = ("constant", "cosine", "linear")
+RECOMPUTE = ("auto", "on", "off")
+MAX_CONTEXT = 1 << 16
+"""The mask that keeps packed examples apart takes a byte for each pair of tokens."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Each is a flag of `shadegrad finetune`, which docs/finetuning.md explains."""
+
+    lora_rank: int = 8
+    lora_alpha: float = 16.0
+    lora_modules: str | Sequence[str] = "attn_q,attn_k,attn_v,attn_o"
+    lora_seed: int = 0
+    num_epochs: int = 1
+    learning_rate: float = 2e-4
+    weight_decay: float = 0.01
+    lr_scheduler: str = "constant"
+    lr_min: float = 0.0
+    warmup_ratio: float = 0.0
+    warmup_steps: int = 0
+    max_grad_norm: float = 1.0
+    assistant_loss_only: bool = False
+    context: int = 512
+    batch: int = 1
+    micro_batch: int = 1
+    val_split: float = 0.05
+    recompute: str = "auto"
+    checkpoint_save_steps: int = 100
+
+    def __post_init__(self) -> None:
+        for name, low, high in (
+            ("lora_rank", 1, 1024),
+            ("lora_seed", 0, 2**64 - 1),
+            ("num_epochs", 1, 10**6),
+            ("warmup_steps", 0, 10**9),
+            ("context", 2, MAX_CONTEXT),
+            ("batch", 1, 1 << 16),
+            ("micro_batch", 1, self.batch),
+            ("checkpoint_save_steps", 0, 10**9),
+        ):
+            object.__setattr__(self, name, checks.whole(name, getattr(self, name), low, high))
+        for name, least, most in (
+            ("lora_alpha", 1e-6, 1e6),
+            ("learning_rate", 0, 1e6),
+            ("weight_decay", 0, 1e3),
+            ("lr_min", 0, self.learning_rate),
+            ("warmup_ratio", 0, 1),
+            ("max_grad_norm", 1e-9, 1e30),
+            ("val_split", 0, 0.5),
+        ):
+            object.__setattr__(self, name, checks.number(name, getattr(self, name), least, most))
+        checks.flag("assistant_loss_only", self.assistant_loss_only)
+        checks.one_of("lr_scheduler", self.lr_scheduler, SCHEDULERS)
+        checks.one_of("recompute", self.recompute, RECOMPUTE)
+        if self.warmup_ratio and self.warmup_steps:
+            raise ArgumentError("warmup_ratio and warmup_steps are both set; give one")
+
+    @property
+    def modules(self) -> list[str]:
+        listed = self.lora_modules if isinstance(self.lora_modules, str) else ",".join(self.lora_modules)
+        return sorted(set(listed.lower().replace(",", " ").split()))
+
+    def defining(self) -> dict[str, Any]:
+        """Those that a resumed run must share."""
+        free = ["recompute", "checkpoint_save_steps"]
+        if self.lr_scheduler == "constant" and not self.warmup_ratio:
+            # No rate depends on the run's length, so epochs may be added.
+            free.append("num_epochs")
+        values = {each.name: getattr(self, each.name) for each in fields(self) if each.name not in free}
+        return values | {"lora_modules": ",".join(self.modules)}
+
+    def rate(self, step: int, steps: int) -> float:
+        """For a step counted from 0."""
+        warmup = self.warmup_steps or math.ceil(self.warmup_ratio * steps)
+        if step < warmup:
+            return self.learning_rate * (step + 1) / warmup
+        done = (step - warmup) / (steps - warmup)
+        left = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+        return self.lr_min + (self.learning_rate - self.lr_min) * left[self.lr_scheduler]

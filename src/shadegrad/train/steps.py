@@ -1,0 +1,101 @@
+"""The device's side of training: plans for the gradients of some rows, the update, and the loss."""
+
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+import shadegrad as sg
+from shadegrad.core.cases import Array
+from shadegrad.models.decoder import Decoder
+from shadegrad.models.lora import Lora
+from shadegrad.train.packing import IGNORED, counted, empty_rows
+from shadegrad.train.settings import Settings
+
+
+class Steps:
+    """Rows are as `packing.pack` gives them."""
+
+    def __init__(self, decoder: Decoder, lora: Lora, settings: Settings) -> None:
+        self._decoder, self._settings, self.lora = decoder, settings, lora
+        decoder.adapter = lora
+        self.optimiser = sg.optim.AdamW(
+            [lora.parameters],
+            settings.learning_rate,
+            weight_decay=settings.weight_decay,
+            max_grad_norm=settings.max_grad_norm,
+        )
+        lora.parameters.grad = sg.zeros(lora.parameters.shape, device=decoder.device)
+        self._total = sg.zeros((), device=decoder.device)
+        self._share = sg.zeros((), device=decoder.device)
+        """1 over the tokens that count in the whole step, so that all of them weigh the same."""
+        self.recomputes = settings.recompute == "on"
+        try:
+            self._accumulate = self._capture(self._add_gradients)
+        except sg.OutOfMemoryError:
+            if settings.recompute != "auto":
+                raise
+            self.recomputes = True
+        if self.recomputes and settings.recompute == "auto":
+            # Outside the handler, whose traceback keeps the first attempt's memory.
+            self._accumulate = self._capture(self._add_gradients)
+        self._update = sg.capture(self._apply_gradients)
+
+    def train(self, rows: Array, rate: float) -> tuple[float, float]:
+        """One step. Gives the mean loss and the gradients' norm. Unless that is finite, nothing changes."""
+        self.optimiser.lr = rate
+        self._run(self._accumulate, rows)
+        self._update()
+        assert self.optimiser.grad_norm is not None
+        return self._total.item(), self.optimiser.grad_norm.item()
+
+    def evaluate(self, rows: Array) -> float:
+        self._run(self._measure, rows)
+        return float(self._total)
+
+    @cached_property
+    def _measure(self) -> Callable[[Array], Any]:
+        with sg.no_grad():
+            return self._capture(partial(self._add_loss, recompute=False))
+
+    def _run(self, plan: Callable[[Array], Any], rows: Array) -> None:
+        self._total.zero_()
+        self._share.copy_(1 / counted(rows))
+        for part in self._parts(rows):
+            plan(part)
+
+    def _parts(self, rows: Array) -> Iterator[Array]:
+        size = self._settings.micro_batch
+        for first in range(0, len(rows), size):
+            part = rows[first : first + size]
+            yield np.concatenate([part, empty_rows(size - len(part), rows.shape[-1])])
+
+    def _capture(self, function: Callable[[sg.Tensor], object]) -> Callable[[Array], Any]:
+        example = empty_rows(self._settings.micro_batch, self._settings.context)
+        with sg.precision("fast"):
+            return sg.capture(function, sg.tensor(example, device=self._decoder.device))
+
+    def _add_loss(self, rows: sg.Tensor, recompute: bool) -> sg.Tensor:
+        decoder = self._decoder
+        tokens, targets, positions, examples = rows.transpose(0, 1)
+        together = examples[:, None, :, None] == examples[:, None, None, :]
+
+        def attend(index: int, q: sg.Tensor, k: sg.Tensor, v: sg.Tensor, **options: Any) -> sg.Tensor:
+            window = decoder.description.layers[index].window
+            mixed: sg.Tensor = sg.attention(q, k, v, mask=together, causal=True, window=window, **options)
+            return mixed
+
+        hidden, cap = decoder.hidden(tokens, positions, attend, recompute), decoder.description.logit_softcap
+        loss: sg.Tensor = self._share * sg.linear_cross_entropy(
+            hidden, decoder.head, targets, softcap=cap, reduction="sum", ignore_index=IGNORED
+        )
+        self._total += loss.detach()
+        return loss
+
+    def _add_gradients(self, rows: sg.Tensor) -> None:
+        self._add_loss(rows, self.recomputes).backward()
+
+    def _apply_gradients(self) -> None:
+        self.optimiser.step()
+        self.optimiser.zero_grad(set_to_none=False)

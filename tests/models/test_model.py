@@ -1,0 +1,180 @@
+"""Plans, the cache and generation, on a tiny Llama."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import shadegrad as sg
+from shadegrad import models
+from shadegrad.cli import main
+from shadegrad.models.cache import cache_bytes
+from shadegrad.models.source import open_model
+from shadegrad.testing.compare import nmse
+
+TOKENS = np.random.default_rng(0).integers(3, 250, 45).tolist()
+
+
+def load(folder, **options):
+    return models.load(
+        folder, **{"device": "vulkan", "context": 64, "chunks": [16], "progress": False} | options
+    )
+
+
+@pytest.fixture(scope="module")
+def model(plain_model):
+    return load(plain_model)
+
+
+@pytest.fixture
+def with_masks(plain_model, monkeypatch):
+    """Loads the model with these masks on its layers in turn."""
+
+    def reload(masks, **options):
+        source = open_model(plain_model, progress=False)
+        layers = [replace(each, **masks[i % len(masks)]) for i, each in enumerate(source.description.layers)]
+        vars(source)["description"] = replace(source.description, layers=tuple(layers))
+        monkeypatch.setattr("shadegrad.models.model.open_model", lambda *_, **__: source)
+        return load(plain_model, **options)
+
+    return reload
+
+
+def without_a_cache(model, tokens):
+    def attend(index, q, k, v, **options):
+        layer = model.description.layers[index]
+        return sg.attention(q, k, v, causal=layer.mask != "full", window=layer.window, **options)
+
+    ids, positions = (sg.tensor(each, device=model.device) for each in ([tokens], np.arange(len(tokens))))
+    return model._decoder.logits(model._decoder.hidden(ids, positions, attend)).numpy()[0]
+
+
+@pytest.mark.parametrize("chunks", [[1], [16], [16, 32], [64]])
+def test_any_chunking_gives_the_same_logits(with_masks, chunks):
+    model = with_masks([{"mask": "window", "window": 7}, {}], chunks=chunks)
+    assert nmse(model.logits(TOKENS), without_a_cache(model, TOKENS)) <= 1e-5
+    assert nmse(model.logits(TOKENS[:11]), without_a_cache(model, TOKENS)[:11]) <= 1e-5
+
+
+def test_a_window_layer_keeps_only_what_it_can_see(with_masks):
+    described = with_masks([{"mask": "window", "window": 7}]).description
+    row = 2 * 2 * described.kv_heads * described.head_size * len(described.layers)
+    assert cache_bytes(described, 100_000, 16, "f16") == (7 + 15) * row
+
+
+def test_a_layer_that_sees_everything(with_masks):
+    model = with_masks([{"mask": "full"}, {}])
+    assert nmse(model.logits(TOKENS[:11]), without_a_cache(model, TOKENS[:11])) <= 1e-5
+    with pytest.raises(sg.ArgumentError, match="one chunk"):
+        model.logits(TOKENS)
+
+
+def test_a_further_plan_adds_no_weights(plain_model):
+    device = sg.device("vulkan")
+    before = device.memory().in_use
+    model = load(plain_model, chunks=[16, 32])
+    weights = device.memory().in_use - before
+    model._plans.prefill_plan(32)
+    before = device.memory().in_use
+    plan = model._plans.prefill_plan(16)
+    result, given = 4 * 16 * model.description.width, 256
+    assert result + given <= device.memory().in_use - before <= plan.memory < weights / 2
+
+
+def test_decoding_is_one_replay_and_one_token_back(model, monkeypatch):
+    answer = model.generate(TOKENS[:5], 9, temperature=1.0, seed=1)
+    answer.text()
+    backend, calls = model.device._connection.queue.backend, []
+    for name in ("submit", "replay", "read", "write"):
+        real = getattr(backend, name)
+        monkeypatch.setattr(backend, name, lambda *given, n=name, real=real: calls.append(n) or real(*given))
+    with sg.precision("fast"):
+        model._plans.next_token(40)
+    # The token, and the flags that say whether an index was out of range.
+    assert calls.count("replay") == 1
+    assert set(calls) == {"replay", "read"}
+
+
+def test_greedy_text_follows_the_logits(plain_model, device):
+    model = load(plain_model, device=device)
+    answer = model.generate(TOKENS[:20], 12, temperature=0)
+    assert answer.text() == model.tokenizer.decode(answer.tokens)
+    assert (answer.reason, len(answer.tokens)) == ("length", 12)
+    assert model.logits(TOKENS[:20] + answer.tokens)[19:-1].argmax(-1).tolist() == answer.tokens
+
+
+def test_a_q8_0_cache(plain_model, model):
+    assert 1e-9 < nmse(load(plain_model, cache_type="Q8_0").logits(TOKENS), model.logits(TOKENS)) < 2e-3
+
+
+def tokens(model, **options):
+    answer = model.generate(TOKENS[:5], 12, **options)
+    answer.text()
+    return answer.tokens
+
+
+def test_sampling(model):
+    greedy = tokens(model, temperature=0)
+    assert tokens(model, temperature=2, seed=1) == tokens(model, temperature=2, seed=1)
+    assert tokens(model, temperature=2, seed=1) not in (tokens(model, temperature=2, seed=2), greedy)
+    assert tokens(model, temperature=2, top_k=1) == tokens(model, temperature=2, top_k=0, top_p=0) == greedy
+
+
+def test_samples_follow_the_distribution():
+    weights = np.array([0.05, 0.4, 0.3, 0.0, 0.15, 0.1])
+    with np.errstate(divide="ignore"):
+        logits = np.tile(2 * np.log(weights), (1700, 1))
+    drawn = sg.sample(logits, (np.arange(1700) + 0.5) / 1700, temperature=2.0, top_p=0.8).numpy()
+    assert np.bincount(drawn, minlength=6).tolist() == [0, 800, 600, 0, 300, 0]
+
+
+def test_stops(model):
+    whole = model.generate(TOKENS[:5], 12, temperature=0)
+    text = whole.text()
+    last = whole.tokens[-1]
+    assert tokens(model, temperature=0, stop=last) == whole.tokens[: whole.tokens.index(last)]
+    cut = model.generate(TOKENS[:5], 12, temperature=0, stop=["never said", text[3:6]])
+    assert (cut.text(), cut.reason) == (text[: text.index(text[3:6])], "stop")
+
+
+def test_the_context(model):
+    with pytest.raises(sg.ArgumentError, match="the prompt has 65 tokens, but the context holds 64"):
+        model.generate([5] * 65)
+    answer = model.generate([5] * 62, temperature=0)
+    answer.text()
+    assert (answer.reason, len(answer.tokens)) == ("context", 3)
+
+
+def test_an_overtaken_generation_does_not_go_on(model):
+    first = model.generate(TOKENS[:5], 30, temperature=0)
+    next(first)
+    model.logits(TOKENS)
+    with pytest.raises(sg.ArgumentError, match="later call"):
+        first.text()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"prompt": []}, "no tokens"),
+        ({"prompt": [10**6]}, "a token id is 1000000"),
+        ({"prompt": 5}, "give text"),
+        ({"temperature": -1}, "temperature"),
+        ({"top_p": 2}, "top_p"),
+        ({"top_k": 10**4}, "top_k"),
+        ({"stop": ""}, "not empty"),
+    ],
+)
+def test_bad_arguments(model, arguments, message):
+    with pytest.raises(sg.Error, match=f"generate: .*{message}"):
+        model.generate(**{"prompt": "hello"} | arguments)
+
+
+def test_the_command_prints_only_the_continuation(plain_model, model, capfd):
+    options = ["-n", "6", "--temp", "0", "-c", "64", "--chunks", "16", "--backend", "vulkan"]
+    assert main(["generate", str(plain_model), "-p", "hé", "--raw", *options]) == 0
+    printed = capfd.readouterr()
+    assert printed.out == model.generate("hé", 6, temperature=0, raw=True).text()
+    assert "tokens/s" in printed.err
+    assert main(["generate", str(plain_model), "-p", "a b " * 200, *options]) == 1
+    assert "the context holds 64" in capfd.readouterr().err
