@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
-NEED_LIBRARIES = {"chart", "onnx_graphs", "onnx_runtime", "pytorch"}
+NEED_LIBRARIES = {"chart", "onnx_graphs", "onnx_runtime", "peft_cpu", "pytorch"}
 
 
 @pytest.fixture(scope="module")
@@ -160,6 +160,56 @@ def test_a_saved_run_is_shown_again_and_nothing_is_installed(b, bench, tmp_path)
     assert b.results.Results.from_json(saved.read_text()) == results
     shown = bench("--load", saved.name, "--output", "markdown")
     assert "| add 1x8 | 2.00 | wrong | 1.00 | **missed: 0.500 x** | wrong | >= 1 x |" in shown
+
+
+def test_llama_bench_counts_only_on_the_device_and_in_its_faster_way(b):
+    build = {"backends": "Vulkan", "build_number": 1, "build_commit": "abc"}
+    tests = [(8, 0, [4e9, 9e9, 5e9]), (0, 2, [1e9]), (8, 0, [6e9]), (0, 2, [5e8])]
+    output = json.dumps([build | {"n_prompt": p, "n_gen": n, "samples_ns": ns} for p, n, ns in tests])
+    log = 'Using "A GPU" with driver: "x.so"\nload_tensors: offloaded 31/31 layers to GPU'
+    outcome = b.llama_bench.read(output, log, "A GPU")
+    assert (outcome.prompt.seconds, outcome.generation.seconds) == (5, 0.5)
+    for old, new in (("31/", "30/"), ("offloaded", "kept"), ("A GPU", "Another"), ("Vulkan", "BLAS")):
+        with pytest.raises(b.worker.NoAnswerError, match="did not put every layer on A GPU"):
+            b.llama_bench.read(output.replace(old, new), log.replace(old, new), "A GPU")
+
+
+@pytest.mark.parametrize(
+    ("losses", "peers", "status"),
+    [
+        ([10, 9], 10.1, "ok"),
+        ([10, 9], None, "ok"),
+        ([10, 9], 11, "wrong"),
+        ([10, 10], 10, "wrong"),
+        ([10, np.nan, 9], 10, "wrong"),
+    ],
+)
+def test_a_training_step_counts_only_if_it_learns_from_the_peers_loss(b, losses, peers, status):
+    assert b.whole_models.judge_losses(losses, peers).status == status
+
+
+def test_shares_of_peft_need_both_figures(b):
+    over_peft, ours = b.whole_models.over_peft, {"vulkan": 1.0, "webgpu": "failed"}
+    assert over_peft(ours | {"peft": 4.0}, 100) == {"vulkan": 25, "webgpu": "failed"}
+    assert (
+        over_peft(ours | {"peft": "missing"}) == over_peft(ours) == {"vulkan": "no peer", "webgpu": "failed"}
+    )
+
+
+def test_peft_is_installed_only_for_a_run_that_needs_it(b):
+    runs = importlib.import_module("checkout_tools.bootstrap.peers").runs
+    assert runs("finetune", [], software=True) and not runs("finetune", [], software=False)
+    for args in (["-s", "peers", "finetune"], ["--sections=software"], ["-sfinetune"]):
+        assert runs("finetune", args, software=False)
+    assert not runs("finetune", ["-s", "peers"], software=True)
+
+
+@pytest.mark.heavy
+def test_the_model_sections_are_skipped_without_the_model(request, monkeypatch, tmp_path):
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    shown = request.getfixturevalue("bench")("-s", "generation", "finetune", "-p", "q8_0|step")
+    assert shown.count("it needs the `models` extra and HuggingFaceTB/SmolLM2") == 2
+    assert shown.count("not measured") == 4
 
 
 @pytest.mark.heavy

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 from . import timing
 from .cases import ModelSizes
@@ -12,7 +13,15 @@ from .results import BACKENDS, Results, Row, Values
 from .worker import Worker
 from .workloads import Workload
 
+MIB = 1 << 20
+
 Found = dict[str, Measurement]
+
+
+class Case(NamedTuple):
+    """Stands for a workload that has no formula, such as a whole model."""
+
+    name: str
 
 
 @dataclasses.dataclass
@@ -43,7 +52,7 @@ class Bench:
             )
         return {name: self._replayed[workload][name] for name in names}
 
-    def noted(self, workload: Workload, found: Found) -> Found:
+    def noted(self, workload: Workload | Case, found: Found) -> Found:
         """Anything amiss with ours fails the run."""
         for name, each in found.items():
             if name in BACKENDS and each.status != "ok":
@@ -69,7 +78,7 @@ def ratios(above: Values, below: Values) -> Values:
     return {name: ratio(value, below[name]) for name, value in above.items()}
 
 
-def speed_up(workload: Workload, found: Found, least: dict[str, float], unit: str = "x") -> Row:
+def speed_up(workload: Workload | Case, found: Found, least: dict[str, float], unit: str = "x") -> Row:
     """Our speed over that of the fastest correct peer, as a factor or in percent."""
     peers = {name: each for name, each in found.items() if name not in BACKENDS}
     best = min((each.seconds for each in peers.values() if each.seconds), default=None)

@@ -75,6 +75,19 @@ MASKS = {
 BACKWARD_OVER_FORWARD = 4.5
 BACKWARD_MEMORY_TOKENS = (2048, 16384)
 
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODEL_TYPES = ("q8_0", "q4_0")
+PROMPT_TOKENS, GENERATED_TOKENS = 128, 16
+OVER_LLAMA_BENCH = {"prompt": 1.5, "generation": 1}
+WEIGHTS_SLACK = 1.2
+
+LORA_RANK, LORA_ALPHA, LEARNING_RATE = 8, 16, 2e-4
+TRAINED_TOKENS = (128, 512, 2048)
+"""A step is timed at the first."""
+STEP_OVER_PEFT, PERCENT_OF_PEFT = 5, 60
+LOSS_TOLERANCE = 0.02
+"""Our base is quantised, and PEFT's is not."""
+
 QUANTISED = ("q4_0", "q8_0", "q4_k", "q6_k")
 BANDWIDTH_PERCENT = 75
 CUDA_PERCENT = 40

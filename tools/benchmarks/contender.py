@@ -17,6 +17,10 @@ class MissingError(Exception):
     """The contender is not installed, or cannot use the device."""
 
 
+class WrongError(Exception):
+    """The contender has checked its own result, which is wrong."""
+
+
 @dataclass(frozen=True)
 class Prepared:
     """A workload with its inputs already on the device."""

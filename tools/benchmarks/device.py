@@ -39,6 +39,13 @@ class PhysicalDevice:
         """Hides the other drivers, since ONNX Runtime cannot be told which device to take."""
         return {"VK_DRIVER_FILES": self.manifest, "VK_ICD_FILENAMES": self.manifest}
 
+    @property
+    def for_ggml(self) -> dict[str, str]:
+        chosen = {"GGML_VK_VISIBLE_DEVICES": str(self.index)}
+        # lavapipe emulates cooperative matrices, slowly.
+        plain = {"GGML_VK_DISABLE_COOPMAT": "1", "GGML_VK_DISABLE_COOPMAT2": "1"}
+        return chosen | plain if self.kind == "software" else chosen
+
 
 def choose(pattern: re.Pattern[str]) -> PhysicalDevice | None:
     """The best device whose name matches: a real GPU first, then the newest lavapipe."""

@@ -114,10 +114,7 @@ class Ggml:
     def __init__(self, device: PhysicalDevice) -> None:
         if not os.environ.get("GGML_LIBDIR"):
             raise MissingError("GGML_LIBDIR does not name a folder with libggml-vulkan.so")
-        os.environ["GGML_VK_VISIBLE_DEVICES"] = str(device.index)
-        if device.kind == "software":
-            # lavapipe emulates cooperative matrices, slowly.
-            os.environ.update(GGML_VK_DISABLE_COOPMAT="1", GGML_VK_DISABLE_COOPMAT2="1")
+        os.environ.update(device.for_ggml)
         try:
             # The symbols of libggml-base, on which it depends, are found through this handle too.
             self.library = ctypes.CDLL(str(Path(os.environ["GGML_LIBDIR"], "libggml-vulkan.so")))

@@ -6,14 +6,12 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
-from . import cases, checks, timing
-from .bench import Bench, both, pick, ratios, speed_up
+from . import cases, checks, timing, whole_models
+from .bench import MIB, Bench, Case, both, pick, ratios, speed_up
 from .race import race
 from .results import BACKENDS, Row, Table, Values
 from .worker import UNTUNED, NoAnswerError, Worker
 from .workloads import Attention, AttentionBackward, Chain, Workload
-
-MIB = 1 << 20
 
 Step = Callable[[Bench], Iterable[Row]]
 
@@ -93,6 +91,32 @@ def sections(sizes: cases.ModelSizes) -> list[Section]:
             "Memory of the causal attention backward beyond its inputs and results, one head of 64",
             "It grows linearly",
             {"attention_backward": backward_memory},
+        ),
+        section(
+            "software",
+            "generation",
+            f"Generation with {cases.MODEL}, beside llama-bench on Vulkan",
+            "Prompt {prompt}x and generation {generation}x llama-bench, in little memory".format(
+                **cases.OVER_LLAMA_BENCH
+            ),
+            {
+                dtype: partial(whole_models.generation, Case(dtype.upper()), dtype=dtype)
+                for dtype in cases.MODEL_TYPES
+            },
+        ),
+        section(
+            "software",
+            "finetune",
+            f"LoRA of rank {cases.LORA_RANK} on all modules of {cases.MODEL} as Q8_0, beside PEFT on the CPU",
+            f"At most {cases.STEP_OVER_PEFT}x PEFT's time and {cases.PERCENT_OF_PEFT}% of its memory, "
+            "which grows linearly",
+            {
+                name: partial(step, Case(name))
+                for name, step in (
+                    ("step", whole_models.training_step),
+                    ("growth", whole_models.training_memory),
+                )
+            },
         ),
         section("gpu", "checks", "The checks", "test-ops and fuzz pass", {"test-ops and fuzz": run_checks}),
         section(

@@ -1,10 +1,12 @@
 """What runs in a contender's process. It holds one workload at a time, ready to be timed."""
 
 import math
+import re
 import statistics
 import time
 from contextlib import ExitStack
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -59,6 +61,15 @@ class Session:
 
     def call(self, method: str, *args: Any) -> Any:
         return getattr(self._contender, method)(*args)
+
+    def timed(self, method: str) -> tuple[float, Any]:
+        start = time.perf_counter()
+        answer = self.call(method)
+        return time.perf_counter() - start, answer
+
+    def peak_resident_bytes(self) -> int:
+        """`getrusage` would count the peak of the process that started this one."""
+        return int(re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[1]) * 1024
 
     def release(self) -> None:
         self._ways = []

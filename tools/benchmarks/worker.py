@@ -10,7 +10,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Self
 
-from .contender import MissingError, UnsupportedError
+from .contender import MissingError, UnsupportedError, WrongError
 from .deadline import Deadline
 from .device import LOADER_LOG, PhysicalDevice, opened_in
 from .results import BACKENDS
@@ -36,9 +36,14 @@ class Worker:
     """Starts when first asked, and again after it has died."""
 
     def __init__(
-        self, name: str, device: PhysicalDevice, deadline: Deadline, env: Mapping[str, str] | None = None
+        self,
+        name: str,
+        device: PhysicalDevice,
+        deadline: Deadline,
+        env: Mapping[str, str] | None = None,
+        contender: tuple[str, ...] = (),
     ) -> None:
-        self.name = name
+        self.name, self._contender = name, contender or CONTENDERS[name]
         self.version: str | None = None
         self._device, self._deadline = device, deadline
         self._env = device.only_its_driver | LOADER_LOG | UNTUNED | dict(env or {})
@@ -59,7 +64,7 @@ class Worker:
             self._log.write_text("")
             context = multiprocessing.get_context("spawn")
             self._pipe, theirs = context.Pipe()
-            arguments = (theirs, self.name, self._device, self._env, self._log)
+            arguments = (theirs, self._contender, self._device, self._env, self._log)
             self._process = context.Process(target=_serve, args=arguments, daemon=True)
             self._process.start()
             theirs.close()
@@ -110,7 +115,9 @@ class Worker:
         self._process = None
 
 
-def _serve(pipe: Connection, name: str, device: PhysicalDevice, env: Mapping[str, str], log: Path) -> None:
+def _serve(
+    pipe: Connection, maker: tuple[str, ...], device: PhysicalDevice, env: Mapping[str, str], log: Path
+) -> None:
     os.environ.update(env)
     with log.open("a") as file:
         os.dup2(file.fileno(), 1)
@@ -121,7 +128,7 @@ def _serve(pipe: Connection, name: str, device: PhysicalDevice, env: Mapping[str
             method, args = pipe.recv()
             try:
                 if session is None:
-                    path, *arguments = CONTENDERS[name]
+                    path, *arguments = maker
                     contender = pkgutil.resolve_name(f"{__package__}.{path}")(device, *arguments)
                     session, version = Session(contender), contender.version
                 answer = getattr(session, method)(*args)
@@ -129,6 +136,8 @@ def _serve(pipe: Connection, name: str, device: PhysicalDevice, env: Mapping[str
                 version, answer = f"missing: {error}", NoAnswerError("missing", str(error))
             except UnsupportedError as error:
                 answer = NoAnswerError("unsupported", str(error))
+            except WrongError as error:
+                answer = NoAnswerError("wrong", str(error))
             except Exception as error:
                 answer = NoAnswerError("failed", f"{type(error).__name__}: {error}")
             pipe.send((version, answer))

@@ -1,9 +1,10 @@
 """What only `tools/bench` needs. The benchmark runs without a peer that cannot be fetched."""
 
 import os
+import re
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from .components import LAVAPIPE, expose_published
@@ -12,6 +13,8 @@ from .process import FETCHED, SetupError, output_of, say
 from .virtualenv import Virtualenv
 from .vulkan import driver_override, order_drivers
 from .vulkan_probe import probe
+
+TORCH = "torch==2.13.0"
 
 
 def brought_along() -> bool:
@@ -22,6 +25,7 @@ def brought_along() -> bool:
 
 def use_what_is_there() -> None:
     """Exposes what earlier runs fetched, and fetches nothing."""
+    os.environ["HF_HUB_OFFLINE"] = "1"
     expose_published()
     order_drivers(probe().devices)
     fetched = FETCHED / "conda" / "llama.cpp" / "lib"
@@ -34,8 +38,10 @@ def provide_matplotlib(venv: Virtualenv) -> None:
         venv.install("matplotlib>=3.7")
 
 
-def provide(venv: Virtualenv) -> None:
-    if not driver_override() and all(device.kind == "software" for device in probe().devices):
+def provide(venv: Virtualenv, args: Sequence[str] = ()) -> None:
+    """`args` are the benchmark's. The model sections need gigabytes, so only a run with them gets those."""
+    software = all(device.kind == "software" for device in probe().devices)
+    if software and not driver_override():
         # ONNX Runtime refuses older lavapipes, and the targets are set for this one.
         with _optional("lavapipe 26.2"):
             LAVAPIPE.fetch_from_conda()
@@ -48,7 +54,19 @@ def provide(venv: Virtualenv) -> None:
     provide_matplotlib(venv)
     if shutil.which("nvidia-smi"):
         with _optional("PyTorch"):
-            venv.install("torch==2.13.0")
+            venv.install(TORCH)
+    if runs("generation", args, software) or runs("finetune", args, software):
+        with _optional("the model sections"):
+            venv.install_project("models")
+    if runs("finetune", args, software):
+        with _optional("PEFT"):
+            venv.install(TORCH, "transformers>=5", "peft>=0.18")
+
+
+def runs(section: str, args: Sequence[str], software: bool) -> bool:
+    """Whether the arguments ask for this section of the software group."""
+    words = {word for arg in args for word in re.split(r"=|(?<=^-s)", arg)}
+    return bool({section, "software"} & words) if {"-s", "--sections"} & words else software
 
 
 @contextmanager

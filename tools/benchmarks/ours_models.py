@@ -1,0 +1,67 @@
+"""shadegrad on a whole model. A process holds one model, so the device's peak is that model's."""
+
+import itertools
+from pathlib import Path
+
+import numpy as np
+
+import shadegrad as sg
+from shadegrad import models
+from shadegrad.models.cache import cache_bytes
+from shadegrad.models.decoder import Decoder
+from shadegrad.models.lora import Lora, initial_weights
+from shadegrad.models.source import open_model
+from shadegrad.models.weights import byte_sizes, upload_weights
+from shadegrad.train.packing import Example, pack
+from shadegrad.train.settings import Settings
+from shadegrad.train.steps import Steps
+
+from . import cases
+from .contender import WrongError
+from .data import Array
+from .ours import Shadegrad
+
+REFRAIN = " one two three four five six seven eight"
+"""A model that works goes on repeating it, and so never stops early."""
+
+
+class Generator(Shadegrad):
+    def load(self, path: Path, prompt: int, generated: int) -> None:
+        context = prompt + generated + 1
+        self._model = models.load(path, device=self.device, context=context, chunks=[prompt], progress=False)
+        tokens = list(itertools.islice(itertools.cycle(self._model.tokenizer.encode(REFRAIN)), context))
+        self._prompt, self._expected = tokens[:prompt], tokens[prompt:]
+        self._source = open_model(path)
+
+    def generate(self) -> tuple[float, float]:
+        """Seconds until the first token, and for all after it. Quantised weights run at fast precision."""
+        answer = self._model.generate(self._prompt, len(self._expected), temperature=0)
+        text = answer.text()
+        if answer.tokens != self._expected:
+            raise WrongError(f"it continued {REFRAIN!r} with {text!r}")
+        return answer.prompt_seconds, answer.generation_seconds
+
+    def device_bytes(self) -> tuple[int, int, int, int]:
+        """The peak; then the weights as the file holds them, the cache, and the largest plan."""
+        peak, tensors, chunk = self.device.memory().peak, self._source.tensors, len(self._prompt)
+        weights = sum(byte_sizes(tensors, {name: each.dtype for name, each in tensors.items()}).values())
+        cache = cache_bytes(self._model.description, self._model.context, chunk, "f16")
+        with sg.precision("fast"):
+            return peak, weights, cache, self._model._plans.prefill_plan(chunk).memory
+
+
+class Trainer(Shadegrad):
+    def load(self, path: Path, tokens: Array) -> int:
+        """Gives the device's peak beyond the base's weights. Capturing allocates all that a step needs."""
+        source, context = open_model(path), len(tokens) - 1
+        decoder = Decoder(source.description, upload_weights(source, self.device, progress=False))
+        self.device.reset_peak_memory()
+        weights = self.device.memory().in_use
+        start = initial_weights(source.tensors, ["all"], cases.LORA_RANK, cases.LORA_ALPHA, 0)
+        settings = Settings(context=context, recompute="off")
+        self._steps = Steps(decoder, Lora(start, self.device, trainable=True), settings)
+        self._rows = pack([Example(tokens, np.ones(len(tokens), bool))], context)
+        return self.device.memory().peak - weights
+
+    def step(self) -> float:
+        return self._steps.train(self._rows, cases.LEARNING_RATE)[0]
