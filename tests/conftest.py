@@ -14,6 +14,8 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 # No result may depend on what `shadegrad tune` has stored on this machine.
 os.environ["SHADEGRAD_TUNING"] = "0"
+# The test processes share the cores, and PyTorch's threads would spin while they wait for one.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture(params=["vulkan", "webgpu"])

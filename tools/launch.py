@@ -51,7 +51,7 @@ def bench(args: list[str]) -> list[str]:
         python = str(VENV.python)
         prepare()
         if not {"-h", "--help", "--list", "--load"} & options:
-            peers.provide(VENV)
+            peers.provide(VENV, args)
         elif "--chart" in options:
             peers.provide_matplotlib(VENV)
     folders = [str(ROOT / "src"), str(ROOT), os.environ.get("PYTHONPATH")]

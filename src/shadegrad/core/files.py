@@ -8,19 +8,6 @@ from pathlib import Path
 from typing import BinaryIO
 
 
-def put_in_place(draft: Path, path: Path) -> None:
-    """Renames a finished file. Both it and its new name reach the disk before what it supersedes can go."""
-    with draft.open("rb+") as file:
-        os.fsync(file.fileno())
-    draft.replace(path)
-    if os.name == "posix":
-        folder = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
-
-
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` if the block ends without an error."""
@@ -30,6 +17,15 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     try:
         with draft.open("xb") as file:
             yield file
-        put_in_place(draft, path)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+    if os.name == "posix":
+        # The new name must be on the disk before a caller deletes what this file supersedes.
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)

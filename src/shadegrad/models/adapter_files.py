@@ -1,19 +1,18 @@
 """Reads and writes LoRA adapters, as the GGUF files that llama.cpp loads and as PEFT's folders."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from io import BufferedWriter
+from functools import partial
 from pathlib import Path
-from typing import cast
 
 import numpy as np
-from gguf import GGUFType, GGUFWriter, Keys, WriterState
+from gguf import GGUFType, Keys
 
+from shadegrad.core.dtypes import F32
 from shadegrad.core.errors import ModelError
-from shadegrad.core.files import replacing
 from shadegrad.models import adapter_peft
 from shadegrad.models.adapter_tensors import gather, projections
+from shadegrad.models.description import Stored
+from shadegrad.models.export import as_field, write_file, writing
 from shadegrad.models.files import first_bytes
 from shadegrad.models.gguf_file import MAGIC, read_gguf
 from shadegrad.models.lora import LoraWeights
@@ -56,40 +55,23 @@ def _read_gguf(path: Path, source: Source) -> LoraWeights:
     return gather(file.tensors, names, source, lambda _, rank: alpha or float(rank))
 
 
-@contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise ModelError(f"{path} could not be written: {error.strerror or error}") from None
-
-
 def write_gguf_adapter(weights: LoraWeights, source: Source, path: Path) -> None:
     """In f32. The file appears whole or not at all."""
     tensors = {
-        name: np.ascontiguousarray(values, np.float32)
+        name: Stored(F32, values.shape, partial(np.asarray, values, np.float32))
         for projection, pair in weights.matrices.items()
         for name, values in zip(_matrix_names(projection), pair, strict=True)
     }
-    writer = GGUFWriter(None, source.settings.architecture.name)
-    writer.add_type(GGUFType.ADAPTER)
-    writer.add_string(Keys.Adapter.TYPE, "lora")
-    writer.add_float32(Keys.Adapter.LORA_ALPHA, float(weights.alpha))
-    for name, values in tensors.items():
-        writer.add_tensor_info(name, values.shape, values.dtype, values.nbytes)
-    with _writing(path), replacing(path) as file:
-        writer.fout, writer.state = [cast(BufferedWriter, file)], WriterState.EMPTY
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_ti_data_to_file()
-        for values in tensors.values():
-            # The writer would use NumPy's `tofile`, which can overlook a full disk.
-            writer.write_padding(file, file.tell())
-            file.write(values.data)
-        writer.write_padding(file, file.tell())
+    keys = {
+        Keys.General.TYPE: GGUFType.ADAPTER,
+        Keys.Adapter.TYPE: "lora",
+        Keys.Adapter.LORA_ALPHA: float(weights.alpha),
+    }
+    fields, types = {key: as_field(value) for key, value in keys.items()}, dict.fromkeys(tensors, F32)
+    write_file(path, source.settings.architecture.name, fields, tensors, types, model="the adapter")
 
 
 def write_peft_adapter(weights: LoraWeights, source: Source, folder: Path) -> None:
     """In f32, for the model as transformers loads it. Not for adapters of experts."""
-    with _writing(folder):
+    with writing(folder):
         adapter_peft.write_peft(weights, source, folder)

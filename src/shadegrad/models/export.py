@@ -1,19 +1,19 @@
 """Writes a model as a GGUF file that llama.cpp runs."""
 
 import os
-import tempfile
-from collections.abc import Mapping
-from contextlib import closing
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
 from dataclasses import replace
+from io import BufferedWriter
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
-from gguf import GGML_QUANT_VERSION, GGUFValueType, GGUFWriter, LlamaFileType
+from gguf import GGML_QUANT_VERSION, GGUFValueType, GGUFWriter, LlamaFileType, WriterState
 
 from shadegrad.core.dtypes import F32, FLOATS, WRITABLE, DType, as_dtype
 from shadegrad.core.errors import ArgumentError, ModelError
-from shadegrad.core.files import put_in_place
+from shadegrad.core.files import replacing
 from shadegrad.models import gguf_model, tokenizer
 from shadegrad.models.architectures import gguf_name, part_of
 from shadegrad.models.description import Stored, Tensors
@@ -114,28 +114,32 @@ def write_file(
     progress: bool = False,
 ) -> None:
     """The file appears whole or not at all. `model` is what messages call the tensors' owner."""
-    target = output.resolve()
+    writer = GGUFWriter(None, architecture)
+    for key, (value, kind, item) in fields.items():
+        # The writer refuses an empty array, which says no more than a missing key.
+        if not key.startswith(_OF_THE_CONTAINER) and value != []:
+            writer.add_key_value(key, value, kind, item)
+    for name, size in byte_sizes(tensors, types).items():
+        writer.add_tensor_info(name, tensors[name].shape, F32.numpy, size, GGML_TYPES[types[name]])
+    pieces = converted(model, tensors, types, "Writing", progress)
+    with writing(output), replacing(output) as file, closing(pieces):
+        writer.fout, writer.state = [cast(BufferedWriter, file)], WriterState.EMPTY
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        for _, data in pieces:
+            # The writer would use NumPy's `tofile`, which can overlook a full disk.
+            writer.write_padding(file, file.tell())
+            file.write(data.data)
+        writer.write_padding(file, file.tell())
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
     try:
-        with tempfile.TemporaryDirectory(prefix=".shadegrad-", dir=target.parent) as folder:
-            draft = Path(folder, "draft")
-            with closing(GGUFWriter(draft, architecture)) as writer:
-                for key, (value, kind, item) in fields.items():
-                    # The writer refuses an empty array, which says no more than a missing key.
-                    if not key.startswith(_OF_THE_CONTAINER) and value != []:
-                        writer.add_key_value(key, value, kind, item)
-                for name, size in byte_sizes(tensors, types).items():
-                    writer.add_tensor_info(
-                        name, tensors[name].shape, F32.numpy, size, GGML_TYPES[types[name]]
-                    )
-                writer.write_header_to_file()
-                writer.write_kv_data_to_file()
-                writer.write_ti_data_to_file()
-                with closing(converted(model, tensors, types, "Writing", progress)) as pieces:
-                    for _, data in pieces:
-                        writer.write_tensor_data(data)
-            put_in_place(draft, target)
+        yield
     except OSError as error:
-        raise ModelError(f"{output} could not be written: {error.strerror or error}") from None
+        raise ModelError(f"{path} could not be written: {error.strerror or error}") from None
 
 
 def write_gguf(

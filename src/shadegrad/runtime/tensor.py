@@ -3,7 +3,7 @@
 import math
 import operator
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -51,7 +51,7 @@ def as_shape(given: Any, op: str) -> Shape:
     return tuple([integer(length, f"{op}: a length") for length in lengths])
 
 
-def _operator(name: str, reflected: bool = False) -> Any:
+def _operator(name: str, reflected: bool = False) -> Callable[["Tensor", Any], "Tensor"]:
     def apply(self: "Tensor", other: Any) -> Any:
         return BUILT_IN[name].run({"a": other, "b": self} if reflected else {"a": self, "b": other})
 

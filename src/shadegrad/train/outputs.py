@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from shadegrad.core.errors import ArgumentError
 from shadegrad.models.adapter_files import write_gguf_adapter, write_peft_adapter
+from shadegrad.models.adapter_peft import fits_peft
 from shadegrad.models.lora import LoraWeights
 from shadegrad.models.source import Source
 
@@ -49,7 +50,7 @@ class Outputs(NamedTuple):
         """Whether PEFT could have it too, which adapts experts differently."""
         self.adapter.parent.mkdir(parents=True, exist_ok=True)
         write_gguf_adapter(weights, source, self.adapter)
-        plain = all(a.ndim == 2 for a, _ in weights.matrices.values())
+        plain = fits_peft(weights)
         if plain:
             write_peft_adapter(weights, source, self.peft)
         return plain
