@@ -17,18 +17,20 @@ def choose_scheme(planner: Planner, problem: Problem, role: Role, grad: View | N
     types = {view.dtype for view in (problem.q, problem.k, problem.v, grad) if view}
     # Products of f16 are exact, and rounding the weights costs no more than storing an f16 result does.
     may_round = planner.precision == "fast" or types == {F16}
-    preferred = ("subgroup", "portable", "matrix") if limits.software else ("matrix", "subgroup", "portable")
+    schedules = planner.schedules("matrix", "subgroup", "portable")
+    # A CPU only imitates matrix units, too slowly to be worth timing.
+    on_matrices = may_round and not few and (schedules == ["matrix"] or not limits.software)
 
-    def offered(schedules: list[str]) -> dict[str, Scheme]:
+    def offered(names: list[str]) -> dict[str, Scheme]:
         options: dict[str, Scheme] = {}
-        for schedule in schedules:
+        for schedule in names:
             if schedule != "matrix":
                 options.update(team_schemes(limits, problem, role, schedule))
-            elif may_round and not few:
+            elif on_matrices:
                 options.update(matrix_schemes(limits, problem, role, grad))
         return options
 
-    options = offered(planner.schedules(*preferred)) or offered(planner.schedules("subgroup", "portable"))
+    options = offered(schedules) or offered(planner.schedules("subgroup", "portable"))
     size = max(64, ceil_pow2(max(problem.q.shape[4], problem.v.shape[3])))
     cache = "blocks" if problem.k.dtype.quantized else "f32" if problem.k.dtype == F32 else "halves"
     kind = "f16" if types == {F16} else cache
