@@ -90,7 +90,10 @@ def test_every_subgroup_size_plans(size):
     limits = replace(PROFILES["vulkan-minimum"], subgroup_size=size)
     for op in OPS.values():
         for case in op.cases() if "subgroup" in op.schedules else ():
-            assert any(stage.shader.subgroups for stage in checked(op.name, case, limits, "subgroup").stages)
+            stages = checked(op.name, case, limits, "subgroup").stages
+            # Sums down columns, and of nothing, have one schedule.
+            single = {stage.shader.template for stage in stages} <= {"sum_columns.wgsl.j2", "fill.wgsl.j2"}
+            assert any(stage.shader.subgroups for stage in stages) or (single and op.name in ("sum", "mean"))
 
 
 @pytest.mark.parametrize("profile", ["webgpu-default", "adreno-830", "mali-g76", "nvidia"])

@@ -23,8 +23,8 @@ class Device:
             wanted.append((SIZE_CONTROL, ("SubgroupSizeControlFeatures", "subgroupSizeControl")))
         extensions += dict(wanted)
         switches: dict[str, dict[str, bool]] = {}
-        for _, (name, field) in wanted:
-            switches.setdefault(name, {})[field] = True
+        for _, (name, *names) in wanted:
+            switches.setdefault(name, {}).update(dict.fromkeys(names, True))
         chain = NULL
         for name, fields in switches.items():
             chain = struct(f"PhysicalDevice{name}", pNext=chain, **fields)

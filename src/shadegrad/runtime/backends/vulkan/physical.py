@@ -8,18 +8,23 @@ from shadegrad.runtime.backends.vulkan.api import NULL, VK, Handle, Struct, list
 from shadegrad.runtime.backends.vulkan.instance import Instance, extension_names
 
 SIZE_CONTROL = "VK_EXT_subgroup_size_control"
-NEEDS = {
+NEEDS: dict[str, dict[str, tuple[str, ...]]] = {
     "matrices": {
         "VK_KHR_cooperative_matrix": ("CooperativeMatrixFeaturesKHR", "cooperativeMatrix"),
         "VK_KHR_shader_float16_int8": ("ShaderFloat16Int8Features", "shaderFloat16"),
-        "VK_KHR_vulkan_memory_model": ("VulkanMemoryModelFeatures", "vulkanMemoryModel"),
+        # With the model on, every other shader's atomics need the device scope.
+        "VK_KHR_vulkan_memory_model": (
+            "VulkanMemoryModelFeatures",
+            "vulkanMemoryModel",
+            "vulkanMemoryModelDeviceScope",
+        ),
         SIZE_CONTROL: ("SubgroupSizeControlFeatures", "computeFullSubgroups"),
     },
     "packed_dots": {
         "VK_KHR_shader_integer_dot_product": ("ShaderIntegerDotProductFeatures", "shaderIntegerDotProduct"),
     },
 }
-"""For a feature of ours, its extensions, each with the struct and the field that switch it on."""
+"""For a feature of ours, its extensions, each with the struct and the fields that switch it on."""
 KINDS: dict[int, Kind] = {
     VK.PHYSICAL_DEVICE_TYPE_DISCRETE_GPU: "discrete",
     VK.PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU: "integrated",
@@ -101,7 +106,8 @@ class PhysicalDevice:
     def _offers(self, feature: str) -> bool:
         return all(
             extension in self.extensions and getattr(self._features(name), field)
-            for extension, (name, field) in NEEDS[feature].items()
+            for extension, (name, *fields) in NEEDS[feature].items()
+            for field in fields
         )
 
     def _matrix_unit(self, lanes: int) -> MatrixUnit | None:
