@@ -13,6 +13,8 @@ MAX_INDEX = 1 << 30
 MAX_POSITION = (1 << 31) - 1
 FLOPS_PER_BYTE = 8
 """What moving a byte adds to a launch's work."""
+_MATRIX_SPEEDUP = 8
+"""How many times faster a GPU's matrix units work than the rate that its work budget assumes."""
 
 Cut = tuple[int, int]
 """An axis, and the length of the first half."""
@@ -67,6 +69,8 @@ class Splitter:
         self.space, self.limits = space, limits
         self.kernel, self.shader = space.kernel, space.shader
         self.operands = [_Addressing(space, i, limits) for i in range(len(space.views))]
+        accelerated = self.kernel.matrices and not limits.software
+        self.flops = self.kernel.flops / (_MATRIX_SPEEDUP if accelerated else 1)
         self.parallel = len(self.shader.tile)
         reduction = self.kernel.reduction
         self.reduced = self.shader.axes.index(reduction.axis) if reduction else -1
@@ -118,7 +122,7 @@ class Splitter:
         largest = max(o.locate(self.whole)[3] // o.block * o.block_bytes for o in self.operands)
         for need_all, have, what in (
             (self.space.groups, limits.groups, "group count"),
-            (self.kernel.flops, limits.work, "work budget"),
+            (self.flops, limits.work, "work budget"),
             (largest, min(limits.binding_bytes, limits.dispatch_bytes), "bindings"),
         ):
             if need_all > have * (limits.launches // 2):
@@ -166,7 +170,7 @@ class Splitter:
             if length > MAX_INDEX:
                 return self._halve_or_refuse(box, axis, "32-bit indices")
 
-        flops, reach = self.kernel.flops * self.kernel.unevenness, 0
+        flops, reach = self.flops * self.kernel.unevenness, 0
         for axis in range(self.parallel):
             if self.shader.tile[axis] != LOOKED_UP:
                 flops *= box[axis][1] / self.space.lengths[axis]

@@ -36,6 +36,9 @@ class Connection:
         """What captured plans keep their temporaries in."""
         self._pipelines: dict[Shader, Pipeline] = {}
         measured = self._probe_subgroups(limits) if "subgroups" in limits.features else 0
+        if not limits.matrix_unit or limits.matrix_unit.lanes != measured:
+            # Matrix kernels count on the reported size, and lavapipe may run narrower subgroups.
+            limits = limits.without("matrices")
         size = surest_subgroup(adapter, measured)
         self.limits = replace(limits if size >= 4 else limits.without("subgroups"), subgroup_size=size)
 
