@@ -1,0 +1,112 @@
+"""Reads a data file as plain text, or as JSON values with their lines."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from shadegrad.core.errors import DataError
+
+MAX_BYTES = 1 << 30
+_JSON_SUFFIXES = {".json", ".jsonl", ".ndjson", ".jsonlines"}
+_OTHER_FORMATS = {
+    "a CSV file": ".csv .tsv",
+    "a Parquet file": ".parquet .pq",
+    "an Arrow file": ".arrow .feather",
+    "a spreadsheet": ".xlsx .xls .ods",
+    "a formatted document": ".pdf .docx .doc .odt .rtf",
+    "an archive": ".gz .zip .zst .bz2 .xz .7z .tar",
+}
+_BLANK = re.compile(r"[\s\ufeff]*")
+"""Files joined end to end have byte-order marks between their records."""
+_OPENS_RECORD = re.compile(r"""\s*+(\[\s*+)?\{\s*+["']|\s*+.*+\n\s*+\{"\w+"\s*:""")
+"""At the start, or on the second line if the first is broken."""
+
+
+def read_text(path: Path) -> str:
+    """Without a byte-order mark, and with every line ending in a line feed."""
+    for kind, suffixes in _OTHER_FORMATS.items():
+        if path.suffix.lower() in suffixes.split():
+            raise DataError(f"{path} is {kind}; give plain text, JSON Lines or a JSON array")
+    try:
+        with path.open("rb") as file:
+            # A pipe states no size.
+            size = path.stat().st_size
+            data = b"" if size > MAX_BYTES else file.read(size or MAX_BYTES + 1)
+    except OSError as error:
+        raise DataError(f"{path} cannot be read: {error.strerror}") from None
+    if max(size, len(data)) > MAX_BYTES:
+        raise DataError(f"{path} is larger than the limit of {MAX_BYTES >> 20} MiB; train on a part of it")
+    if b"\0" in data:
+        raise DataError(f"{path} holds zero bytes, so it is binary or UTF-16; give text saved as UTF-8")
+    if data.startswith(b"version https://git-lfs"):
+        raise DataError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull` there")
+    data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line, byte = error.object.count(b"\n", 0, error.start) + 1, error.object[error.start]
+        raise DataError(f"{path}, line {line}: byte {byte:#x} is not UTF-8; save the file as UTF-8") from None
+
+
+def holds_json(path: Path, text: str) -> bool:
+    return not _JSON_SUFFIXES.isdisjoint(map(str.lower, path.suffixes)) or bool(_OPENS_RECORD.match(text))
+
+
+def json_values(path: Path, text: str) -> Iterator[tuple[str, Any]]:
+    """Each value, or each item where it is an array, after the name of the line where it starts."""
+    cursor = _Cursor(path, text)
+    while cursor.at < len(text):
+        if not cursor.take("["):
+            yield cursor.value()
+        elif not cursor.take("]"):
+            yield cursor.value()
+            while cursor.take(","):
+                yield cursor.value()
+            if not cursor.take("]"):
+                raise DataError(
+                    f"{cursor.place}: not valid JSON: the array needs a comma or its closing bracket"
+                )
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        name = Counter(name for name, _ in pairs).most_common(1)[0][0]
+        raise ValueError(f"the field {name[:40]!r} comes twice")
+    return fields
+
+
+class _Cursor:
+    """Rests on what is not blank."""
+
+    def __init__(self, path: Path, text: str) -> None:
+        self._name, self._text, self._decoder = str(path), text, json.JSONDecoder(object_pairs_hook=_object)
+        self.at, self._line = 0, 1
+        self._move(0)
+
+    @property
+    def place(self) -> str:
+        return f"{self._name}, line {self._line}"
+
+    def take(self, mark: str) -> bool:
+        if found := self._text.startswith(mark, self.at):
+            self._move(self.at + 1)
+        return found
+
+    def value(self) -> tuple[str, Any]:
+        place = self.place
+        try:
+            value, end = self._decoder.raw_decode(self._text, self.at)
+        except (ValueError, RecursionError) as error:
+            raise DataError(f"{place}: not valid JSON: {error}") from None
+        self._move(end)
+        return place, value
+
+    def _move(self, to: int) -> None:
+        blank = _BLANK.match(self._text, to)
+        assert blank
+        self._line += self._text.count("\n", self.at, blank.end())
+        self.at = blank.end()
