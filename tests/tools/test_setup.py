@@ -146,7 +146,7 @@ def test_the_install_for_tests_serves_run_too(equipped):
     for tool in ("test", "run", "test"):
         equipped.run(tool=tool)
     (install,) = equipped.calls("pip")
-    assert install.endswith(f"{equipped.checkout}[dev]")
+    assert install.endswith(f"{equipped.checkout}[dev,models]")
 
 
 def test_two_starts_together_install_and_fetch_once(bare):
