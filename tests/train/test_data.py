@@ -268,3 +268,8 @@ def test_the_seed_chooses_what_is_held_out():
         assert held_out[0, 0, 0] not in rows[:, 0]
         chosen.add(held_out[0, 0, 0])
     assert len(chosen) > 1
+
+
+def test_rows_do_not_depend_on_the_day():
+    tokenizer = make(template="{{ strftime_now('%d %b %Y') }}" + TEMPLATE)
+    assert "01 Jan 2025" in tokenizer.decode(prepare([{"messages": turns("a", "b")}], tokenizer)[0][0, 0])

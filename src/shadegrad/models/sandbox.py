@@ -8,7 +8,8 @@ import functools
 import json
 import re
 import time
-from collections.abc import Callable, Collection, Generator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import datetime
 from typing import Any, NoReturn
@@ -165,10 +166,23 @@ def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
+_fixed_date: ContextVar[datetime | None] = ContextVar("date", default=None)
+
+
+@contextmanager
+def dated(date: datetime) -> Iterator[None]:
+    """Inside, templates that write the date write this one."""
+    token = _fixed_date.set(date)
+    try:
+        yield
+    finally:
+        _fixed_date.reset(token)
+
+
 def _strftime_now(pattern: str) -> str:
     if len(pattern) > 200:
         raise SecurityError("its date format is too long")
-    return datetime.now().strftime(pattern)
+    return (_fixed_date.get() or datetime.now()).strftime(pattern)
 
 
 def _tojson(

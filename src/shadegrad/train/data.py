@@ -4,11 +4,13 @@ import os
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from shadegrad.core.cases import Array
 from shadegrad.core.errors import ArgumentTypeError, DataError, Error
+from shadegrad.models.sandbox import dated
 from shadegrad.models.tokenizer import Tokenizer
 from shadegrad.train.data_files import holds_json, json_values, read_text
 from shadegrad.train.examples import Encoder
@@ -17,6 +19,8 @@ from shadegrad.train.records import Record, parse
 from shadegrad.train.settings import Settings
 
 MAX_RECORDS = 10_000_000
+_DATE = datetime(2025, 1, 1)
+"""For templates that write the date. With today's, no run could resume after midnight."""
 Say = Callable[[str], object]
 
 
@@ -96,7 +100,7 @@ def _encoded(values: Iterable[tuple[str, Any]], encoder: Encoder, say: Say) -> l
         say(f"ignoring the fields {', '.join(map(reprlib.repr, sorted(ignored)[:20]))}")
     examples = []
     for place, record in records:
-        with _naming(place):
+        with _naming(place), dated(_DATE):
             examples.append(encoder.example(record))
     return examples
 

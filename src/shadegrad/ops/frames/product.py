@@ -64,7 +64,7 @@ class Product:
         elif self.result.dtype != F32 and (self.choices or self.bounds):
             planner.add(*kernels.in_parts(1))
         else:
-            whole = kernels.in_place() if self.result.dtype == F32 else kernels.direct()
+            whole = kernels.in_place() if self.choices or self.bounds else kernels.direct()
             # On a CPU the second dispatch costs as much as a few thousand steps.
             shortest = max(2048 if planner.limits.software else 256, 2 * kernels.schedule.depth)
             planner.add_reduction(whole, kernels.in_parts, shortest=shortest, state_bytes=4 * cols)
