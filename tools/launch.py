@@ -31,7 +31,7 @@ def test(args: list[str]) -> list[str]:
     args = with_absolute_paths(args)
     os.chdir(ROOT)
     # -P: otherwise the top-level links `ops`, `runtime` and `shaders` would be importable.
-    return [str(VENV.python), "-P", "-m", "pytest", "-n", "2", "--dist", "worksteal", *selection, *args]
+    return [str(VENV.python), "-P", "-m", "pytest", "--dist", "worksteal", "-n", "2", *selection, *args]
 
 
 def with_absolute_paths(args: list[str]) -> list[str]:
