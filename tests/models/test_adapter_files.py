@@ -242,7 +242,8 @@ def test_what_is_no_whole_adapter_is_refused(source, gguf_adapter, peft_adapter)
     assert_refused(folder, source, f"has no {CONFIG}; give the path of a.gguf")
     assert_refused(folder / "absent.gguf", source, "is missing")
     assert_refused(source.folder, source, "a model, not an adapter")
-    assert_refused(source.folder / "model.safetensors", source, "neither a GGUF file nor a PEFT folder")
+    assert_refused(source.folder / "model.safetensors", source, "is not a checkpoint")
+    assert_refused(source.folder / "config.json", source, "neither a GGUF file nor a PEFT folder")
 
 
 @pytest.mark.parametrize("write", [write_gguf_adapter, write_peft_adapter])

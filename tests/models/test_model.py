@@ -178,3 +178,26 @@ def test_the_command_prints_only_the_continuation(plain_model, model, capfd):
     assert "tokens/s" in printed.err
     assert main(["generate", str(plain_model), "-p", "a b " * 200, *options]) == 1
     assert "the context holds 64" in capfd.readouterr().err
+
+
+def test_nan_is_not_taken_for_an_answer(plain_model):
+    model = load(plain_model)
+    model._decoder.weights["blk.1.attn_v.weight"].fill_(np.nan)
+    with pytest.raises(sg.ModelError, match="NaN"):
+        model.generate(TOKENS[:5], 3, temperature=0).text()
+
+
+def test_another_chat_template(model):
+    answer = model.generate("hi", chat_template="<{{ messages[0].content }}>")
+    assert answer.prompt_tokens == model.tokenizer.encode("<hi>")
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("limits", ["nvidia", "intel-arc"])
+def test_a_gpus_schedules_give_the_same_logits(plain_model, limits):
+    """The first has matrix units, and the second only packed dot products."""
+    with sg.precision("fast"):
+        rounded = load(plain_model, device=sg.device("vulkan", limits=limits), quantize="q8_0").logits(
+            TOKENS[:18]
+        )
+    assert 1e-9 < nmse(rounded, load(plain_model, quantize="q8_0").logits(TOKENS[:18])) < 2e-3

@@ -1,5 +1,7 @@
 """What the products do besides giving right values: their schedules, their memory and their experts."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -163,6 +165,17 @@ def test_every_option_of_a_gpu_compiles(tokens):
     for option in {name.partition("x")[0]: name for name in options}.values():
         for stage in OPS["linear"].make_plan(Target(limits, "fast", None, {key: option}), views, {}).stages:
             assert compile_glsl(assemble(stage.shader, "glsl").text)
+
+
+@pytest.mark.parametrize("precision", ["exact", "fast"])
+def test_tuning_reaches_the_products_of_a_model(precision):
+    def keys(case):
+        views = {name: each.view(PROFILES["nvidia"]) for name, each in case.inputs.items()}
+        return OPS["linear"].make_plan(Target(PROFILES["nvidia"], precision), views, {}).choices.keys()
+
+    reached = {key for case in OPS["linear"].tuning_cases() for key in keys(case)}
+    for tokens, dtype in itertools.product((1, 8, 512, 4096), ("f16", "q4_k")):
+        assert keys(Case(x=Input((tokens, 4096)), weight=Input((4096, 4096), dtype))) <= reached
 
 
 def test_eight_tokens_with_a_gpus_tiles():

@@ -158,6 +158,24 @@ def test_results_that_are_views_of_inputs_can_be_passed_back():
     assert_array_equal([each.numpy() for each in plan(*plan(X, -X))], [X, -X])
 
 
+def test_a_result_that_is_passed_back_and_returned_keeps_its_values():
+    plan, pair, seen = sg.capture(lambda a, b: (b, a + b), X, X), (sg.tensor(X), sg.tensor(X)), []
+    for _ in range(4):
+        pair = plan(*pair)
+        seen.append([each.numpy() for each in pair])
+    assert_array_equal(seen, [[a * X, b * X] for a, b in ((1, 2), (2, 3), (3, 5), (5, 8))])
+
+
+def test_a_result_that_is_passed_back_and_changed_in_place():
+    def fn(x):
+        x += 1
+        return x, x * 10
+
+    plan = sg.capture(fn, X)
+    first, second = plan(plan(sg.tensor(X))[1])
+    assert_array_equal([first.numpy(), second.numpy()], [10 * X + 11, 100 * X + 110])
+
+
 def test_an_input_changed_in_place():
     def fn(x, y):
         x += y

@@ -273,3 +273,8 @@ def test_the_seed_chooses_what_is_held_out():
 def test_rows_do_not_depend_on_the_day():
     tokenizer = make(template="{{ strftime_now('%d %b %Y') }}" + TEMPLATE)
     assert "01 Jan 2025" in tokenizer.decode(prepare([{"messages": turns("a", "b")}], tokenizer)[0][0, 0])
+
+
+def test_a_token_that_the_model_lacks_is_named_by_its_record():
+    with pytest.raises(DataError, match=r"data\[1\]: token \d+ \(' x'\) is past the 259"):
+        data.prepare([{"text": "ab"}, {"text": "a x"}], BASE, Settings(), None, str, 259)

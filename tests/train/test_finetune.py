@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import shadegrad as sg
 from shadegrad import models
@@ -255,3 +256,48 @@ def test_what_the_first_release_stored_still_opens(plain_model, run, unbroken):
     np.testing.assert_array_equal(read_adapter(FIXTURES / "adapter-v1-peft", source).flat(), stored.flat())
     resumed = run(resume_from=FIXTURES / "checkpoint-v1.safetensors")
     np.testing.assert_allclose(read_adapter(resumed.adapter, source).flat(), stored.flat(), atol=1e-3)
+
+
+def test_a_checkpoint_serves_as_an_adapter(plain_model, unbroken):
+    source, last = open_model(plain_model), max(unbroken.adapter.with_name("adapter-checkpoints").iterdir())
+    np.testing.assert_array_equal(
+        read_adapter(last, source).flat(), read_adapter(unbroken.adapter, source).flat()
+    )
+
+
+def test_a_request_to_end_saves_even_if_nobody_reads_the_progress(run, at_step, monkeypatch, tmp_path):
+    def gone(*_):
+        raise BrokenPipeError
+
+    def end(_):
+        monkeypatch.setattr("rich.console.Console.print", gone)
+        signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr("shadegrad.train.loop._LINE_SECONDS", 0)
+    at_step(3, end)
+    with pytest.raises(BrokenPipeError):
+        run()
+    assert saved_steps(tmp_path) == [2, 3]
+
+
+def test_a_model_with_other_matrices_is_not_resumed(changed_model, plain_model, unbroken, tmp_path):
+    name = "model.layers.1.mlp.up_proj.weight"
+    other = changed_model({name: -safetensors.numpy.load_file(plain_model / "model.safetensors")[name]})
+    with pytest.raises(sg.ModelError, match="another model"):
+        finetune(
+            other,
+            RECORDS,
+            tmp_path / "a.gguf",
+            **OPTIONS,
+            resume_from=unbroken.adapter.with_name("adapter-checkpoints"),
+        )
+
+
+@pytest.mark.heavy
+def test_a_gpus_schedules_learn_the_same(run):
+    """Under a GPU's limits the products and attention go to the matrix units."""
+    plain, rounded = (
+        run(device=sg.device("vulkan", limits=limits), quantize="q8_0") for limits in (None, "nvidia")
+    )
+    assert plain.losses != rounded.losses
+    np.testing.assert_allclose(rounded.losses, plain.losses, rtol=0.01)

@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from pathlib import Path
 
 from shadegrad.cli import extras
 from shadegrad.core.errors import ArgumentError
@@ -12,7 +13,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-p", "--prompt", metavar="TEXT", required=True)
     parser.add_argument("-n", "--tokens", type=int, help="at most this many (default: until the model stops)")
     parser.add_argument("--raw", action="store_true", help="continue the text, without the chat template")
-    parser.add_argument("--lora", metavar="FILE", help="an adapter: a GGUF file or a PEFT folder")
+    parser.add_argument(
+        "--lora", metavar="FILE", help="an adapter: a GGUF file or a PEFT folder, or a checkpoint"
+    )
+    parser.add_argument("--chat-template", metavar="FILE", type=Path, help="a Jinja file to use instead")
     parser.add_argument("--system", metavar="TEXT", help="a system message")
     parser.add_argument("--temp", type=float, default=0.8, help="0 is greedy (default: %(default)s)")
     parser.add_argument("--top-k", type=int, default=40, help="0 keeps all tokens (default: %(default)s)")
@@ -29,6 +33,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> bool:
     if arguments.raw and arguments.system is not None:
         raise ArgumentError("generate: --system needs the chat template, which --raw skips")
+    template = arguments.chat_template and extras.module("train.data").read_template(arguments.chat_template)
     model = extras.module("models").load(
         arguments.model,
         device=arguments.device,
@@ -50,6 +55,7 @@ def run(arguments: argparse.Namespace) -> bool:
         seed=arguments.seed,
         stop=arguments.stop,
         raw=arguments.raw,
+        chat_template=template,
     )
     for piece in answer:
         # As UTF-8 whatever the locale, which may lack the model's characters.

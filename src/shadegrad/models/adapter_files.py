@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 from gguf import GGUFType, Keys
 
+from shadegrad.core.cases import Array
 from shadegrad.core.dtypes import F32
 from shadegrad.core.errors import ModelError
-from shadegrad.models import adapter_peft
+from shadegrad.models import adapter_peft, checkpoint_file
 from shadegrad.models.adapter_tensors import gather, projections
 from shadegrad.models.description import Stored
 from shadegrad.models.export import as_field, write_file, writing
@@ -21,7 +22,7 @@ from shadegrad.models.source import Source
 
 
 def read_adapter(path: Path, source: Source) -> LoraWeights:
-    """A GGUF file, or a PEFT folder or either of its files, which must fit the model `source`."""
+    """A GGUF file, a checkpoint, or a PEFT folder or either of its files, which must fit `source`."""
     path = Path(os.path.expanduser(path))
     try:
         if path.is_dir():
@@ -29,6 +30,8 @@ def read_adapter(path: Path, source: Source) -> LoraWeights:
         if not first_bytes(path).startswith(MAGIC):
             if path.name in (adapter_peft.CONFIG, adapter_peft.WEIGHTS, adapter_peft.PICKLE):
                 return adapter_peft.read_peft(path.parent, source)
+            if path.suffix == ".safetensors":
+                return _read_checkpoint(path, source)
             raise ModelError(f"it is neither a GGUF file nor a PEFT folder with {adapter_peft.WEIGHTS}")
         return _read_gguf(path, source)
     except (ModelError, OSError) as error:
@@ -37,6 +40,17 @@ def read_adapter(path: Path, source: Source) -> LoraWeights:
 
 def _matrix_names(projection: str) -> tuple[str, str]:
     return f"{projection}.weight.lora_a", f"{projection}.weight.lora_b"
+
+
+def _stored(values: Array) -> Stored:
+    return Stored(F32, values.shape, partial(np.asarray, values, np.float32))
+
+
+def _read_checkpoint(path: Path, source: Source) -> LoraWeights:
+    state, parts = checkpoint_file.read(path)
+    tensors = {name: _stored(values) for name, values in parts["weights"].items()}
+    names = {each: (f"{each}.lora_a", f"{each}.lora_b") for each in projections(source)}
+    return gather(tensors, names, source, lambda *_: float(state["alpha"]))
 
 
 def _read_gguf(path: Path, source: Source) -> LoraWeights:
@@ -58,7 +72,7 @@ def _read_gguf(path: Path, source: Source) -> LoraWeights:
 def write_gguf_adapter(weights: LoraWeights, source: Source, path: Path) -> None:
     """In f32. The file appears whole or not at all."""
     tensors = {
-        name: Stored(F32, values.shape, partial(np.asarray, values, np.float32))
+        name: _stored(values)
         for projection, pair in weights.matrices.items()
         for name, values in zip(_matrix_names(projection), pair, strict=True)
     }

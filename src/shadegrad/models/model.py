@@ -1,6 +1,7 @@
 """A loaded model: its logits, and generation."""
 
 import os
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -65,6 +66,10 @@ def load(
     described = source.description
     if cache_type == "q8_0" and described.head_size % 32:
         raise ArgumentError(f"load: a q8_0 cache needs heads of a multiple of 32, not {described.head_size}")
+    if context and context > described.context:
+        warnings.warn(
+            f"{source.name} was trained for {described.context} tokens, not {context}", stacklevel=2
+        )
     context = context or min(described.context, DEFAULT_CONTEXT)
     lengths = [min(each, context) for each in lengths]
     reserved = cache_bytes(described, context, max(lengths, default=1), cache_type)
@@ -123,13 +128,15 @@ class Model:
         seed: int | None = None,
         stop: str | int | Sequence[str | int] = (),
         raw: bool = False,
+        chat_template: str | None = None,
     ) -> Generation:
         """Continues a user's message, a list of chat messages, token ids or, with `raw`, plain text.
 
         Temperature 0 is greedy, and top-k 0 keeps all tokens. `stop` has further token ids or strings.
+        `chat_template` is the text of a Jinja template to use in place of the model's.
         """
         with _called("generate"):
-            tokens = self._checked(self._encode(prompt, raw))
+            tokens = self._checked(self._encode(prompt, raw, chat_template))
             most = self.context if max_tokens is None else checks.whole("max_tokens", max_tokens, 0)
             greedy = checks.number("temperature", temperature, 0, 1e6) < 1e-6
             top_k = min(checks.whole("top_k", top_k, 0, MOST_KEPT), self.description.vocabulary)
@@ -161,14 +168,14 @@ class Model:
 
         return Generation(picked(), self.tokenizer, tokens, most, stops)
 
-    def _encode(self, prompt: Any, raw: bool) -> Any:
+    def _encode(self, prompt: Any, raw: bool, template: str | None) -> Any:
         tokenizer = self.tokenizer
         if isinstance(prompt, str):
-            if raw or not tokenizer.chat_template:
+            if raw or not (template or tokenizer.chat_template):
                 return tokenizer.encode(prompt)
             prompt = [{"role": "user", "content": prompt}]
         if isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
-            return tokenizer.encode_chat(prompt, add_generation_prompt=True)
+            return tokenizer.encode_chat(prompt, add_generation_prompt=True, template=template)
         return prompt
 
     def _checked(self, tokens: Any) -> list[int]:

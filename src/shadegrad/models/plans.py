@@ -8,7 +8,7 @@ import numpy as np
 
 import shadegrad as sg
 from shadegrad.core.cases import Array
-from shadegrad.core.errors import ArgumentError
+from shadegrad.core.errors import ArgumentError, ModelError
 from shadegrad.models.cache import Cache
 from shadegrad.models.decoder import Decoder
 from shadegrad.runtime.settings import current_precision
@@ -65,11 +65,13 @@ class Plans:
 
     def first_token(self, hidden: sg.Tensor, top_k: int) -> int:
         """The token that follows a prefill, from its last hidden state [1, width]."""
-        return int(self._plan(("first", top_k), partial(self._pick, top_k), hidden)(hidden))
+        return _checked(self._plan(("first", top_k), partial(self._pick, top_k), hidden)(hidden))
 
     def next_token(self, top_k: int) -> int:
         """Feeds the last token that was picked, which is still on the device."""
-        return int(self._plan(("decode", top_k), lambda: self._pick(top_k, self._advance(self._token, 1)))())
+        return _checked(
+            self._plan(("decode", top_k), lambda: self._pick(top_k, self._advance(self._token, 1)))()
+        )
 
     def _plan(self, name: Hashable, function: Callable[..., sg.Tensor], *examples: Any) -> Callable[..., Any]:
         key = name, current_precision.get()
@@ -88,7 +90,21 @@ class Plans:
     def _pick(self, top_k: int, hidden: sg.Tensor) -> sg.Tensor:
         logits = self.decoder.logits(hidden)
         if top_k == GREEDY:
-            return self._token.copy_(sg.argmax(logits, -1))
-        logits, ids = sg.top_k(logits, top_k) if top_k else (logits, None)
-        chance, (temperature, top_p) = sg.embedding(self.cache.length, self._chances)[0], self._settings
-        return self._token.copy_(sg.sample(logits, chance, temperature=temperature, top_p=top_p, ids=ids))
+            token = sg.argmax(logits, -1)
+        else:
+            logits, ids = sg.top_k(logits, top_k) if top_k else (logits, None)
+            chance, (temperature, top_p) = sg.embedding(self.cache.length, self._chances)[0], self._settings
+            token = sg.sample(logits, chance, temperature=temperature, top_p=top_p, ids=ids)
+        self._token.copy_(token)
+        # After the last norm, whatever overflowed on the way has become NaN.
+        total = sg.sum(hidden)
+        return sg.where(total == total, token, -1)
+
+
+def _checked(picked: sg.Tensor) -> int:
+    if (token := int(picked)) < 0:
+        raise ModelError(
+            "the model's output is NaN: its weights or adapter are broken, or its keys and values exceed the "
+            "cache's type; try an f32 cache"
+        )
+    return token

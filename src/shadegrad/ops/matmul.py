@@ -230,9 +230,12 @@ class Linear(Op):
         yield Case(x=Input((512, 2048)), weight=Input((8, 2048)))
 
     def tuning_cases(self) -> Iterator[Case]:
-        for dtype in ("f16", "q4_0"):
-            for tokens, rows, inner in ((1, 4096, 4096), (1, 8192, 1024), (4, 4096, 4096), *_TILED_SIZES):
+        few = [(1, 8192, 1024), *((tokens, 4096, 4096) for tokens in (1, 4, 8)), (32, 4096, 1024)]
+        for dtype in ("f32", "f16", "q4_0"):
+            for tokens, rows, inner in (*few, *_TILED_SIZES):
                 yield Case(x=Input((tokens, inner)), weight=Input((rows, inner), dtype))
+        for tokens, rows, inner in _TILED_SIZES:
+            yield Case(x=Input((tokens, inner), "f16"), weight=Input((rows, inner), "f16"))
 
     def draw(self, draw: Draw) -> Case:
         batch, weights, rows, inner, cols = _draw_sizes(draw)
@@ -295,6 +298,10 @@ class Matmul(Op):
 
     def perf_cases(self) -> Iterator[Case]:
         yield Case(a=Input((512, 512)), b=Input((512, 512)))
+
+    def tuning_cases(self) -> Iterator[Case]:
+        for rows, cols, inner in _TILED_SIZES:
+            yield Case(a=Input((rows, inner), "f16"), b=Input((inner, cols), "f16"))
 
     def draw(self, draw: Draw) -> Case:
         batch, _, rows, inner, cols = _draw_sizes(draw)

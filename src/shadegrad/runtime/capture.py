@@ -169,9 +169,12 @@ class CapturedPlan:
         def thaw(value: Any) -> Any:
             if not isinstance(value, _Made):
                 return value
-            if isinstance(value, _Input) and isinstance(inputs[value.index], Tensor):
-                return inputs[value.index]
             tensor = value.at(device, homes)
+            if isinstance(value, _Input) and isinstance(source := inputs[value.index], Tensor):
+                if source._storage not in homes.values():
+                    return source
+                # It was a result of this plan, which the replay has just overwritten.
+                tensor = tensor.clone()
             if tracking and (tracked or value.tracked) and tensor.dtype in FLOATS:
                 tensor._node = Node(tensor, problem=_NO_GRADIENT)
             return tensor

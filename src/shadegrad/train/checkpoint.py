@@ -7,16 +7,11 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import safetensors
-import safetensors.numpy
-
-from shadegrad.core.cases import Array
 from shadegrad.core.errors import ModelError
-from shadegrad.core.files import replacing
+from shadegrad.models import checkpoint_file
 from shadegrad.models.lora import LoraWeights
 from shadegrad.train.history import History
 
-FORMAT, VERSION = "shadegrad-checkpoint", 1
 _NAME = re.compile(r"(?P<run>[0-9a-f]{8})-step-(?P<step>\d+)\.safetensors")
 _PARTS = ("weights", "exp_avg", "exp_avg_sq")
 
@@ -30,14 +25,6 @@ class Checkpoint(NamedTuple):
     exp_avg: LoraWeights
     exp_avg_sq: LoraWeights
     history: History
-
-
-def digest(arrays: Mapping[str, Array]) -> str:
-    hashed = hashlib.sha256()
-    for name, array in sorted(arrays.items()):
-        hashed.update(f"{name}{array.shape}".encode())
-        hashed.update(array.tobytes())
-    return hashed.hexdigest()
 
 
 def _run_id(run: Mapping[str, Any]) -> str:
@@ -58,58 +45,24 @@ def save(checkpoint: Checkpoint, folder: Path) -> Path:
         for name, (a, b) in getattr(checkpoint, part).matrices.items():
             arrays |= {f"{part}.{name}.lora_a": a, f"{part}.{name}.lora_b": b}
     state = {"run": checkpoint.run, "step": checkpoint.step, "alpha": checkpoint.weights.alpha}
-    metadata = {
-        "format": FORMAT,
-        "version": str(VERSION),
-        "state": json.dumps(state),
-        "sha256": digest(arrays),
-    }
     own = _run_id(checkpoint.run)
     path = folder / f"{own}-step-{checkpoint.step:06}.safetensors"
-    with replacing(path) as file:
-        file.write(safetensors.numpy.save(arrays, metadata))
+    checkpoint_file.write(path, state, arrays)
     for older in [each for run, step, each in _listed(folder) if run == own and step < checkpoint.step][1:]:
         older.unlink()
     return path
 
 
 def load(path: Path) -> Checkpoint:
-    try:
-        with safetensors.safe_open(path, "numpy") as file:
-            metadata = file.metadata() or {}
-            if metadata.get("format") != FORMAT:
-                raise ModelError(f"{path} is not a checkpoint; to go on from an adapter, use --lora")
-            if int(metadata["version"]) > VERSION:
-                raise NewerCheckpoint(
-                    f"{path} has format version {metadata['version']}; upgrade shadegrad to read it"
-                )
-            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        if digest(arrays) != metadata["sha256"]:
-            raise ValueError("its checksum is wrong")
-        state = json.loads(metadata["state"])
+    state, parts = checkpoint_file.read(path)
 
-        def under(part: str) -> dict[str, Array]:
-            return {
-                name.partition(".")[2]: each for name, each in arrays.items() if name.startswith(f"{part}.")
-            }
+    def matrices(part: str) -> LoraWeights:
+        found = parts[part]
+        names = {name.rpartition(".")[0] for name in found}
+        return LoraWeights(state["alpha"], {n: (found[f"{n}.lora_a"], found[f"{n}.lora_b"]) for n in names})
 
-        def matrices(part: str) -> LoraWeights:
-            found = under(part)
-            names = {name.rpartition(".")[0] for name in found}
-            return LoraWeights(
-                state["alpha"], {n: (found[f"{n}.lora_a"], found[f"{n}.lora_b"]) for n in names}
-            )
-
-        weights, exp_avg, exp_avg_sq = map(matrices, _PARTS)
-        return Checkpoint(
-            state["run"], state["step"], weights, exp_avg, exp_avg_sq, History(under("history"))
-        )
-    except (safetensors.SafetensorError, KeyError, ValueError) as error:
-        raise ModelError(f"the checkpoint {path} is damaged: {error}") from None
-
-
-class NewerCheckpoint(ModelError):
-    """It is not damaged, so falling back to an older one would lose work."""
+    weights, exp_avg, exp_avg_sq = map(matrices, _PARTS)
+    return Checkpoint(state["run"], state["step"], weights, exp_avg, exp_avg_sq, History(parts["history"]))
 
 
 def find(place: Path, run: Mapping[str, Any], say: Callable[[str], None]) -> Checkpoint | None:
@@ -122,7 +75,7 @@ def find(place: Path, run: Mapping[str, Any], say: Callable[[str], None]) -> Che
     for path in own[:-1]:
         try:
             return _of_run(path, run)
-        except NewerCheckpoint:
+        except checkpoint_file.NewerCheckpoint:
             raise
         except ModelError as error:
             say(f"{error}; trying the one before")
@@ -147,6 +100,6 @@ def _of_run(path: Path, run: Mapping[str, Any]) -> Checkpoint:
     if differences:
         raise ModelError(
             f"the checkpoint {path} is from a run with {', '.join(differences)}; repeat that run's command, "
-            "or start afresh without resuming"
+            "or start a new run from its adapter with --lora"
         )
     return checkpoint

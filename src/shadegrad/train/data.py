@@ -30,10 +30,14 @@ def prepare(
     settings: Settings,
     chat_template: str | os.PathLike[str] | None,
     say: Say,
+    vocabulary: int = 2**31,
 ) -> tuple[Array, Array]:
-    """The rows to train on and those held out, as `pack` gives them."""
-    template = None if chat_template is None else _read_template(Path(chat_template))
-    encoder, context = Encoder(tokenizer, template, settings.assistant_loss_only), settings.context
+    """The rows to train on and those held out, as `pack` gives them. `vocabulary` is the embedding's rows."""
+    template = None if chat_template is None else read_template(Path(chat_template))
+    encoder, context = (
+        Encoder(tokenizer, template, settings.assistant_loss_only, vocabulary),
+        settings.context,
+    )
     if isinstance(data, str | os.PathLike):
         path = Path(data)
         name, text = str(path), read_text(path)
@@ -41,7 +45,7 @@ def prepare(
             examples = _encoded(json_values(path, text), encoder, say)
         else:
             with _naming(name):
-                examples = encoder.stretches(text, context) if text.strip() else []
+                examples = [*map(encoder.checked, encoder.stretches(text, context))] if text.strip() else []
     elif isinstance(data, Iterable) and not isinstance(data, Mapping | bytes):
         name = "data"
         examples = _encoded(((f"data[{index}]", each) for index, each in enumerate(data)), encoder, say)
@@ -78,7 +82,7 @@ def _naming(place: str) -> Iterator[None]:
         raise DataError(f"{place}: the record is nested too deeply") from None
 
 
-def _read_template(path: Path) -> str:
+def read_template(path: Path) -> str:
     source = read_text(path)
     if "messages" not in source or path.suffix.lower() == ".json":
         raise DataError(f"{path} is not a chat template; give a Jinja file that writes out `messages`")
@@ -101,7 +105,7 @@ def _encoded(values: Iterable[tuple[str, Any]], encoder: Encoder, say: Say) -> l
     examples = []
     for place, record in records:
         with _naming(place), dated(_DATE):
-            examples.append(encoder.example(record))
+            examples.append(encoder.checked(encoder.example(record)))
     return examples
 
 

@@ -25,6 +25,14 @@ class Encoder:
     template: str | None
     """In place of the model's own."""
     assistant_only: bool
+    vocabulary: int
+
+    def checked(self, example: Example) -> Example:
+        """A tokenizer may have added tokens for which the model has no embedding."""
+        if (token := int(example.tokens.max(initial=0))) >= self.vocabulary:
+            text = self.tokenizer.decode([token])
+            raise DataError(f"token {token} ({text!r}) is past the {self.vocabulary} that the model has")
+        return example
 
     def example(self, record: Record) -> Example:
         has_template = (self.template or self.tokenizer.chat_template) is not None

@@ -12,6 +12,7 @@ from rich.console import Console
 import shadegrad as sg
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError, ModelError
 from shadegrad.models.adapter_files import read_adapter
+from shadegrad.models.checkpoint_file import digest
 from shadegrad.models.decoder import Decoder
 from shadegrad.models.lora import Lora, initial_weights
 from shadegrad.models.source import Source, open_model
@@ -76,11 +77,16 @@ def finetune(
         start = read_adapter(Path(lora), source)
         if fixed := options.keys() & {"lora_rank", "lora_alpha", "lora_modules"}:
             console.print(f"{', '.join(sorted(fixed))}: taken from {lora} instead")
-    rows, held_out = prepare(data, source.load_tokenizer(), settings, chat_template, console.print)
+    described, tokenizer = source.description, source.load_tokenizer()
+    if settings.context > described.context:
+        console.print(
+            f"the context is longer than the {described.context} tokens that the model was trained for"
+        )
+    rows, held_out = prepare(data, tokenizer, settings, chat_template, console.print, described.vocabulary)
     run = settings.defining() | {
         "model_digest": _model_digest(source, quantize),
-        "data_digest": checkpoint.digest({"rows": rows, "held_out": held_out}),
-        "starting_adapter_digest": lora and checkpoint.digest({"weights": start.flat()}),
+        "data_digest": digest({"rows": rows, "held_out": held_out}),
+        "starting_adapter_digest": lora and digest({"weights": start.flat()}),
     }
     saved = None
     if resume_from is not None or auto_resume:
@@ -107,21 +113,19 @@ def finetune(
     loop.history.write_csv(outputs.log)
     loop.history.write_plot(outputs.plot)
     written = [outputs.adapter, *[outputs.peft] * has_peft, outputs.log, outputs.plot]
-    console.print(
-        f"wrote {', '.join(map(str, written))}"
-        + "; PEFT has no form for adapters of experts" * (not has_peft)
-    )
+    console.print(f"wrote {', '.join(map(str, written))}")
+    if not has_peft:
+        stale = f"; {outputs.peft} is from an earlier run" * outputs.peft.exists()
+        console.print(f"PEFT has no form for adapters of experts{stale}")
     losses, held_out_losses = (list(loop.history.series(name).values()) for name in ("loss", "held_out_loss"))
     return Result(outputs.adapter, outputs.peft if has_peft else None, losses, held_out_losses)
 
 
 def _model_digest(source: Source, quantize: str | None) -> str:
-    """Of every tensor's type and shape, and of the vectors' values, which tell apart models of one shape."""
-    return checkpoint.digest(
-        {
-            f"{name} {each.dtype} {each.shape} {(quantize or '').lower()}": (
-                np.asarray(each.read()) if len(each.shape) == 1 else np.empty(0)
-            )
-            for name, each in source.tensors.items()
-        }
-    )
+    """Of each tensor's type and shape, and of values enough to tell apart models of one shape."""
+    samples = {}
+    for name, each in source.tensors.items():
+        # Reading experts may mean repacking them all.
+        values = each.read()[:8] if len(each.shape) < 3 else np.empty(0)
+        samples[f"{name} {each.dtype} {each.shape} {(quantize or '').lower()}"] = values
+    return digest(samples)

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from shadegrad.core.cases import Array
 from shadegrad.core.errors import TrainingError
@@ -29,34 +29,34 @@ _LINE_SECONDS = 10
 
 @contextmanager
 def _deferred_interrupt() -> Iterator[threading.Event]:
-    """The first Ctrl-C only sets the event, so that a step is never left half done."""
+    """The first Ctrl-C, or request to end, only sets the event, so that a step is never left half done."""
     asked = threading.Event()
 
-    def handle(*_: object) -> None:
-        if asked.is_set():
+    def handle(number: int, _: object) -> None:
+        if asked.is_set() and number == signal.SIGINT:
             raise KeyboardInterrupt
         asked.set()
 
     main = threading.current_thread() is threading.main_thread()
-    before = signal.signal(signal.SIGINT, handle) if main else None
+    numbers = [each for each in signal.Signals if main and each.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+    before = {each: signal.getsignal(each) for each in numbers}
+    # What is ignored, as under nohup, stays so.
+    before = {each: was for each, was in before.items() if was != signal.SIG_IGN or each == signal.SIGINT}
+    for each in before:
+        signal.signal(each, handle)
     try:
         yield asked
     finally:
-        if main:
-            signal.signal(signal.SIGINT, before)
+        for each, handler in before.items():
+            signal.signal(each, handler)
 
 
 class Loop:
     def __init__(
         self, steps: Steps, settings: Settings, outputs: Outputs, run: Mapping[str, Any], console: Console
     ) -> None:
-        self._steps, self._settings, self._outputs, self._run, self._console = (
-            steps,
-            settings,
-            outputs,
-            run,
-            console,
-        )
+        self._steps, self._settings, self._outputs, self._run = steps, settings, outputs, run
+        self._console, self._said = console, -math.inf
         self.step, self.history = 0, History()
         self._kept = "no checkpoint was saved before it"
 
@@ -77,11 +77,16 @@ class Loop:
             raise TrainingError(
                 f"the checkpoint is at step {self.step}, past this run's {total}; raise num_epochs"
             )
+        if len(held_out):
+            # Now, so that a lack of memory for it does not show at the end of an epoch.
+            self._steps.prepare_evaluation()
         if len(held_out) and not self.step:
-            self.history.add(step=0, epoch=0, held_out_loss=self._evaluate(held_out))
-        columns = (TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
+            self.history.add(step=0, epoch=0, held_out_loss=(loss := self._evaluate(held_out)))
+            self._console.print(f"step 0: held-out loss {loss:.4f}")
+        columns = (BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"))
         progress = Progress(*columns, console=self._console, disable=not self._console.is_terminal)
-        task, order, said = progress.add_task("", total=total, completed=self.step), None, -math.inf
+        progress.add_task("", total=total, completed=self.step)
+        order = None
         with progress, _deferred_interrupt() as interrupted:
             while self.step < total:
                 epoch, place = divmod(self.step, per_epoch)
@@ -93,21 +98,24 @@ class Loop:
                     facts["held_out_loss"] = self._evaluate(held_out)
                 self.history.add(step=self.step, epoch=self.step / per_epoch, **facts)
 
-                status = f"loss {facts['loss']:.4f}, {facts['tokens'] / facts['seconds']:.0f} tokens/s"
-                progress.update(task, completed=self.step, description=status)
-                if progress.disable and (time.monotonic() - said > _LINE_SECONDS or self.step == total):
-                    left, said = (
-                        timedelta(seconds=round(facts["seconds"] * (total - self.step))),
-                        time.monotonic(),
-                    )
-                    self._console.print(f"step {self.step}/{total}: {status}, {left} left")
-                every = settings.checkpoint_save_steps
-                stop = interrupted.is_set()
+                # Before any output: Ctrl-C also ends a `tee` that reads it.
+                every, stop = settings.checkpoint_save_steps, interrupted.is_set()
                 if stop or (every and (self.step % every == 0 or self.step == total)):
                     self._save()
                 if stop:
                     self._console.print(f"{self._kept}; go on with --auto-resume")
                     raise KeyboardInterrupt
+                self._report(progress, facts, total)
+
+    def _report(self, progress: Progress, facts: Mapping[str, float], total: int) -> None:
+        left = timedelta(seconds=round(facts["seconds"] * (total - self.step)))
+        status = f"loss {facts['loss']:.4f}, {facts['tokens'] / facts['seconds']:.0f} tokens/s, {left} left"
+        progress.update(progress.task_ids[0], completed=self.step, description=status)
+        if progress.disable and (time.monotonic() - self._said > _LINE_SECONDS or self.step == total):
+            self._said = time.monotonic()
+            self._console.print(f"step {self.step}/{total}: {status}")
+        if "held_out_loss" in facts:
+            self._console.print(f"step {self.step}: held-out loss {facts['held_out_loss']:.4f}")
 
     def finite_parameters(self) -> Array:
         parameters = self._steps.lora.parameters.numpy()
@@ -134,13 +142,12 @@ class Loop:
         loss = self._steps.evaluate(rows)
         if not math.isfinite(loss):
             raise self._diverged(f"the held-out loss is {loss:g}")
-        self._console.print(f"step {self.step}: held-out loss {loss:.4f}")
         return loss
 
     def _diverged(self, problem: str) -> TrainingError:
         return TrainingError(
-            f"at step {self.step} {problem}, so training has stopped; try a lower learning rate. "
-            f"No adapter was written, and {self._kept}"
+            f"at step {self.step} {problem}, so training has stopped; no adapter was written, and "
+            f"{self._kept}. Try a lower learning rate; --lora takes a checkpoint to start from"
         )
 
     def _save(self) -> None:

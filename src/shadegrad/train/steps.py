@@ -1,7 +1,7 @@
 """The device's side of training: plans for the gradients of some rows, the update, and the loss."""
 
 from collections.abc import Callable, Iterator
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -50,14 +50,13 @@ class Steps:
         assert self.optimiser.grad_norm is not None
         return self._total.item(), self.optimiser.grad_norm.item()
 
+    def prepare_evaluation(self) -> None:
+        with sg.no_grad():
+            self._measure = self._capture(partial(self._add_loss, recompute=False))
+
     def evaluate(self, rows: Array) -> float:
         self._run(self._measure, rows)
         return float(self._total)
-
-    @cached_property
-    def _measure(self) -> Callable[[Array], Any]:
-        with sg.no_grad():
-            return self._capture(partial(self._add_loss, recompute=False))
 
     def _run(self, plan: Callable[[Array], Any], rows: Array) -> None:
         self._total.zero_()

@@ -7,6 +7,7 @@ from shadegrad.runtime.backends.base import Kind
 from shadegrad.runtime.backends.vulkan.api import NULL, VK, Handle, Struct, listed, struct, text
 from shadegrad.runtime.backends.vulkan.instance import Instance, extension_names
 
+_AMD, _INTEL = 0x1002, 0x8086
 SIZE_CONTROL = "VK_EXT_subgroup_size_control"
 NEEDS: dict[str, dict[str, tuple[str, ...]]] = {
     "matrices": {
@@ -110,9 +111,20 @@ class PhysicalDevice:
             for field in fields
         )
 
+    def _imitates_matrices(self) -> bool:
+        """AMD's own drivers report them on every GPU, and Intel's are slower than floats before Xe2."""
+        if self.properties.vendorID == _INTEL:
+            # Xe2 is the first without subgroups of 8.
+            return bool(self._query("PhysicalDeviceSubgroupSizeControlProperties").minSubgroupSize < 16)
+        if self.properties.vendorID != _AMD or self.driver().startswith("Mesa"):
+            return False
+        # Dot products of mixed signedness came with RDNA 3, as its matrix units did.
+        dots = self._offers("packed_dots") and self._query("PhysicalDeviceShaderIntegerDotProductProperties")
+        return not (dots and dots.integerDotProduct4x8BitPackedMixedSignednessAccelerated)
+
     def _matrix_unit(self, lanes: int) -> MatrixUnit | None:
         """The largest multiply-add of f16 into f32 from which matrices of 16 x 16 can be put together."""
-        if not self._offers("matrices") or not 8 <= lanes <= 64:
+        if not self._offers("matrices") or not 8 <= lanes <= 64 or self._imitates_matrices():
             return None
         stages = self._query("PhysicalDeviceCooperativeMatrixPropertiesKHR").cooperativeMatrixSupportedStages
         offered = listed(
