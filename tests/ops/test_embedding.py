@@ -28,7 +28,7 @@ LIMITS = {
     "binding_bytes": 40_000,
     "buffer_bytes": 50_000,
     "dispatch_bytes": 90_000,
-    "work": 2_000_000,
+    "work": 1_000_000,
 }
 
 
