@@ -9,6 +9,7 @@ from shadegrad.core.errors import (
     DataError,
     DeviceError,
     DeviceLostError,
+    DLPackError,
     Error,
     ForkError,
     GradientError,
@@ -44,7 +45,7 @@ from shadegrad.ops.swiglu import swiglu, swiglu_backward, swiglu_oai, swiglu_oai
 from shadegrad.ops.unary import abs, exp, gelu, log, relu, rsqrt, sigmoid, silu, sqrt, tanh
 from shadegrad.runtime.autograd import no_grad, recompute
 from shadegrad.runtime.capture import capture
-from shadegrad.runtime.creation import from_blocks, from_nbits, quantize, tensor
+from shadegrad.runtime.creation import from_blocks, from_dlpack, from_nbits, quantize, tensor
 from shadegrad.runtime.device import Device
 from shadegrad.runtime.discovery import device, devices
 from shadegrad.runtime.profiler import profile
@@ -56,6 +57,7 @@ __all__ = [
     "ArgumentTypeError",
     "CaptureError",
     "CompilerError",
+    "DLPackError",
     "DataError",
     "Device",
     "DeviceError",
@@ -86,6 +88,7 @@ __all__ = [
     "embedding",
     "exp",
     "from_blocks",
+    "from_dlpack",
     "from_nbits",
     "full",
     "geglu",

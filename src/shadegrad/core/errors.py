@@ -21,6 +21,10 @@ class GradientError(Error, RuntimeError):
     """A gradient cannot be given: there is no rule for it, or what it needs was overwritten or freed."""
 
 
+class DLPackError(Error, BufferError):
+    """Values cannot be exchanged through DLPack in the way that was asked."""
+
+
 class LimitError(Error):
     """The work cannot be cut into launches that the device accepts."""
 

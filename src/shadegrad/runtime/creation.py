@@ -6,7 +6,7 @@ import numpy as np
 
 from shadegrad.core.dtypes import CACHE_TYPES, QUANTIZED, WRITABLE, DType, as_dtype
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError
-from shadegrad.runtime import discovery, host, nbits
+from shadegrad.runtime import discovery, dlpack, host, nbits
 from shadegrad.runtime.device import Device
 from shadegrad.runtime.tensor import Tensor, from_bytes, integer, upload
 
@@ -20,6 +20,14 @@ def tensor(
         result = _copy(array.detach(), stored, array.device if device is None else discovery.device(device))
     else:
         result = upload(array, stored, discovery.device(device), "tensor: array")
+    return result.requires_grad_() if requires_grad else result
+
+
+def from_dlpack(x: Any, *, device: Device | str | None = None, requires_grad: bool = False) -> Tensor:
+    """A copy of any array that has `__dlpack__`, with types as in `tensor`. It passes through the host."""
+    if isinstance(x, Tensor):
+        return tensor(x, None, device, requires_grad)
+    result = upload(dlpack.borrow(x), None, discovery.device(device), "from_dlpack: x")
     return result.requires_grad_() if requires_grad else result
 
 

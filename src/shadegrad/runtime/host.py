@@ -91,4 +91,5 @@ def decode(data: Array, view: View) -> Array:
     first = view.offset - view.span[0] // dtype.block * dtype.block
     strides = [stride * flat.itemsize for stride in view.strides]
     values: Array = np.ndarray(view.shape, flat.dtype, flat.view(np.uint8), first * flat.itemsize, strides)
-    return values if values.flags.c_contiguous else values.copy()
+    # An axis of one element may have any stride, and PyTorch refuses a negative one.
+    return np.ascontiguousarray(values).reshape(-1).reshape(view.shape)

@@ -12,7 +12,7 @@ from shadegrad.core.cases import Array
 from shadegrad.core.dtypes import BOOL, F32, FLOATS, I32, DType, as_dtype
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError, GradientError
 from shadegrad.core.view import MAX_AXES, Shape, View, broadcast_shapes, buffer_sizes, fresh_view
-from shadegrad.runtime import host
+from shadegrad.runtime import dlpack, host
 from shadegrad.runtime.backward import run_backward
 from shadegrad.runtime.capture_trace import capturing, held_grad, put_grad, undo_after_capture
 from shadegrad.runtime.device import Device
@@ -222,6 +222,17 @@ class Tensor:
         return getattr(ufunc, method)(
             *(x.numpy() if isinstance(x, Tensor) else x for x in inputs), **keywords
         )
+
+    def __dlpack__(
+        self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
+    ) -> Any:
+        """A DLPack capsule of what `numpy()` gives."""
+        dlpack.check_request(stream, dl_device, copy)
+        return dlpack.export(self.numpy(), max_version)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        """The host, where the capsule's memory lies."""
+        return dlpack.HOST
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec else repr(self)
