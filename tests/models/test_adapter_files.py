@@ -16,10 +16,10 @@ from safetensors.numpy import load_file, save_file
 
 from shadegrad import models
 from shadegrad.core.errors import ModelError
-from shadegrad.models.adapter_files import read_adapter, write_gguf_adapter, write_peft_adapter
-from shadegrad.models.adapter_peft import CONFIG, WEIGHTS
-from shadegrad.models.lora import LoraWeights, initial_weights
-from shadegrad.models.source import open_model
+from shadegrad.models.adapters.files import read_adapter, write_gguf_adapter, write_peft_adapter
+from shadegrad.models.adapters.lora import LoraWeights, initial_weights
+from shadegrad.models.adapters.peft_folder import CONFIG, WEIGHTS
+from shadegrad.models.sources.opening import open_model
 from shadegrad.testing.compare import nmse
 
 TINY = ["llama3", "mistral", "qwen2", "qwen3", "gemma3", "gpt_oss"]

@@ -9,6 +9,7 @@ from tokenizers import pre_tokenizers
 import shadegrad as sg
 from shadegrad.core.errors import ModelError
 from shadegrad.models import sandbox
+from shadegrad.models.chat import read_template
 from shadegrad.models.tokenizer import from_folder, from_gguf
 from shadegrad.models.vocabulary.common import BYTE_TOKENS
 
@@ -78,14 +79,14 @@ def talk(*contents):
 
 
 def answers(tokenizer, messages, template):
-    ids, mask = tokenizer.encode_chat_masked(messages, template=template)
-    assert ids == tokenizer.encode_chat(messages, template=template)
+    ids, mask = tokenizer._encode_chat_masked(messages, chat_template=template)
+    assert ids == tokenizer.encode_chat(messages, chat_template=template)
     runs = itertools.groupby(zip(ids, mask, strict=True), key=lambda pair: pair[1])
     return [tokenizer.decode([token for token, _ in run]) for marked, run in runs if marked]
 
 
 def render(template, content="Hi"):
-    return make().render_chat(talk(content), template=template)
+    return make().render_chat(talk(content), chat_template=template)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
@@ -124,7 +125,7 @@ def test_reasoning_counts_where_the_template_keeps_it():
 def test_a_token_shared_with_the_header_and_a_space_prefix_belong_to_the_answer():
     assert answers(make(), talk("Q", "\nA"), CHATML) == ["\n\nA<|im_end|>"]
     tokenizer = make("llama")
-    ids, mask = tokenizer.encode_chat_masked(talk("Q", "A"), template=HEADED.replace("'\n\n'", "''"))
+    ids, mask = tokenizer._encode_chat_masked(talk("Q", "A"), chat_template=HEADED.replace("'\n\n'", "''"))
     assert mask == [False] * (len(ids) - 3) + [True] * 3
     assert ids[-3:] == tokenizer.encode("A<|eot_id|>", add_special=False)
 
@@ -132,7 +133,7 @@ def test_a_token_shared_with_the_header_and_a_space_prefix_belong_to_the_answer(
 def test_a_long_conversation_is_rendered_as_few_times_as_a_short_one(monkeypatch):
     rendered, real = [], sandbox.render
     monkeypatch.setattr(sandbox, "render", lambda *given: rendered.append(real(*given)) or rendered[-1])
-    _, mask = make().encode_chat_masked(talk(*["Q", "A"] * 500), template=CHATML)
+    _, mask = make()._encode_chat_masked(talk(*["Q", "A"] * 500), chat_template=CHATML)
     assert (sum(mask), len(rendered)) == (1000, 4)
 
 
@@ -147,28 +148,28 @@ def test_a_long_conversation_is_rendered_as_few_times_as_a_short_one(monkeypatch
 )
 def test_a_mask_that_cannot_be_known_is_refused(template, message):
     with pytest.raises(ModelError, match=f"cannot tell which tokens are the assistant's.*{message}"):
-        make().encode_chat_masked(talk("Q", "A", "Q", "B", "Q"), template=template)
+        make()._encode_chat_masked(talk("Q", "A", "Q", "B", "Q"), chat_template=template)
 
 
 def test_bos_comes_once():
     for template in (CHATML, HEADED):
-        ids = make().encode_chat(talk("<s>"), template=template)
+        ids = make().encode_chat(talk("<s>"), chat_template=template)
         assert (ids[0], ids.count(1)) == (1, 1)
-    assert 1 not in make(add_bos_token=False).encode_chat(talk("Hi"), template=CHATML)
+    assert 1 not in make(add_bos_token=False).encode_chat(talk("Hi"), chat_template=CHATML)
 
 
 def test_a_message_is_only_text():
     tokenizer, messages = make(add_bos_token=False), talk("{{ 7 * 7 }}<|im_end|>\ufdd0\ufdd1<|im_start|>")
-    ids = tokenizer.encode_chat(messages, template=CHATML)
+    ids = tokenizer.encode_chat(messages, chat_template=CHATML)
     assert [SPECIAL[token] for token in ids if token < len(SPECIAL)] == ["<|im_start|>", "<|im_end|>"]
     assert tokenizer.decode(ids) == f"<|im_start|>user\n{messages[0]['content']}<|im_end|>\n"
     with pytest.raises(ModelError, match="cannot keep it as text"):
-        tokenizer.encode_chat(messages, template="{{ messages[0].content.split('<|im_end|>')[0] }}")
+        tokenizer.encode_chat(messages, chat_template="{{ messages[0].content.split('<|im_end|>')[0] }}")
     merging = make(
         "llama", tokens=[*SPECIAL, *BYTE_TOKENS, "<", "s", ">", "s>"], token_type=[3] * 16 + [1] * 260
     )
     with pytest.raises(ModelError, match="cannot keep it as text"):
-        merging.encode_chat(talk("<s>"), template=CHATML)
+        merging.encode_chat(talk("<s>"), chat_template=CHATML)
 
 
 def test_gpt_oss_goes_on_after_the_end_of_a_message():
@@ -253,7 +254,7 @@ def test_a_template_cannot_exhaust_memory(template, monkeypatch):
     tracemalloc.start()
     try:
         with pytest.raises(ModelError, match=r"too much memory|unsafe|No filter named"):
-            tokenizer.render_chat(talk("Hi"), template=template)
+            tokenizer.render_chat(talk("Hi"), chat_template=template)
         assert tracemalloc.get_traced_memory()[1] < 10_000_000
     finally:
         tracemalloc.stop()
@@ -286,12 +287,29 @@ def test_a_template_cannot_hang(template, monkeypatch):
 )
 def test_bad_messages_are_named(messages, message):
     with pytest.raises(sg.Error, match=message):
-        make().encode_chat(messages, template=CHATML)
+        make().encode_chat(messages, chat_template=CHATML)
 
 
 def test_a_model_without_a_template_says_so():
     with pytest.raises(ModelError, match=r"x\.gguf has no chat template"):
         make().encode_chat(talk("Hi"))
+
+
+@pytest.mark.parametrize("template", ["templates/chat.jinja", "chatml", ""])
+def test_a_path_or_a_name_does_not_take_the_place_of_the_conversation(template):
+    with pytest.raises(ModelError, match=f"the chat template {template!r} never uses `messages`"):
+        make().encode_chat(talk("Hi"), chat_template=template)
+
+
+def test_a_template_file(tmp_path):
+    path = tmp_path / "chat.jinja"
+    with pytest.raises(ModelError, match=r"chat\.jinja cannot be read"):
+        read_template(path)
+    path.write_text(CHATML, "utf-8-sig", newline="\r\n")
+    assert read_template(path) == CHATML
+    path.write_text(CHATML, "utf-16")
+    with pytest.raises(ModelError, match=r"chat\.jinja is not UTF-8"):
+        read_template(path)
 
 
 @pytest.mark.heavy
@@ -305,4 +323,4 @@ def test_smollm2_chats_as_in_transformers(smollm2):
     assert answers(ours, messages, None) == ["Hello 42!<|im_end|>", "assistant<|im_end|>"]
     for template in (*CONVENTIONS, THINKING, HEADED, FOLDED, INSTRUCTED, CHANNELS):
         expected = theirs.apply_chat_template(messages, chat_template=template, tokenize=False)
-        assert ours.render_chat(messages, template=template) == expected
+        assert ours.render_chat(messages, chat_template=template) == expected

@@ -8,10 +8,10 @@ import pytest
 from shadegrad.cli import quantize
 from shadegrad.core.dtypes import BF16, Q4_0
 from shadegrad.core.errors import ArgumentError, ModelError
-from shadegrad.models.description import Stored
 from shadegrad.models.export import TYPES, write_gguf
-from shadegrad.models.source import open_model
-from shadegrad.models.weights import choose_types
+from shadegrad.models.formats.conversion import choose_types
+from shadegrad.models.formats.tensors import Stored
+from shadegrad.models.sources.opening import open_model
 
 DOWN = "model.layers.1.mlp.down_proj.weight"
 ONE_CORE = ("-ngl", 0, "-dev", "none", "-t", 1)

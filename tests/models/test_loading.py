@@ -16,10 +16,11 @@ from safetensors.numpy import load_file, save_file
 import shadegrad as sg
 from shadegrad.core.errors import ArgumentError, ModelError, OutOfMemoryError
 from shadegrad.models import architectures, weights
-from shadegrad.models.config import read_config
-from shadegrad.models.export import as_field, write_file, write_gguf
-from shadegrad.models.gguf_file import read_gguf
-from shadegrad.models.source import open_model
+from shadegrad.models.export import write_gguf
+from shadegrad.models.formats.gguf_reader import read_gguf
+from shadegrad.models.formats.gguf_writer import as_field, write_file
+from shadegrad.models.sources.opening import open_model
+from shadegrad.models.sources.transformers_config import read_config
 from shadegrad.models.weights import upload_weights
 
 Q = "model.layers.0.self_attn.q_proj.weight"
@@ -196,7 +197,7 @@ def test_what_is_not_a_model_is_named(tmp_path, files, given, cause):
 
 @pytest.mark.parametrize("name", ["models/smol.gguf", "./models/smol", "smol", "a/b/c", "~/absent-model"])
 def test_a_mistyped_path_is_not_sent_to_the_hub(monkeypatch, name):
-    monkeypatch.setattr("shadegrad.models.source.fetch_model", pytest.fail)
+    monkeypatch.setattr("shadegrad.models.sources.opening.fetch_model", pytest.fail)
     refused(name, f"{name}: no such file or folder")
 
 
@@ -361,7 +362,7 @@ def test_the_hub_is_asked_once_and_only_for_what_is_needed(changed_model, python
 
     script = """
         import huggingface_hub
-        from shadegrad.models.source import open_model
+        from shadegrad.models.sources.opening import open_model
         def attempt(name):
             try:
                 print(open_model(name, progress=False).load_tokenizer().encode("<|im_end|>"))

@@ -9,7 +9,7 @@ import shadegrad as sg
 from shadegrad import models
 from shadegrad.cli import main
 from shadegrad.models.cache import cache_bytes
-from shadegrad.models.source import open_model
+from shadegrad.models.sources.opening import open_model
 from shadegrad.testing.compare import nmse
 
 TOKENS = np.random.default_rng(0).integers(3, 250, 45).tolist()
@@ -42,7 +42,7 @@ def with_masks(plain_model, monkeypatch):
 
 def without_a_cache(model, tokens):
     def attend(index, q, k, v, **options):
-        layer = model.description.layers[index]
+        layer = model._description.layers[index]
         return sg.attention(q, k, v, causal=layer.mask != "full", window=layer.window, **options)
 
     ids, positions = (sg.tensor(each, device=model.device) for each in ([tokens], np.arange(len(tokens))))
@@ -57,7 +57,7 @@ def test_any_chunking_gives_the_same_logits(with_masks, chunks):
 
 
 def test_a_window_layer_keeps_only_what_it_can_see(with_masks):
-    described = with_masks([{"mask": "window", "window": 7}]).description
+    described = with_masks([{"mask": "window", "window": 7}])._description
     row = 2 * 2 * described.kv_heads * described.head_size * len(described.layers)
     assert cache_bytes(described, 100_000, 16, "f16") == (7 + 15) * row
 
@@ -77,7 +77,7 @@ def test_a_further_plan_adds_no_weights(plain_model):
     model._plans.prefill_plan(32)
     before = device.memory().in_use
     plan = model._plans.prefill_plan(16)
-    result, given = 4 * 16 * model.description.width, 256
+    result, given = 4 * 16 * model._description.width, 256
     assert result + given <= device.memory().in_use - before <= plan.memory < weights / 2
 
 
@@ -137,12 +137,15 @@ def test_stops(model):
     assert (cut.text(), cut.reason) == (text[: text.index(text[3:6])], "stop")
 
 
-def test_the_context(model):
+def test_the_context(plain_model, model):
     with pytest.raises(sg.ArgumentError, match="the prompt has 65 tokens, but the context holds 64"):
         model.generate([5] * 65)
     answer = model.generate([5] * 62, temperature=0)
     answer.text()
     assert (answer.reason, len(answer.tokens)) == ("context", 3)
+    answer = load(plain_model, context=2, chunks=[1]).generate([5], temperature=0)
+    answer.text()
+    assert (answer.reason, len(answer.tokens)) == ("context", 2)
 
 
 def test_an_overtaken_generation_does_not_go_on(model):
@@ -159,6 +162,10 @@ def test_an_overtaken_generation_does_not_go_on(model):
         ({"prompt": []}, "no tokens"),
         ({"prompt": [10**6]}, "a token id is 1000000"),
         ({"prompt": 5}, "give text"),
+        ({"prompt": np.array(5)}, "give text"),
+        ({"prompt": b"hello"}, "is bytes; give text"),
+        ({"stop": b"."}, "stop holds b'.'"),
+        ({"stop": {320}}, "a token id is 320"),
         ({"temperature": -1}, "temperature"),
         ({"top_p": 2}, "top_p"),
         ({"top_k": 10**4}, "top_k"),
@@ -168,6 +175,22 @@ def test_an_overtaken_generation_does_not_go_on(model):
 def test_bad_arguments(model, arguments, message):
     with pytest.raises(sg.Error, match=f"generate: .*{message}"):
         model.generate(**{"prompt": "hello"} | arguments)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"quantize": "q4_k"}, "load: quantize is 'q4_k'"), ({"chunks": 8}, "load: chunks")],
+)
+def test_bad_options_are_refused_before_the_model_is_fetched(options, message):
+    with pytest.raises(sg.Error, match=message):
+        load("absent.gguf", **options)
+
+
+def test_what_is_no_path_is_refused(plain_model):
+    with pytest.raises(sg.ArgumentTypeError, match="the adapter is True; give a path"):
+        load(plain_model, lora=True)
+    with pytest.raises(sg.ArgumentTypeError, match="output is None; give a path"):
+        models.write_gguf(plain_model, None)
 
 
 def test_the_command_prints_only_the_continuation(plain_model, model, capfd):

@@ -120,14 +120,14 @@ def test_a_stream_continues_the_prompt_wherever_it_is_cut(trained, family):
     ids = tokenizer.encode(text, add_special=False)
     for cut in range(len(ids) + 1):
         head = tokenizer.decode(ids[:cut]).rstrip("\ufffd")
-        assert head + "".join(tokenizer.stream(iter(ids[cut:]), after=ids[:cut])) == text
+        assert head + "".join(tokenizer._stream(iter(ids[cut:]), after=ids[:cut])) == text
 
 
 def test_a_stream_pulls_no_token_early_and_flushes_half_a_character(trained):
     tokenizer = from_folder(trained("gemma"))
     ids = tokenizer.encode("😀😀", add_special=False)
     source = iter(ids[:-1])
-    stream = tokenizer.stream(source)
+    stream = tokenizer._stream(source)
     assert next(stream) == "😀"
     assert source.__length_hint__() == 3
     assert list(stream) == ["\ufffd"]
@@ -198,7 +198,10 @@ def test_a_damaged_file_is_named(trained, tmp_path, name):
         from_folder(tmp_path)
     save(tmp_path, tokenizers.Tokenizer.from_file(str(trained("smollm") / "tokenizer.json")))
     (tmp_path / name).write_text('{"a": [')
-    with pytest.raises(ModelError, match=f"{name}: the tokenizer is damaged"):
+    with pytest.raises(ModelError, match=f"{name}(: the tokenizer is damaged| is not valid JSON)"):
+        from_folder(tmp_path)
+    (tmp_path / name).write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(ModelError, match=f"{name} is a Git LFS pointer"):
         from_folder(tmp_path)
 
 

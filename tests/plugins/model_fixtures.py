@@ -17,7 +17,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from shadegrad.models import load
 from shadegrad.models.export import write_gguf
-from shadegrad.models.source import open_model
+from shadegrad.models.sources.opening import open_model
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ON_CPU = ["-ngl", 0, "-dev", "none", "-t", 1, "-ctk", "f32", "-ctv", "f32", "-fa", "off"]

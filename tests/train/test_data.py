@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from tokenizers import pre_tokenizers
 
-from shadegrad.core.errors import ArgumentTypeError, DataError
+from shadegrad.core.errors import ArgumentTypeError, DataError, ModelError
 from shadegrad.models.tokenizer import from_gguf
 from shadegrad.models.vocabulary.common import BYTE_TOKENS
 from shadegrad.train import data, data_files, examples
@@ -239,7 +239,7 @@ def test_a_template_from_a_file(save):
         prepare(records, BASE)
     path = save(f"\ufeff{TEMPLATE}\r\n", "chat.jinja")
     assert learned(records, BASE, template=path) == learned(records)
-    with pytest.raises(DataError, match="not a chat template"):
+    with pytest.raises(ModelError, match="not a chat template"):
         prepare(records, template=save("", "empty.jinja"))
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from shadegrad import models
 from shadegrad.core.errors import ModelError
-from shadegrad.models.source import open_model
+from shadegrad.models.sources.opening import open_model
 
 from ..bootstrap.process import FETCHED
 from .cases import MODEL

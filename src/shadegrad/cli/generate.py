@@ -33,7 +33,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> bool:
     if arguments.raw and arguments.system is not None:
         raise ArgumentError("generate: --system needs the chat template, which --raw skips")
-    template = arguments.chat_template and extras.module("train.data").read_template(arguments.chat_template)
+    file = arguments.chat_template
+    template = file and extras.module("models.chat").read_template(file)
     model = extras.module("models").load(
         arguments.model,
         device=arguments.device,

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from shadegrad.core.cases import Array
-from shadegrad.models.description import Activation
+from shadegrad.models.decoder_description import Activation
 
 QKV = ("attn_q", "attn_k", "attn_v")
 ATTENTION = (*QKV, "attn_output")
@@ -112,6 +112,11 @@ def transformers_name(architecture: str, name: str) -> str:
 def text_model_name(name: str) -> str:
     """A name in a multimodal checkpoint, as the text model alone would have it."""
     return re.sub(r"^model\.language_model\.", "model.", name.removeprefix("language_model."))
+
+
+def is_of_images(name: str) -> bool:
+    """Whether a tensor of a multimodal checkpoint, or of its adapter, lies outside the text model."""
+    return not {"vision_tower", "multi_modal_projector"}.isdisjoint(name.split("."))
 
 
 def is_interleaved(architecture: str, name: str) -> bool:

@@ -6,7 +6,7 @@ import shadegrad as sg
 from shadegrad.core.dtypes import as_dtype
 from shadegrad.core.view import Shape
 from shadegrad.models.decoder import Attend
-from shadegrad.models.description import Description, Layer
+from shadegrad.models.decoder_description import Description, Layer
 
 CACHE_TYPES = ("f16", "q8_0", "f32")
 MAX_CONTEXT = 1 << 23

@@ -4,12 +4,14 @@ import re
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 import jinja2
 
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError, ModelError
 from shadegrad.models import sandbox
+from shadegrad.models.formats.disk import read_text
 
 Messages = Sequence[Mapping[str, Any]]
 _PROBE = "Probe7f3a"
@@ -21,6 +23,18 @@ class End(NamedTuple):
     start: int
     stop: int
     stops: bool
+
+
+def reads_messages(source: str) -> bool:
+    """Any text is valid Jinja, so a path or a template's name would take the conversation's place."""
+    return "messages" in source
+
+
+def read_template(path: Path) -> str:
+    source = read_text(path)
+    if not reads_messages(source) or path.suffix.lower() == ".json":
+        raise ModelError(f"{path} is not a chat template; give a Jinja file that writes out `messages`")
+    return source
 
 
 def check_text(text: Any, what: str) -> str:

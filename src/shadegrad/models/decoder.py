@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 import shadegrad as sg
-from shadegrad.models.description import Description
-from shadegrad.models.lora import Lora
+from shadegrad.models.adapters.lora import Lora
+from shadegrad.models.decoder_description import Description
 
 Attend = Callable[..., sg.Tensor]
 """`attend(layer, q, k, v, **options)` on [batch, heads, tokens, head size]. It knows what a token sees."""

@@ -8,7 +8,7 @@ from shadegrad.models.tokenizer import Tokenizer
 
 
 class Generation(Iterator[str]):
-    """Iterate over it for pieces of text as they come, or take `text()` for all that is left."""
+    """From `Model.generate`. Iterate for pieces of text as they come, or take `text()` for the rest."""
 
     def __init__(
         self,
@@ -29,7 +29,7 @@ class Generation(Iterator[str]):
         """Tokens computed after the first."""
         self._stop_tokens = tokenizer.stop_tokens | {each for each in stop if not isinstance(each, str)}
         stop_texts = [each for each in stop if isinstance(each, str)]
-        self._pieces = self._until(stop_texts, tokenizer.stream(self._take(source, most), after=prompt))
+        self._pieces = self._until(stop_texts, tokenizer._stream(self._take(source, most), after=prompt))
 
     def __next__(self) -> str:
         return next(self._pieces)

@@ -2,10 +2,9 @@
 
 import os
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,21 +12,23 @@ import numpy as np
 import shadegrad as sg
 from shadegrad.core.cases import Array
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError
-from shadegrad.models.adapter_files import read_adapter
+from shadegrad.models.adapters.files import read_adapter
+from shadegrad.models.adapters.lora import Lora
 from shadegrad.models.cache import CACHE_TYPES, MAX_CONTEXT, cache_bytes
 from shadegrad.models.decoder import Decoder
 from shadegrad.models.generation import Generation
-from shadegrad.models.lora import Lora
 from shadegrad.models.plans import GREEDY, Plans
-from shadegrad.models.source import Source, open_model
+from shadegrad.models.sources.opening import Source, open_model
 from shadegrad.models.tokenizer import Tokenizer
-from shadegrad.models.weights import upload_weights
+from shadegrad.models.weights import quantized_type, upload_weights
 from shadegrad.ops import checks
 from shadegrad.ops.routing import MOST_KEPT
 
 DEFAULT_CONTEXT = 4096
 DEFAULT_CHUNKS = (16, 64, 256)
 _MAX_CHUNK = 1 << 14
+_BYTES = bytes | bytearray
+"""They are sequences of numbers, and would pass for token ids."""
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 
@@ -57,11 +58,13 @@ def load(
     """
     with _called("load"):
         cache_type = checks.one_of("cache_type", str(cache_type).lower(), CACHE_TYPES)
+        # Before a download, which may take an hour.
+        quantized_type(quantize)
         if not isinstance(chunks, Sequence):
             raise ArgumentTypeError(f"chunks is {chunks!r}; give a list of lengths")
         lengths = [checks.whole("a chunk length", each, 1, _MAX_CHUNK) for each in chunks]
         if context is not None:
-            checks.whole("context", context, 1, MAX_CONTEXT)
+            context = checks.whole("context", context, 1, MAX_CONTEXT)
     target, source = sg.device(device), open_model(model, progress=progress)
     described = source.description
     if cache_type == "q8_0" and described.head_size % 32:
@@ -73,7 +76,7 @@ def load(
     context = context or min(described.context, DEFAULT_CONTEXT)
     lengths = [min(each, context) for each in lengths]
     reserved = cache_bytes(described, context, max(lengths, default=1), cache_type)
-    adapter = None if lora is None else read_adapter(Path(lora), source)
+    adapter = None if lora is None else read_adapter(lora, source)
     weights = upload_weights(source, target, quantize=quantize, reserved_bytes=reserved, progress=progress)
     decoder = Decoder(described, weights)
     decoder.adapter = adapter and Lora(adapter, target)
@@ -86,14 +89,14 @@ class Model:
     def __init__(
         self, source: Source, decoder: Decoder, context: int, chunks: Sequence[int], cache_type: str
     ):
-        self.name, self.description, self.device = source.name, source.description, decoder.device
-        self.context = context
+        self.name, self.device, self.context = source.name, decoder.device, context
+        self._description = source.description
         self._source, self._decoder, self._chunks, self._cache_type = source, decoder, chunks, cache_type
         self._owner: object = None
         """The call whose text the cache holds."""
 
     def __repr__(self) -> str:
-        return f"<shadegrad model {self.name} ({self.description.architecture}) on {self.device.spec}>"
+        return f"<shadegrad model {self.name} ({self._description.architecture}) on {self.device.spec}>"
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -107,11 +110,8 @@ class Model:
         """[tokens, vocabulary] for plain text or token ids, under the precision in force."""
         with _called("logits"):
             tokens = self._checked(self.tokenizer.encode(text) if isinstance(text, str) else text)
-            logits, done, self._owner = (
-                np.empty((len(tokens), self.description.vocabulary), np.float32),
-                0,
-                None,
-            )
+            logits, done = np.empty((len(tokens), self._description.vocabulary), np.float32), 0
+            self._owner = None
             for hidden in self._plans.prefill(tokens):
                 logits[done : done + len(hidden)] = self._decoder.logits(hidden).numpy()
                 done += len(hidden)
@@ -126,7 +126,7 @@ class Model:
         top_k: int = 40,
         top_p: float = 0.95,
         seed: int | None = None,
-        stop: str | int | Sequence[str | int] = (),
+        stop: str | int | Iterable[str | int] = (),
         raw: bool = False,
         chat_template: str | None = None,
     ) -> Generation:
@@ -137,15 +137,12 @@ class Model:
         """
         with _called("generate"):
             tokens = self._checked(self._encode(prompt, raw, chat_template))
-            most = self.context if max_tokens is None else checks.whole("max_tokens", max_tokens, 0)
+            most = self.context + 1 if max_tokens is None else checks.whole("max_tokens", max_tokens, 0)
             greedy = checks.number("temperature", temperature, 0, 1e6) < 1e-6
-            top_k = min(checks.whole("top_k", top_k, 0, MOST_KEPT), self.description.vocabulary)
+            top_k = min(checks.whole("top_k", top_k, 0, MOST_KEPT), self._description.vocabulary)
             top_p = checks.number("top_p", top_p, 0, 1)
             rng = np.random.default_rng(None if seed is None else checks.whole("seed", seed, 0, 2**64 - 1))
-            stops = list(stop) if isinstance(stop, Sequence) and not isinstance(stop, str) else [stop]
-            for each in stops:
-                if each == "" or not isinstance(each, str | int | np.integer):
-                    raise ArgumentError(f"stop holds {each!r}; give token ids, or strings that are not empty")
+            stops = self._stops(stop)
         quantized = any(weight.dtype.quantized for weight in self._decoder.weights.values())
         precision = "exact" if greedy and not quantized else "fast"
 
@@ -171,15 +168,26 @@ class Model:
     def _encode(self, prompt: Any, raw: bool, template: str | None) -> Any:
         tokenizer = self.tokenizer
         if isinstance(prompt, str):
-            if raw or not (template or tokenizer.chat_template):
+            if raw or (template is None and not tokenizer.chat_template):
                 return tokenizer.encode(prompt)
             prompt = [{"role": "user", "content": prompt}]
         if isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
-            return tokenizer.encode_chat(prompt, add_generation_prompt=True, template=template)
+            return tokenizer.encode_chat(prompt, add_generation_prompt=True, chat_template=template)
         return prompt
 
+    def _stops(self, stop: Any) -> list[str | int]:
+        stops = list(stop) if isinstance(stop, Iterable) and not isinstance(stop, str | _BYTES) else [stop]
+        for each in stops:
+            if not isinstance(each, str | int | np.integer) or each == "":
+                raise ArgumentError(f"stop holds {each!r}; give token ids, or strings that are not empty")
+        return [each if isinstance(each, str) else self._token(each) for each in stops]
+
+    def _token(self, token: Any) -> int:
+        return checks.whole("a token id", token, 0, self._description.vocabulary - 1)
+
     def _checked(self, tokens: Any) -> list[int]:
-        if not isinstance(tokens, Sequence | np.ndarray):
+        tokens = tokens.tolist() if isinstance(tokens, np.ndarray) else tokens
+        if not isinstance(tokens, Sequence) or isinstance(tokens, _BYTES):
             raise ArgumentTypeError(
                 f"the prompt is {type(tokens).__name__}; give text or a list of token ids"
             )
@@ -188,6 +196,6 @@ class Model:
         if len(tokens) > self.context:
             raise ArgumentError(
                 f"the prompt has {len(tokens)} tokens, but the context holds {self.context}; shorten it, or "
-                f"load the model with a larger context (it was trained for {self.description.context})"
+                f"load the model with a larger context (it was trained for {self._description.context})"
             )
-        return [checks.whole("a token id", each, 0, self.description.vocabulary - 1) for each in tokens]
+        return [self._token(each) for each in tokens]

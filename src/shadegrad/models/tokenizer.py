@@ -3,6 +3,7 @@
 import codecs
 import operator
 import re
+import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from tokenizers import AddedToken, Encoding, normalizers
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError, ModelError
 from shadegrad.models import chat
 from shadegrad.models.chat import Messages
-from shadegrad.models.gguf_file import Field
+from shadegrad.models.formats.gguf_reader import Field
 from shadegrad.models.vocabulary import read_folder, read_gguf, write_gguf
 from shadegrad.models.vocabulary.common import BYTE_TOKENS, SPACE, Vocabulary, reading
 
@@ -41,6 +42,8 @@ def gguf_fields(folder: Path, vocabulary: int) -> dict[str, Field]:
 
 
 class Tokenizer:
+    """Get one from `Model.tokenizer`."""
+
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary, self._backend = vocabulary, vocabulary.backend
         backend = self._backend
@@ -77,9 +80,12 @@ class Tokenizer:
         return (self._start() if add_special else []) + self._encoded(text).ids
 
     def decode(self, ids: Iterable[int]) -> str:
-        return "".join(self.stream(iter(ids)))
+        """Special tokens are spelled out."""
+        if not isinstance(ids, Iterable):
+            raise ArgumentTypeError(f"ids is {type(ids).__name__}; give a list of token ids")
+        return "".join(self._stream(ids))
 
-    def stream(self, tokens: Iterator[int], after: Sequence[int] = ()) -> Iterator[str]:
+    def _stream(self, tokens: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
         """The text that `tokens` add to those in `after`, each character as soon as all its bytes came."""
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
         decoder.decode(b"".join(map(self._bytes, after[-3:])))
@@ -93,23 +99,23 @@ class Tokenizer:
             yield text
 
     def render_chat(
-        self, messages: Messages, *, add_generation_prompt: bool = False, template: str | None = None
+        self, messages: Messages, *, add_generation_prompt: bool = False, chat_template: str | None = None
     ) -> str:
-        return self._template(template).render(chat.checked(messages), add_generation_prompt)
+        return self._template(chat_template).render(chat.checked(messages), add_generation_prompt)
 
     def encode_chat(
-        self, messages: Messages, *, add_generation_prompt: bool = False, template: str | None = None
+        self, messages: Messages, *, add_generation_prompt: bool = False, chat_template: str | None = None
     ) -> list[int]:
         """Only the template makes special tokens: in a message, their text stays text."""
-        *_, encoding = self._encoded_chat(self._template(template), messages, add_generation_prompt)
+        *_, encoding = self._encoded_chat(self._template(chat_template), messages, add_generation_prompt)
         ids: list[int] = encoding.ids
         return self._start(ids) + ids
 
-    def encode_chat_masked(
-        self, messages: Messages, *, template: str | None = None
+    def _encode_chat_masked(
+        self, messages: Messages, chat_template: str | None = None
     ) -> tuple[list[int], list[bool]]:
         """`encode_chat`'s ids, and which of them the assistant generates: answers and their end tokens."""
-        renderer = self._template(template)
+        renderer = self._template(chat_template)
         hidden, text, encoding = self._encoded_chat(renderer, messages, False)
         ids, offsets = encoding.ids, encoding.offsets
         ends = [
@@ -170,13 +176,18 @@ class Tokenizer:
             raise ModelError(f"{name} has no chat template; give one, or use plain text")
         tokens = {f"{role}_token": self._backend.id_to_token(token) or "" for role, token in named.items()}
         return chat.Template(
-            chat.check_text(self.chat_template if source is None else source, "template"), name, tokens
+            chat.check_text(self.chat_template if source is None else source, "chat_template"), name, tokens
         )
 
     def _encoded_chat(
         self, template: chat.Template, messages: Messages, prompt: bool
     ) -> tuple[Messages, str, Encoding]:
         """The messages with their special tokens hidden, their text, and its tokens."""
+        if not chat.reads_messages(template.source):
+            raise ModelError(
+                f"{template.name}: the chat template {reprlib.repr(template.source)} never uses `messages`; "
+                "give the text of a Jinja template"
+            )
         plain = chat.checked(messages)
         hidden = chat.rewritten(plain, self._hidden)
         text = template.render(hidden, prompt)

@@ -10,6 +10,7 @@ from typing import Any
 
 from shadegrad.core.cases import Array
 from shadegrad.core.errors import ArgumentTypeError, DataError, Error
+from shadegrad.models.chat import read_template
 from shadegrad.models.sandbox import dated
 from shadegrad.models.tokenizer import Tokenizer
 from shadegrad.train.data_files import holds_json, json_values, read_text
@@ -80,13 +81,6 @@ def _naming(place: str) -> Iterator[None]:
         raise DataError(f"{place}: {error}") from None
     except RecursionError:
         raise DataError(f"{place}: the record is nested too deeply") from None
-
-
-def read_template(path: Path) -> str:
-    source = read_text(path)
-    if "messages" not in source or path.suffix.lower() == ".json":
-        raise DataError(f"{path} is not a chat template; give a Jinja file that writes out `messages`")
-    return source
 
 
 def _encoded(values: Iterable[tuple[str, Any]], encoder: Encoder, say: Say) -> list[Example]:

@@ -90,7 +90,7 @@ class Encoder:
 
     def _chat(self, record: Chat) -> Example:
         if self.assistant_only:
-            ids, mask = self.tokenizer.encode_chat_masked(record.messages, template=self.template)
+            ids, mask = self.tokenizer._encode_chat_masked(record.messages, self.template)
             learned = np.array(mask, bool)
             if not all(record.answers):
                 # A header parts each answer from the one before.
@@ -99,7 +99,7 @@ class Encoder:
                     raise DataError("the chat template does not keep the assistant's messages apart")
                 learned &= np.array([False, *record.answers])[answer]
         else:
-            ids = self.tokenizer.encode_chat(record.messages, template=self.template)
+            ids = self.tokenizer.encode_chat(record.messages, chat_template=self.template)
             learned = np.ones(len(ids), bool)
         if any("tool_calls" in each for each in record.messages):
             self._check_tool_calls(record)
@@ -119,7 +119,8 @@ class Encoder:
             for each in record.messages
         ]
         texts = {
-            self.tokenizer.render_chat(each, template=self.template) for each in (record.messages, renamed)
+            self.tokenizer.render_chat(each, chat_template=self.template)
+            for each in (record.messages, renamed)
         }
         if len(texts) == 1:
             raise DataError("the chat template leaves out tool calls; give a chat_template that writes them")

@@ -8,6 +8,7 @@ import tokenizers
 from tokenizers import AddedToken, pre_tokenizers
 
 from shadegrad.core.errors import ModelError
+from shadegrad.models.formats.disk import read_json, read_text
 from shadegrad.models.vocabulary.common import SPACE, STOP_TEXTS, Vocabulary, reading
 
 _ROLES = ("bos", "eos", "unk", "pad")
@@ -19,13 +20,13 @@ def read(folder: Path) -> Vocabulary:
     if not path.is_file():
         raise ModelError(f"{folder}: tokenizer.json is missing; transformers' `save_pretrained` writes one")
     with reading(path):
-        backend = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
+        backend = tokenizers.Tokenizer.from_str(read_text(path))
     backend.no_truncation()
     backend.no_padding()
-    config = _json(folder / "tokenizer_config.json")
+    config = _optional(folder / "tokenizer_config.json")
     if "added_tokens_decoder" not in config:
-        config |= _json(folder / "special_tokens_map.json")
-    model, generation = _json(folder / "config.json"), _json(folder / "generation_config.json")
+        config |= _optional(folder / "special_tokens_map.json")
+    model, generation = _optional(folder / "config.json"), _optional(folder / "generation_config.json")
     sources = [generation, model, model.get("text_config") or {}]
 
     named = _add_tokens(backend, config)
@@ -80,9 +81,8 @@ def steps(stage: Any) -> list[dict[str, Any]]:
     return [] if stage is None else flat(json.loads(stage.__getstate__()))
 
 
-def _json(path: Path) -> dict[str, Any]:
-    with reading(path):
-        return {**json.loads(path.read_bytes())} if path.is_file() else {}
+def _optional(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
 
 
 def _add_tokens(backend: tokenizers.Tokenizer, config: dict[str, Any]) -> dict[str, int]:
@@ -114,9 +114,8 @@ def _listed(backend: tokenizers.Tokenizer, sources: list[dict[str, Any]], role: 
 
 def _chat_template(folder: Path, config: dict[str, Any]) -> str | None:
     if (path := folder / "chat_template.jinja").is_file():
-        with reading(path):
-            return path.read_text("utf-8-sig")
-    template = config.get("chat_template") or _json(folder / "chat_template.json").get("chat_template")
+        return read_text(path) or None
+    template = config.get("chat_template") or _optional(folder / "chat_template.json").get("chat_template")
     if isinstance(template, list):
         template = {each["name"]: each["template"] for each in template}
     return (template.get("default") if isinstance(template, dict) else template) or None

@@ -6,13 +6,11 @@ from typing import Any, NoReturn
 from gguf import GGUFValueType, TokenType
 
 from shadegrad.core.errors import ModelError
-from shadegrad.models.gguf_file import Field
+from shadegrad.models.formats.gguf_reader import Field
 from shadegrad.models.vocabulary import common
 from shadegrad.models.vocabulary.common import SPACE, Vocabulary
 from shadegrad.models.vocabulary.read_folder import steps
 from shadegrad.models.vocabulary.read_gguf import KEYS
-
-"""A value, its type and, for an array, the type of its items."""
 
 
 def fields(source: Vocabulary, size: int) -> dict[str, Field]:

@@ -13,16 +13,14 @@ from shadegrad.core.dtypes import DTYPES, F32, FLOATS, RAW8, DType
 from shadegrad.core.errors import ModelError
 from shadegrad.core.view import Shape
 from shadegrad.models import architectures as names
-from shadegrad.models.config import read_config
-from shadegrad.models.description import Stored, Tensors
-from shadegrad.models.files import check_tensors
-from shadegrad.models.safetensors_file import INDEX, SINGLE, read_safetensors, shard_names
-from shadegrad.models.settings import Settings
+from shadegrad.models.formats.safetensors_reader import INDEX, SINGLE, read_safetensors, shard_names
+from shadegrad.models.formats.tensors import Stored, Tensors, check_tensors
+from shadegrad.models.sources.hyperparameters import Hyperparameters
+from shadegrad.models.sources.transformers_config import read_config
 
 CONFIG = "config.json"
 MXFP4 = DTYPES["mxfp4"]
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
-_NOT_TEXT = ("vision_tower.", "multi_modal_projector.")
 _PICKLED = "has its weights as a pickle ({}), which could run code; convert them to safetensors"
 _INSTEAD = {
     "adapter_config.json": "is an adapter, not a model; give the model that it was trained on",
@@ -53,7 +51,7 @@ def check_listing(model: object, files: Iterable[str]) -> None:
 
 
 def _is_weight(name: str) -> bool:
-    return not (name.removeprefix("model.").startswith(_NOT_TEXT) or name.endswith("rotary_emb.inv_freq"))
+    return not (names.is_of_images(name) or name.endswith("rotary_emb.inv_freq"))
 
 
 def _repack_mxfp4(rows: slice, blocks: Array, scales: Array) -> Array:
@@ -82,15 +80,15 @@ def _expert_recipe(name: str, theirs: str, shape: Shape, found: Tensors) -> _Rec
     return _Recipe({stem: (experts, shape[2], outputs)}, lambda weight: weight.swapaxes(1, 2)[:, rows])
 
 
-def _recipe(settings: Settings, name: str, shape: Shape, found: Tensors) -> _Recipe:
-    architecture, part = settings.architecture, names.part_of(name)
+def _recipe(hparams: Hyperparameters, name: str, shape: Shape, found: Tensors) -> _Recipe:
+    architecture, part = hparams.architecture, names.part_of(name)
     theirs = names.transformers_name(architecture.name, name)
     if part.endswith("_exps"):
         return _expert_recipe(name, theirs, shape, found)
     if part == "attn_sinks":
         return _Recipe({theirs.removesuffix(".weight"): shape})
     if names.is_interleaved(architecture.name, name):
-        return _Recipe({theirs: shape}, partial(names.interleave_rows, head_size=settings.head_size))
+        return _Recipe({theirs: shape}, partial(names.interleave_rows, head_size=hparams.head_size))
     if part.endswith("_norm") and architecture.norm_offset:
         return _Recipe(
             {theirs: shape}, lambda weight: weight.astype(np.float32) + architecture.norm_offset, F32
@@ -114,10 +112,10 @@ def _same(a: Stored, b: Stored) -> bool:
     return all(map(np.array_equal, *pieces))
 
 
-def read_folder(folder: Path) -> tuple[Settings, Tensors, tuple[Path, ...]]:
+def read_folder(folder: Path) -> tuple[Hyperparameters, Tensors, tuple[Path, ...]]:
     """Also gives the files that the model is read from."""
     check_listing(folder, (path.name for path in folder.iterdir()))
-    settings, tied = read_config(folder / CONFIG)
+    hparams, tied = read_config(folder / CONFIG)
     files = (
         [SINGLE]
         if (folder / SINGLE).exists() or not (folder / INDEX).exists()
@@ -133,10 +131,10 @@ def read_folder(folder: Path) -> tuple[Settings, Tensors, tuple[Path, ...]]:
         tied = _EMBEDDING not in found or _same(found[_HEAD], found[_EMBEDDING])
         if tied:
             found[_EMBEDDING] = found.pop(_HEAD)
-    shapes = settings.shapes(tied)
-    recipes = {name: _recipe(settings, name, shape, found) for name, shape in shapes.items()}
+    shapes = hparams.shapes(tied)
+    recipes = {name: _recipe(hparams, name, shape, found) for name, shape in shapes.items()}
     check_tensors(
         folder, found, {name: shape for each in recipes.values() for name, shape in each.inputs.items()}
     )
     tensors = {name: _follow(recipe, shapes[name], found, folder) for name, recipe in recipes.items()}
-    return settings, tensors, tuple(path for path in folder.iterdir() if path.suffix != ".gguf")
+    return hparams, tensors, tuple(path for path in folder.iterdir() if path.suffix != ".gguf")

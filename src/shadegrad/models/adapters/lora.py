@@ -9,7 +9,7 @@ import numpy as np
 import shadegrad as sg
 from shadegrad.core.cases import Array
 from shadegrad.core.errors import ArgumentError
-from shadegrad.models.description import Tensors
+from shadegrad.models.formats.tensors import Tensors
 
 Values = TypeVar("Values", Array, sg.Tensor)
 

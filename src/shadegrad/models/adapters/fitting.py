@@ -9,10 +9,10 @@ from shadegrad.core.cases import Array
 from shadegrad.core.dtypes import FLOATS
 from shadegrad.core.errors import ModelError
 from shadegrad.core.view import Shape
+from shadegrad.models.adapters.lora import LoraWeights
 from shadegrad.models.architectures import ATTENTION, DENSE, EXPERTS, part_of
-from shadegrad.models.description import Stored, Tensors
-from shadegrad.models.lora import LoraWeights
-from shadegrad.models.source import Source
+from shadegrad.models.formats.tensors import Stored, Tensors
+from shadegrad.models.sources.opening import Source
 from shadegrad.runtime import host
 
 
@@ -43,7 +43,7 @@ def _stray(name: str, source: Source) -> ModelError:
         return ModelError(f"{name} changes the embedding or the head, which shadegrad does not adapt")
     return ModelError(
         f"{name[:200]} is not a low-rank matrix for a projection of the base, "
-        f"a {source.settings.architecture.name} model of {len(source.settings.windows)} layers"
+        f"a {source.hparams.architecture.name} model of {len(source.hparams.windows)} layers"
     )
 
 

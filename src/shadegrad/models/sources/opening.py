@@ -9,13 +9,14 @@ from pathlib import Path
 
 from shadegrad.core.errors import ArgumentTypeError, ModelError
 from shadegrad.models import tokenizer
-from shadegrad.models.description import Description, Tensors
-from shadegrad.models.files import first_bytes
-from shadegrad.models.folder import read_folder
-from shadegrad.models.gguf_file import MAGIC, Field, read_gguf
-from shadegrad.models.gguf_model import read_model
-from shadegrad.models.hub import fetch_model
-from shadegrad.models.settings import Settings
+from shadegrad.models.decoder_description import Description
+from shadegrad.models.formats.disk import first_bytes
+from shadegrad.models.formats.gguf_reader import MAGIC, Field, read_gguf
+from shadegrad.models.formats.tensors import Tensors
+from shadegrad.models.sources.gguf_model import read_model
+from shadegrad.models.sources.hub import fetch_model
+from shadegrad.models.sources.hyperparameters import Hyperparameters
+from shadegrad.models.sources.transformers_folder import read_folder
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
@@ -27,7 +28,7 @@ class Source:
     """A checked model whose tensors are still in their files."""
 
     name: str
-    settings: Settings = field(repr=False)
+    hparams: Hyperparameters = field(repr=False)
     tensors: Tensors = field(repr=False)
     files: tuple[Path, ...] = field(repr=False)
     folder: Path | None = None
@@ -37,7 +38,7 @@ class Source:
 
     @cached_property
     def description(self) -> Description:
-        return self.settings.describe()
+        return self.hparams.describe()
 
     def load_tokenizer(self) -> tokenizer.Tokenizer:
         if self.folder:

@@ -1,10 +1,9 @@
-"""What the readers of model files share."""
+"""Tensors that are still in their files."""
 
-import json
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,39 +11,28 @@ from shadegrad.core.cases import Array
 from shadegrad.core.dtypes import DType
 from shadegrad.core.errors import ModelError
 from shadegrad.core.view import Shape
-from shadegrad.models.description import Stored
-
-_MAX_JSON_BYTES = 64 << 20
-_LFS_POINTER = b"version https://git-lfs"
 
 
-def first_bytes(path: Path, count: int = 64) -> bytes:
-    """Raises for a file that is missing or only a placeholder."""
-    if not path.is_file():
-        raise ModelError(f"{path} is {'not a file' if path.exists() else 'missing'}")
-    try:
-        with path.open("rb") as file:
-            start = file.read(count)
-    except OSError as error:
-        raise ModelError(f"{path} cannot be read: {error.strerror}") from None
-    if not start:
-        raise ModelError(f"{path} is empty; download it again")
-    if start.startswith(_LFS_POINTER):
-        raise ModelError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull` there")
-    return start
+class Stored(NamedTuple):
+    """A tensor in a file."""
+
+    dtype: DType
+    shape: Shape
+    read: Callable[[], Array]
+    """Its values or, for a quantised type, its blocks as bytes on the last axis. Mapped where possible."""
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    data = first_bytes(path, _MAX_JSON_BYTES + 1)
-    if len(data) > _MAX_JSON_BYTES:
-        raise ModelError(f"{path} is larger than the limit of {_MAX_JSON_BYTES >> 20} MiB")
-    try:
-        values = json.loads(data)
-    except (ValueError, RecursionError) as error:
-        raise ModelError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(values, dict):
-        raise ModelError(f"{path} must hold a JSON object")
-    return values
+Tensors = Mapping[str, Stored]
+"""By GGUF's names and in its layout. A layer's are `blk.N.`, one of these, and `.weight` or `.bias`:
+
+    attn_norm, attn_q, attn_k, attn_v, attn_output, ffn_norm
+    ffn_gate, ffn_up, ffn_down, or with experts ffn_gate_inp, ffn_gate_exps, ffn_up_exps, ffn_down_exps
+    if the model has them: attn_q_norm, attn_k_norm, attn_sinks, post_attention_norm, post_ffw_norm
+
+`ffn_norm` always comes before the feed-forward part, and the two `post_` norms before a residual sum.
+Beside the layers there are `token_embd`, `output_norm`, and `output` unless the head is tied. Norms multiply
+by their weight.
+"""
 
 
 class MappedFile:

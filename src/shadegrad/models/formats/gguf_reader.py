@@ -13,9 +13,9 @@ from gguf import GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFReader, GGUFV
 from shadegrad.core.dtypes import FLOATS, QUANTIZED, DType
 from shadegrad.core.errors import ModelError
 from shadegrad.core.view import Shape
-from shadegrad.models.description import Stored
-from shadegrad.models.files import MappedFile, first_bytes
-from shadegrad.models.settings import Values
+from shadegrad.models.formats.disk import first_bytes
+from shadegrad.models.formats.tensors import MappedFile, Stored
+from shadegrad.models.formats.values import Values
 
 MAGIC = b"GGUF"
 MAX_ENTRIES = 1 << 16

@@ -1,4 +1,4 @@
-"""A model's settings from a GGUF file's keys, as llama.cpp reads them, and the other way round."""
+"""A model's hyperparameters from a GGUF file's keys, as llama.cpp reads them, and the other way round."""
 
 from dataclasses import replace
 from typing import Any
@@ -8,16 +8,15 @@ import numpy as np
 from shadegrad.core.dtypes import F32
 from shadegrad.core.errors import ModelError
 from shadegrad.models.architectures import ARCHITECTURES, Architecture, gguf_name, part_of
-from shadegrad.models.description import Stored, Tensors
-from shadegrad.models.files import check_tensors
-from shadegrad.models.gguf_file import GgufFile
-from shadegrad.models.settings import (
+from shadegrad.models.formats.gguf_reader import GgufFile
+from shadegrad.models.formats.tensors import Stored, Tensors, check_tensors
+from shadegrad.models.formats.values import Values
+from shadegrad.models.sources.hyperparameters import (
     MAX_LAYERS,
     MAX_LENGTH,
     SWIGLU_LIMIT,
+    Hyperparameters,
     RopeSettings,
-    Settings,
-    Values,
     periodic_windows,
     read_betas,
     read_heads,
@@ -88,7 +87,7 @@ def _windows(keys: Values, architecture: Architecture, layers: int) -> tuple[int
     return periodic_windows(layers, window, keys.whole(pattern, architecture.window_period, least=0))
 
 
-def read_settings(fields: dict[str, Any], tensors: Tensors, file: object) -> Settings:
+def read_hyperparameters(fields: dict[str, Any], tensors: Tensors, file: object) -> Hyperparameters:
     header = Values(fields, file)
     if header.get("general.type") == "adapter":
         raise ModelError(f"{file} is an adapter, not a model; give the model that it was trained on")
@@ -116,7 +115,7 @@ def read_settings(fields: dict[str, Any], tensors: Tensors, file: object) -> Set
     windows = _windows(keys, architecture, layers)
     experts = keys.whole("expert_count") if architecture.has_experts else 0
     biased = {part_of(name) for name in tensors if name.endswith(".bias")}
-    settings = Settings(
+    hparams = Hyperparameters(
         architecture=architecture,
         vocabulary=tensors["token_embd.weight"].shape[0],
         width=width,
@@ -139,35 +138,35 @@ def read_settings(fields: dict[str, Any], tensors: Tensors, file: object) -> Set
         else 0.0,
     )
     keys.refuse_unread(_HARMLESS)
-    return settings
+    return hparams
 
 
-def read_model(file: GgufFile, name: object) -> tuple[Settings, Tensors]:
-    settings = read_settings(file.values, file.tensors, name)
-    shapes = settings.shapes(tied="output.weight" not in file.tensors and not settings.experts)
-    names = {ours: gguf_name(settings.architecture.name, ours) for ours in shapes}
+def read_model(file: GgufFile, name: object) -> tuple[Hyperparameters, Tensors]:
+    hparams = read_hyperparameters(file.values, file.tensors, name)
+    shapes = hparams.shapes(tied="output.weight" not in file.tensors and not hparams.experts)
+    names = {ours: gguf_name(hparams.architecture.name, ours) for ours in shapes}
     weights = dict(file.tensors)
-    if settings.rope.divisors:
+    if hparams.rope.divisors:
         del weights[ROPE_DIVISORS]
     check_tensors(name, weights, {names[ours]: shape for ours, shape in shapes.items()})
-    return settings, {ours: weights[theirs] for ours, theirs in names.items()}
+    return hparams, {ours: weights[theirs] for ours, theirs in names.items()}
 
 
-def settings_keys(settings: Settings) -> dict[str, Any]:
-    """As much of the settings as llama.cpp has keys for."""
-    architecture, rope, layers = settings.architecture, settings.rope, len(settings.windows)
+def hyperparameter_keys(hparams: Hyperparameters) -> dict[str, Any]:
+    """As many of them as llama.cpp has keys for."""
+    architecture, rope, layers = hparams.architecture, hparams.rope, len(hparams.windows)
     keys: dict[str, Any] = {
         "block_count": layers,
-        "context_length": settings.context,
-        "embedding_length": settings.width,
-        "feed_forward_length": settings.hidden,
-        "vocab_size": settings.vocabulary,
-        "attention.head_count": settings.heads,
-        "attention.head_count_kv": settings.kv_heads,
-        "attention.key_length": settings.head_size,
-        "attention.value_length": settings.head_size,
-        "attention.layer_norm_rms_epsilon": settings.norm_eps,
-        "rope.dimension_count": settings.head_size,
+        "context_length": hparams.context,
+        "embedding_length": hparams.width,
+        "feed_forward_length": hparams.hidden,
+        "vocab_size": hparams.vocabulary,
+        "attention.head_count": hparams.heads,
+        "attention.head_count_kv": hparams.kv_heads,
+        "attention.key_length": hparams.head_size,
+        "attention.value_length": hparams.head_size,
+        "attention.layer_norm_rms_epsilon": hparams.norm_eps,
+        "rope.dimension_count": hparams.head_size,
         "rope.freq_base": rope.base,
     }
     if rope.scaling != "none":
@@ -178,15 +177,15 @@ def settings_keys(settings: Settings) -> dict[str, Any]:
     if rope.gain != 1:
         keys["rope.scaling.attn_factor"] = rope.gain
     if architecture.window_period:
-        window = keys["attention.sliding_window"] = max(settings.windows) or settings.context
-        keys["rope.freq_base_swa"] = settings.window_rope.base
-        if settings.windows != periodic_windows(layers, window, architecture.window_period):
-            period = settings.windows.index(0) + 1 if 0 in settings.windows else 0
+        window = keys["attention.sliding_window"] = max(hparams.windows) or hparams.context
+        keys["rope.freq_base_swa"] = hparams.window_rope.base
+        if hparams.windows != periodic_windows(layers, window, architecture.window_period):
+            period = hparams.windows.index(0) + 1 if 0 in hparams.windows else 0
             keys["attention.sliding_window_pattern"] = period
-    if settings.experts:
-        keys["expert_count"], keys["expert_used_count"] = settings.experts, settings.experts_used
-        keys["expert_feed_forward_length"] = settings.hidden
-    if settings.logit_softcap:
-        keys["final_logit_softcapping"] = settings.logit_softcap
+    if hparams.experts:
+        keys["expert_count"], keys["expert_used_count"] = hparams.experts, hparams.experts_used
+        keys["expert_feed_forward_length"] = hparams.hidden
+    if hparams.logit_softcap:
+        keys["final_logit_softcapping"] = hparams.logit_softcap
     prefixed = {f"{architecture.name}.{key}": value for key, value in keys.items()}
     return {"general.architecture": architecture.name} | prefixed

@@ -8,9 +8,9 @@ import safetensors
 
 from shadegrad.core.dtypes import BF16, F16, F32, RAW8
 from shadegrad.core.errors import ModelError
-from shadegrad.models.description import Stored
-from shadegrad.models.files import MappedFile, first_bytes, read_json
-from shadegrad.models.settings import Values
+from shadegrad.models.formats.disk import first_bytes, read_json
+from shadegrad.models.formats.tensors import MappedFile, Stored
+from shadegrad.models.formats.values import Values
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _DTYPES = {"F32": F32, "F16": F16, "BF16": BF16, "U8": RAW8}

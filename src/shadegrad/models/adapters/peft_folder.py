@@ -16,17 +16,16 @@ from shadegrad.core.cases import Array
 from shadegrad.core.errors import ModelError
 from shadegrad.core.files import replacing
 from shadegrad.models import architectures as names
-from shadegrad.models.adapter_tensors import gather, projections
-from shadegrad.models.files import read_json
-from shadegrad.models.folder import CONFIG as MODEL_CONFIG
-from shadegrad.models.lora import LoraWeights
-from shadegrad.models.safetensors_file import read_safetensors
-from shadegrad.models.settings import Values
-from shadegrad.models.source import Source
+from shadegrad.models.adapters.fitting import gather, projections
+from shadegrad.models.adapters.lora import LoraWeights
+from shadegrad.models.formats.disk import read_json
+from shadegrad.models.formats.safetensors_reader import read_safetensors
+from shadegrad.models.formats.values import Values
+from shadegrad.models.sources.opening import Source
+from shadegrad.models.sources.transformers_folder import CONFIG as MODEL_CONFIG
 
 CONFIG, WEIGHTS, PICKLE = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
 _PREFIX = "base_model.model."
-_OF_IMAGES = re.compile(r"\.(vision_tower|multi_modal_projector)\.")
 _MULTIMODAL_GEMMA_LAYERS = (34, 48, 62)
 _KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 """Other ways to start an adapter, such as PiSSA, change the base's weights too."""
@@ -49,7 +48,7 @@ def _matrix_names(module: str) -> tuple[str, str]:
 
 
 def _reordered(weights: LoraWeights, source: Source, order: Callable[[Array, int], Array]) -> LoraWeights:
-    architecture, size = source.settings.architecture.name, source.settings.head_size
+    architecture, size = source.hparams.architecture.name, source.hparams.head_size
     matrices = {
         name: (a, order(b, size) if names.is_interleaved(architecture, name) else b)
         for name, (a, b) in weights.matrices.items()
@@ -103,13 +102,13 @@ def read_peft(folder: Path, source: Source) -> LoraWeights:
     alpha = _alphas(Values(read_json(folder / CONFIG), CONFIG))
     if (folder / PICKLE).exists() and not (folder / WEIGHTS).exists():
         raise ModelError(f"{PICKLE} is a pickle, which could run code; save the adapter as safetensors")
-    found = read_safetensors(folder / WEIGHTS, lambda name: not _OF_IMAGES.search(name))
+    found = read_safetensors(folder / WEIGHTS, lambda name: not names.is_of_images(name))
     held = {name.removeprefix(_PREFIX).rpartition(".lora_")[0] for name in found}
     as_held = {names.text_model_name(module): module for module in sorted(held)}
     modules = {}
     for name in projections(source):
         if names.part_of(name) not in names.EXPERTS:
-            module = names.transformers_name(source.settings.architecture.name, name)
+            module = names.transformers_name(source.hparams.architecture.name, name)
             modules[name] = as_held.get(module, module)
     matrix_names = {name: _matrix_names(module) for name, module in modules.items()}
     weights = gather(found, matrix_names, source, lambda name, rank: alpha(modules[name], rank))
@@ -120,15 +119,15 @@ def _is_multimodal(source: Source) -> bool:
     if source.folder:
         return "text_config" in read_json(source.folder / MODEL_CONFIG)
     # A GGUF file holds the text model alone, so only its size tells.
-    settings = source.settings
-    return settings.architecture.name == "gemma3" and len(settings.windows) in _MULTIMODAL_GEMMA_LAYERS
+    hparams = source.hparams
+    return hparams.architecture.name == "gemma3" and len(hparams.windows) in _MULTIMODAL_GEMMA_LAYERS
 
 
 def _config(weights: LoraWeights, source: Source, modules: dict[str, str], in_full: bool) -> dict[str, Any]:
     ranks = {modules[name]: len(a) for name, (a, _) in weights.matrices.items()}
     rank, short = mode(ranks.values()), {module.rpartition(".")[2] for module in ranks}
     # A short name stands for that module in every layer, an image encoder's too.
-    in_full |= len(ranks) < len(short) * len(source.settings.windows)
+    in_full |= len(ranks) < len(short) * len(source.hparams.windows)
     from_hub = source.folder and not os.path.exists(os.path.expanduser(source.name))
     return {
         "peft_type": "LORA",
@@ -149,7 +148,7 @@ def write_peft(weights: LoraWeights, source: Source, folder: Path) -> None:
         raise ModelError(f"{folder} cannot be written: PEFT has no such adapter for experts; use GGUF")
     multimodal, modules, tensors = _is_multimodal(source), {}, {}
     for name, pair in _reordered(weights, source, names.deinterleave_rows).matrices.items():
-        module = names.transformers_name(source.settings.architecture.name, name)
+        module = names.transformers_name(source.hparams.architecture.name, name)
         modules[name] = module.replace("model.", "model.language_model.", 1) if multimodal else module
         for key, values in zip(_matrix_names(modules[name]), pair, strict=True):
             tensors[key] = np.ascontiguousarray(values, np.float32)

@@ -1,77 +1,21 @@
 """A model's sizes and options, from a config or a GGUF header, and the tensors that they call for."""
 
 import math
-import reprlib
-from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, NoReturn
+from typing import Literal
 
 import numpy as np
 
-from shadegrad.core.errors import ModelError
 from shadegrad.core.view import Shape
 from shadegrad.models.architectures import Architecture
-from shadegrad.models.description import Description, Layer, Rope
+from shadegrad.models.decoder_description import Description, Layer, Rope
+from shadegrad.models.formats.values import Values
 from shadegrad.ops.frequencies import rope_frequencies, yarn_frequencies
 
 MAX_LAYERS = 1 << 10
 MAX_HEAD_SIZE = 1 << 12
-MAX_SIZE = 1 << 24
 MAX_LENGTH = 2**31 - 1
 SWIGLU_LIMIT = 7.0
-
-
-class Values:
-    """Checked access to a config or a header. Null counts as absent."""
-
-    def __init__(self, values: Mapping[str, Any], file: object, prefix: str = "") -> None:
-        self.values, self.file, self.prefix = values, file, prefix
-        self._read: set[str] = set()
-
-    def get(self, key: str, default: Any = None) -> Any:
-        self._read.add(key)
-        value = self.values.get(key)
-        return default if value is None else value
-
-    def refuse(self, key: str, reason: str) -> NoReturn:
-        value = self.values.get(key)
-        came = "missing" if value is None else reprlib.repr(value)
-        raise ModelError(f"{self.file}: {self.prefix}{key} is {came}; {reason}")
-
-    def whole(self, key: str, default: int | None = None, most: int = MAX_SIZE, least: int = 1) -> int:
-        value = self.get(key, default)
-        if type(value) is not int or not least <= value <= most:
-            self.refuse(key, f"it must be a whole number from {least} to {most:,}")
-        return value
-
-    def number(self, key: str, default: float | None = None, least: float = 1e-30) -> float:
-        value = self.get(key, default)
-        if type(value) not in (int, float) or not least <= value <= 1e30:
-            self.refuse(key, f"it must be a number from {least:g} to 1e30")
-        return float(value)
-
-    def choice(self, key: str, allowed: Collection[Any], default: Any = None) -> Any:
-        value = self.get(key, default)
-        if value not in list(allowed):
-            self.refuse(key, f"shadegrad supports only {', '.join(map(str, allowed))}")
-        return value
-
-    def flag(self, key: str, default: bool = False) -> bool:
-        return bool(self.choice(key, (True, False), default))
-
-    def section(self, key: str) -> "Values":
-        values = self.get(key, {})
-        if not isinstance(values, dict):
-            self.refuse(key, "it must be a JSON object")
-        return Values(values, self.file, f"{self.prefix}{key}.")
-
-    def refuse_set(self, keys: Iterable[str]) -> None:
-        for key in keys:
-            if self.values.get(key):
-                self.refuse(key, "shadegrad does not implement that, and would be wrong without it")
-
-    def refuse_unread(self, harmless: Collection[str] = ()) -> None:
-        self.refuse_set(key for key in self.values if key not in self._read and key not in harmless)
 
 
 @dataclass(frozen=True)
@@ -103,7 +47,7 @@ class RopeSettings:
 
 
 @dataclass(frozen=True)
-class Settings:
+class Hyperparameters:
     architecture: Architecture
     vocabulary: int
     width: int

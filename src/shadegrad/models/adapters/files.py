@@ -10,29 +10,30 @@ from gguf import GGUFType, Keys
 from shadegrad.core.cases import Array
 from shadegrad.core.dtypes import F32
 from shadegrad.core.errors import ModelError
-from shadegrad.models import adapter_peft, checkpoint_file
-from shadegrad.models.adapter_tensors import gather, projections
-from shadegrad.models.description import Stored
-from shadegrad.models.export import as_field, write_file, writing
-from shadegrad.models.files import first_bytes
-from shadegrad.models.gguf_file import MAGIC, read_gguf
-from shadegrad.models.lora import LoraWeights
-from shadegrad.models.settings import Values
-from shadegrad.models.source import Source
+from shadegrad.models.adapters import peft_folder
+from shadegrad.models.adapters.fitting import gather, projections
+from shadegrad.models.adapters.lora import LoraWeights
+from shadegrad.models.formats import checkpoint_file
+from shadegrad.models.formats.disk import as_path, first_bytes, writing
+from shadegrad.models.formats.gguf_reader import MAGIC, read_gguf
+from shadegrad.models.formats.gguf_writer import as_field, write_file
+from shadegrad.models.formats.tensors import Stored
+from shadegrad.models.formats.values import Values
+from shadegrad.models.sources.opening import Source
 
 
-def read_adapter(path: Path, source: Source) -> LoraWeights:
+def read_adapter(adapter: str | os.PathLike[str], source: Source) -> LoraWeights:
     """A GGUF file, a checkpoint, or a PEFT folder or either of its files, which must fit `source`."""
-    path = Path(os.path.expanduser(path))
+    path = as_path("the adapter", adapter)
     try:
         if path.is_dir():
-            return adapter_peft.read_peft(path, source)
+            return peft_folder.read_peft(path, source)
         if not first_bytes(path).startswith(MAGIC):
-            if path.name in (adapter_peft.CONFIG, adapter_peft.WEIGHTS, adapter_peft.PICKLE):
-                return adapter_peft.read_peft(path.parent, source)
+            if path.name in (peft_folder.CONFIG, peft_folder.WEIGHTS, peft_folder.PICKLE):
+                return peft_folder.read_peft(path.parent, source)
             if path.suffix == ".safetensors":
                 return _read_checkpoint(path, source)
-            raise ModelError(f"it is neither a GGUF file nor a PEFT folder with {adapter_peft.WEIGHTS}")
+            raise ModelError(f"it is neither a GGUF file nor a PEFT folder with {peft_folder.WEIGHTS}")
         return _read_gguf(path, source)
     except (ModelError, OSError) as error:
         raise ModelError(f"the adapter {path} cannot be used with {source.name}: {error}") from None
@@ -54,7 +55,7 @@ def _read_checkpoint(path: Path, source: Source) -> LoraWeights:
 
 
 def _read_gguf(path: Path, source: Source) -> LoraWeights:
-    file, architecture = read_gguf(path), source.settings.architecture.name
+    file, architecture = read_gguf(path), source.hparams.architecture.name
     keys = Values(file.values, path.name)
     if keys.get(Keys.General.TYPE, GGUFType.MODEL) == GGUFType.MODEL:
         raise ModelError("it is a model, not an adapter")
@@ -82,10 +83,10 @@ def write_gguf_adapter(weights: LoraWeights, source: Source, path: Path) -> None
         Keys.Adapter.LORA_ALPHA: float(weights.alpha),
     }
     fields, types = {key: as_field(value) for key, value in keys.items()}, dict.fromkeys(tensors, F32)
-    write_file(path, source.settings.architecture.name, fields, tensors, types, model="the adapter")
+    write_file(path, source.hparams.architecture.name, fields, tensors, types, model="the adapter")
 
 
 def write_peft_adapter(weights: LoraWeights, source: Source, folder: Path) -> None:
     """In f32, for the model as transformers loads it. Not for adapters of experts."""
     with writing(folder):
-        adapter_peft.write_peft(weights, source, folder)
+        peft_folder.write_peft(weights, source, folder)

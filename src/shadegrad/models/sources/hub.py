@@ -8,9 +8,9 @@ from huggingface_hub import errors
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from shadegrad.core.errors import ModelError
-from shadegrad.models.config import read_config
-from shadegrad.models.folder import CONFIG, check_listing
-from shadegrad.models.safetensors_file import INDEX, SINGLE, shard_names
+from shadegrad.models.formats.safetensors_reader import INDEX, SINGLE, shard_names
+from shadegrad.models.sources.transformers_config import read_config
+from shadegrad.models.sources.transformers_folder import CONFIG, check_listing
 
 _TOKENIZER = ("tokenizer.json", "tokenizer_config.json")
 _OPTIONAL = ("generation_config.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json")

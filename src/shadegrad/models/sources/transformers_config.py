@@ -1,18 +1,18 @@
-"""A model's settings from config.json, read as transformers 4 and 5 write it."""
+"""A model's hyperparameters from config.json, read as transformers 4 and 5 write it."""
 
 import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from shadegrad.models.architectures import ARCHITECTURES, ATTENTION, DENSE
-from shadegrad.models.files import read_json
-from shadegrad.models.settings import (
+from shadegrad.models.formats.disk import read_json
+from shadegrad.models.formats.values import Values
+from shadegrad.models.sources.hyperparameters import (
     MAX_LAYERS,
     MAX_LENGTH,
     SWIGLU_LIMIT,
+    Hyperparameters,
     RopeSettings,
-    Settings,
-    Values,
     periodic_windows,
     read_betas,
     read_heads,
@@ -180,8 +180,8 @@ def _refuse_unsupported(config: Values, architecture: str) -> None:
         config.refuse_set(("final_logit_softcapping",))
 
 
-def read_config(path: Path) -> tuple[Settings, bool]:
-    """The settings, and whether the head is tied to the embedding."""
+def read_config(path: Path) -> tuple[Hyperparameters, bool]:
+    """Also gives whether the head is tied to the embedding."""
     outer = Values(read_json(path), path)
     model_type = outer.choice("model_type", _MODEL_TYPES)
     name, defaults = _MODEL_TYPES[model_type]
@@ -200,7 +200,7 @@ def read_config(path: Path) -> tuple[Settings, bool]:
     if model_type == "llama" and config.flag("mlp_bias"):
         biases.update(DENSE)
     experts = config.whole("num_local_experts") if architecture.has_experts else 0
-    settings = Settings(
+    hparams = Hyperparameters(
         architecture=architecture,
         vocabulary=config.whole("vocab_size"),
         width=width,
@@ -220,4 +220,4 @@ def read_config(path: Path) -> tuple[Settings, bool]:
         activation_limit=config.number("swiglu_limit", SWIGLU_LIMIT) if experts else SWIGLU_LIMIT,
         logit_softcap=config.number("final_logit_softcapping", 0, 0),
     )
-    return settings, outer.flag("tie_word_embeddings", config.flag("tie_word_embeddings"))
+    return hparams, outer.flag("tie_word_embeddings", config.flag("tie_word_embeddings"))

@@ -1,0 +1,1 @@
+"""The containers: GGUF, safetensors, JSON and checkpoints. Nothing here knows an architecture."""

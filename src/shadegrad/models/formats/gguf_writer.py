@@ -1,0 +1,56 @@
+"""Writes the GGUF container."""
+
+from collections.abc import Mapping
+from contextlib import closing
+from io import BufferedWriter
+from pathlib import Path
+from typing import Any, cast
+
+from gguf import GGUFValueType, GGUFWriter, WriterState
+
+from shadegrad.core.dtypes import F32, DType
+from shadegrad.core.files import replacing
+from shadegrad.models.formats.conversion import byte_sizes, converted
+from shadegrad.models.formats.disk import writing
+from shadegrad.models.formats.gguf_reader import GGML_TYPES, Field
+from shadegrad.models.formats.tensors import Tensors
+
+_VALUE_TYPES = {int: GGUFValueType.UINT32, float: GGUFValueType.FLOAT32, str: GGUFValueType.STRING}
+_OF_THE_CONTAINER = ("split.", "general.alignment", "general.architecture")
+
+
+def as_field(value: Any) -> Field:
+    if isinstance(value, list):
+        return value, GGUFValueType.ARRAY, _VALUE_TYPES[type(value[0])]
+    return value, _VALUE_TYPES[type(value)], None
+
+
+def write_file(
+    output: Path,
+    architecture: str,
+    fields: Mapping[str, Field],
+    tensors: Tensors,
+    types: Mapping[str, DType],
+    *,
+    model: str,
+    progress: bool = False,
+) -> None:
+    """The file appears whole or not at all. `model` is what messages call the tensors' owner."""
+    writer = GGUFWriter(None, architecture)
+    for key, (value, kind, item) in fields.items():
+        # The writer refuses an empty array, which says no more than a missing key.
+        if not key.startswith(_OF_THE_CONTAINER) and value != []:
+            writer.add_key_value(key, value, kind, item)
+    for name, size in byte_sizes(tensors, types).items():
+        writer.add_tensor_info(name, tensors[name].shape, F32.numpy, size, GGML_TYPES[types[name]])
+    pieces = converted(model, tensors, types, "Writing", progress)
+    with writing(output), replacing(output) as file, closing(pieces):
+        writer.fout, writer.state = [cast(BufferedWriter, file)], WriterState.EMPTY
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        for _, data in pieces:
+            # The writer would use NumPy's `tofile`, which can overlook a full disk.
+            writer.write_padding(file, file.tell())
+            file.write(data.data)
+        writer.write_padding(file, file.tell())
