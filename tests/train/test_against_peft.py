@@ -7,15 +7,16 @@ import pytest
 from model_fixtures import PROSE
 
 import shadegrad as sg
-from shadegrad.models.adapter_files import write_peft_adapter
+from shadegrad.models.adapters.files import write_peft_adapter
+from shadegrad.models.adapters.lora import Lora, initial_weights
 from shadegrad.models.architectures import deinterleave_rows, is_interleaved, transformers_name
 from shadegrad.models.decoder import Decoder
-from shadegrad.models.lora import Lora, initial_weights
-from shadegrad.models.source import open_model
+from shadegrad.models.sources.opening import open_model
 from shadegrad.models.weights import upload_weights
 from shadegrad.testing.compare import nmse
-from shadegrad.train import Settings, finetune, packing
+from shadegrad.train import finetune, packing
 from shadegrad.train.data import prepare
+from shadegrad.train.settings import Settings
 from shadegrad.train.steps import Steps
 
 pytestmark = pytest.mark.heavy

@@ -11,37 +11,18 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.numpy
+from tiny_run import OPTIONS, RECORDS
 
 import shadegrad as sg
 from shadegrad import models
 from shadegrad.cli import main
-from shadegrad.models.adapter_files import read_adapter
-from shadegrad.models.source import open_model
-from shadegrad.train import Settings, checkpoint, finetune
+from shadegrad.models.adapters.files import read_adapter
+from shadegrad.models.sources.opening import open_model
+from shadegrad.train import checkpoint, finetune
+from shadegrad.train.settings import Settings
 from shadegrad.train.steps import Steps
 
 FIXTURES = Path(__file__).with_name("fixtures")
-RECORDS = [
-    {
-        "messages": [
-            {"role": "user", "content": f"say {n}"},
-            {"role": "assistant", "content": "the rain " * (n % 3 + 1)},
-        ]
-    }
-    for n in range(20)
-]
-OPTIONS = {
-    "device": "vulkan",
-    "context": 64,
-    "lora_rank": 4,
-    "lora_modules": "attn_q,attn_v",
-    "learning_rate": 0.02,
-    "lr_scheduler": "cosine",
-    "batch": 2,
-    "checkpoint_save_steps": 2,
-    "assistant_loss_only": True,
-    "progress": False,
-}
 
 
 @pytest.fixture
@@ -99,7 +80,7 @@ def test_ctrl_c_saves_and_resuming_gives_the_same_bits(run, unbroken, at_step, t
     assert not (tmp_path / "adapter.gguf").exists()
     resumed = run(auto_resume=True, recompute="on")
     assert resumed.adapter.read_bytes() == unbroken.adapter.read_bytes()
-    assert resumed[2:] == unbroken[2:]
+    assert (resumed.losses, resumed.held_out_losses) == (unbroken.losses, unbroken.held_out_losses)
 
 
 def test_a_full_disk_keeps_the_last_checkpoint(run, unbroken, at_step, monkeypatch, tmp_path):

@@ -3,14 +3,16 @@
 import hashlib
 import json
 import re
+import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from shadegrad.core.errors import ModelError
-from shadegrad.models import checkpoint_file
-from shadegrad.models.lora import LoraWeights
+from shadegrad.models.adapters.lora import LoraWeights
+from shadegrad.models.formats import checkpoint_file
 from shadegrad.train.history import History
+from shadegrad.train.ranks import Ranks
 
 _NAME = re.compile(r"(?P<run>[0-9a-f]{8})-step-(?P<step>\d+)\.safetensors")
 _PARTS = ("weights", "exp_avg", "exp_avg_sq")
@@ -87,19 +89,33 @@ def find(place: Path, run: Mapping[str, Any], say: Callable[[str], None]) -> Che
     return _of_run(last, run) if last else None
 
 
-def _of_run(path: Path, run: Mapping[str, Any]) -> Checkpoint:
-    checkpoint = load(path)
+def shared(checkpoint: Checkpoint | None, ranks: Ranks) -> Checkpoint | None:
+    """The leader's, for every rank, as they may have no disk in common."""
+    if ranks.count == 1 or not ranks.any(checkpoint is not None):
+        return checkpoint
+    with tempfile.TemporaryDirectory() as folder:
+        content = ranks.from_leader(save(checkpoint, Path(folder)).read_bytes() if checkpoint else b"")
+        copy = Path(folder, "copy")
+        copy.write_bytes(content)
+        return load(copy)
+
+
+def differences(expected: Mapping[str, Any], run: Mapping[str, Any], word: str) -> str:
     # A later release may add settings, whose defaults are what earlier runs did.
-    differences = [
+    return ", ".join(
         f"another {name.removesuffix('_digest').replace('_', ' ')}"
         if name.endswith("_digest")
-        else f"{name} {saved} (now {run.get(name)})"
-        for name, saved in checkpoint.run.items()
-        if run.get(name) != saved
-    ]
-    if differences:
+        else f"{name} {value} ({word} {run.get(name)})"
+        for name, value in expected.items()
+        if run.get(name) != value
+    )
+
+
+def _of_run(path: Path, run: Mapping[str, Any]) -> Checkpoint:
+    checkpoint = load(path)
+    if other := differences(checkpoint.run, run, "now"):
         raise ModelError(
-            f"the checkpoint {path} is from a run with {', '.join(differences)}; repeat that run's command, "
+            f"the checkpoint {path} is from a run with {other}; repeat that run's command, "
             "or start a new run from its adapter with --lora"
         )
     return checkpoint

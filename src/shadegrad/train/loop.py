@@ -20,6 +20,7 @@ from shadegrad.train import checkpoint
 from shadegrad.train.history import History
 from shadegrad.train.outputs import Outputs
 from shadegrad.train.packing import shuffled, used
+from shadegrad.train.ranks import LostRank, Ranks
 from shadegrad.train.settings import Settings
 from shadegrad.train.steps import Steps
 
@@ -53,10 +54,16 @@ def _deferred_interrupt() -> Iterator[threading.Event]:
 
 class Loop:
     def __init__(
-        self, steps: Steps, settings: Settings, outputs: Outputs, run: Mapping[str, Any], console: Console
+        self,
+        steps: Steps,
+        settings: Settings,
+        outputs: Outputs,
+        run: Mapping[str, Any],
+        ranks: Ranks,
+        console: Console,
     ) -> None:
         self._steps, self._settings, self._outputs, self._run = steps, settings, outputs, run
-        self._console, self._said = console, -math.inf
+        self._ranks, self._console, self._said = ranks, console, -math.inf
         self.step, self.history = 0, History()
         self._kept = "no checkpoint was saved before it"
 
@@ -70,6 +77,14 @@ class Loop:
         self._kept = f"the checkpoint of step {saved.step} is as it was"
 
     def train(self, rows: Array, held_out: Array) -> None:
+        try:
+            self._train(rows, held_out)
+        except LostRank as error:
+            raise LostRank(
+                f"after step {self.step}, {error}; {self._kept}. Repeat the command with --auto-resume"
+            ) from None
+
+    def _train(self, rows: Array, held_out: Array) -> None:
         settings = self._settings
         per_epoch = ceil_div(len(rows), settings.batch)
         total = per_epoch * settings.num_epochs
@@ -99,7 +114,7 @@ class Loop:
                 self.history.add(step=self.step, epoch=self.step / per_epoch, **facts)
 
                 # Before any output: Ctrl-C also ends a `tee` that reads it.
-                every, stop = settings.checkpoint_save_steps, interrupted.is_set()
+                every, stop = settings.checkpoint_save_steps, self._ranks.any(interrupted.is_set())
                 if stop or (every and (self.step % every == 0 or self.step == total)):
                     self._save()
                 if stop:
@@ -151,6 +166,14 @@ class Loop:
         )
 
     def _save(self) -> None:
+        if self._ranks.leads:
+            self._write_checkpoint()
+        # A rank that left now would have torchrun end the one that is writing.
+        self._ranks.wait()
+        if not self._ranks.leads:
+            self._kept = f"rank 0 has the checkpoint of step {self.step}"
+
+    def _write_checkpoint(self) -> None:
         lora, state = self._steps.lora, self._steps.optimiser.state_dict()
         weights, first, second = map(
             lora.weights, (self.finite_parameters(), state["exp_avg.0"], state["exp_avg_sq.0"])

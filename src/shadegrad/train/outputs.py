@@ -1,14 +1,16 @@
 """Where a run writes, checked before it starts."""
 
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 from shadegrad.core.errors import ArgumentError
-from shadegrad.models.adapter_files import write_gguf_adapter, write_peft_adapter
-from shadegrad.models.adapter_peft import fits_peft
-from shadegrad.models.lora import LoraWeights
-from shadegrad.models.source import Source
+from shadegrad.models.adapters.files import write_gguf_adapter, write_peft_adapter
+from shadegrad.models.adapters.lora import LoraWeights
+from shadegrad.models.adapters.peft_folder import fits_peft
+from shadegrad.models.sources.opening import Source
+from shadegrad.train.history import History
 
 
 class Outputs(NamedTuple):
@@ -46,11 +48,16 @@ class Outputs(NamedTuple):
             except OSError as error:
                 raise ArgumentError(f"cannot write {path}: {error.strerror} ({nearest})") from None
 
-    def write_adapter(self, weights: LoraWeights, source: Source) -> bool:
-        """Whether PEFT could have it too, which adapts experts differently."""
+    def write(
+        self, weights: LoraWeights, source: Source, history: History, say: Callable[[str], None]
+    ) -> None:
         self.adapter.parent.mkdir(parents=True, exist_ok=True)
         write_gguf_adapter(weights, source, self.adapter)
-        plain = fits_peft(weights)
-        if plain:
+        if plain := fits_peft(weights):
             write_peft_adapter(weights, source, self.peft)
-        return plain
+        history.write_csv(self.log)
+        history.write_plot(self.plot)
+        say(f"wrote {', '.join(map(str, [self.adapter, *[self.peft] * plain, self.log, self.plot]))}")
+        if not plain:
+            stale = f"; {self.peft} is from an earlier run" * self.peft.exists()
+            say(f"PEFT has no form for adapters of experts{stale}")

@@ -8,17 +8,18 @@ import numpy as np
 
 import shadegrad as sg
 from shadegrad.core.cases import Array
+from shadegrad.models.adapters.lora import Lora
 from shadegrad.models.decoder import Decoder
-from shadegrad.models.lora import Lora
 from shadegrad.train.packing import IGNORED, counted, empty_rows
+from shadegrad.train.ranks import ALONE, Ranks
 from shadegrad.train.settings import Settings
 
 
 class Steps:
-    """Rows are as `packing.pack` gives them."""
+    """Rows are as `packing.pack` gives them. Every rank gets them all, and works on its share."""
 
-    def __init__(self, decoder: Decoder, lora: Lora, settings: Settings) -> None:
-        self._decoder, self._settings, self.lora = decoder, settings, lora
+    def __init__(self, decoder: Decoder, lora: Lora, settings: Settings, ranks: Ranks = ALONE) -> None:
+        self._decoder, self._settings, self._ranks, self.lora = decoder, settings, ranks, lora
         decoder.adapter = lora
         self.optimiser = sg.optim.AdamW(
             [lora.parameters],
@@ -29,7 +30,7 @@ class Steps:
         lora.parameters.grad = sg.zeros(lora.parameters.shape, device=decoder.device)
         self._total = sg.zeros((), device=decoder.device)
         self._share = sg.zeros((), device=decoder.device)
-        """1 over the tokens that count in the whole step, so that all of them weigh the same."""
+        """1 over the tokens that count in the whole step, on all ranks, so that each weighs the same."""
         self.recomputes = settings.recompute == "on"
         try:
             self._accumulate = self._capture(self._add_gradients)
@@ -46,9 +47,13 @@ class Steps:
         """One step. Gives the mean loss and the gradients' norm. Unless that is finite, nothing changes."""
         self.optimiser.lr = rate
         self._run(self._accumulate, rows)
+        if self._ranks.count > 1:
+            gradients = self.lora.parameters.grad
+            assert gradients is not None
+            gradients.copy_(self._ranks.sum(gradients.numpy()))
         self._update()
         assert self.optimiser.grad_norm is not None
-        return self._total.item(), self.optimiser.grad_norm.item()
+        return self._loss(), self.optimiser.grad_norm.item()
 
     def prepare_evaluation(self) -> None:
         with sg.no_grad():
@@ -56,12 +61,15 @@ class Steps:
 
     def evaluate(self, rows: Array) -> float:
         self._run(self._measure, rows)
-        return float(self._total)
+        return self._loss()
+
+    def _loss(self) -> float:
+        return float(self._ranks.sum(self._total.numpy().reshape(1))[0])
 
     def _run(self, plan: Callable[[Array], Any], rows: Array) -> None:
         self._total.zero_()
         self._share.copy_(1 / counted(rows))
-        for part in self._parts(rows):
+        for part in self._parts(rows[self._ranks.rank :: self._ranks.count]):
             plan(part)
 
     def _parts(self, rows: Array) -> Iterator[Array]:
