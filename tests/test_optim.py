@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import shadegrad as sg
-from shadegrad.runtime.queue import Queue
+from shadegrad.runtime.execution.queue import Queue
 from shadegrad.testing.compare import nmse
 
 SHAPES = [(33, 100), (8,), (4, 16)]

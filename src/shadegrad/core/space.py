@@ -7,7 +7,7 @@ from shadegrad.core.dtypes import F32_MAX
 from shadegrad.core.errors import ShaderError
 from shadegrad.core.kernel import SHARED_TYPE_BYTES, Kernel, Operand
 from shadegrad.core.launch import Binding, Shader
-from shadegrad.core.view import View, broadcast_shapes, merge_axes
+from shadegrad.core.view import View, broadcast_shapes, merge_axes, repeats
 
 # Most calls have at most this many batch axes, and so share one shader.
 _USUAL_BATCH_AXES = 2
@@ -140,8 +140,7 @@ def _merge_batch(
 
 
 def _check_exclusive(kernel: Kernel, name: str, view: View, shape: tuple[int, ...], lacks: set[str]) -> None:
-    repeats = any(n > 1 and stride == 0 for n, stride in zip(view.shape, view.strides, strict=True))
-    if lacks or (0 not in shape and (view.shape != shape or repeats)):
+    if lacks or (0 not in shape and (view.shape != shape or repeats(view))):
         raise ShaderError(
             f"{kernel.template}: {name} lacks or broadcasts an axis, so elements would be stored twice"
         )

@@ -158,6 +158,11 @@ def _choose(item: Any, length: int, axis: int) -> range | int:
         raise ArgumentTypeError(f"index: got {item!r}; use integers, slices of them, None or '...'") from None
 
 
+def repeats(view: View) -> bool:
+    """Whether a broadcast makes several elements share an address."""
+    return 0 in view.strides and any(n > 1 and not s for n, s in zip(view.shape, view.strides, strict=True))
+
+
 def dense_strides(shape: Shape) -> Shape:
     strides, stride = [], 1
     for length in reversed(shape):

@@ -9,8 +9,8 @@ from contextlib import suppress
 from typing import Any, ParamSpec, TypeVar
 
 from shadegrad.core.errors import ArgumentTypeError
-from shadegrad.runtime.storage import tick
-from shadegrad.runtime.tape import Node, Saved, current_block, recording
+from shadegrad.runtime.execution.storage import tick
+from shadegrad.runtime.tape.graph import Node, Saved, current_block, recording
 from shadegrad.runtime.tensor import Tensor
 
 Arguments = ParamSpec("Arguments")

@@ -10,13 +10,13 @@ import numpy as np
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError, GradientError
 from shadegrad.core.planner import Target
 from shadegrad.runtime import discovery
-from shadegrad.runtime.capture_trace import capturing, set_version, version_of
 from shadegrad.runtime.device import Device, Prepared
-from shadegrad.runtime.in_place import check_writable
+from shadegrad.runtime.execution.storage import Storage
 from shadegrad.runtime.settings import current_precision, current_schedule
-from shadegrad.runtime.storage import Storage
-from shadegrad.runtime.tape import current_block, record, recording
+from shadegrad.runtime.tape.graph import current_block, record, recording
+from shadegrad.runtime.tape.in_place import check_writable
 from shadegrad.runtime.tensor import Tensor, upload
+from shadegrad.runtime.trace import capturing, set_version, version_of
 
 if TYPE_CHECKING:
     from shadegrad.runtime.op import Op

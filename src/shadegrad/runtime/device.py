@@ -15,12 +15,12 @@ from shadegrad.core.planner import Plan, Slot
 from shadegrad.core.view import View, buffer_sizes
 from shadegrad.runtime import tuning
 from shadegrad.runtime.backends.base import Adapter
-from shadegrad.runtime.capture_trace import capturing
-from shadegrad.runtime.connection import Connection
-from shadegrad.runtime.pool import Memory
+from shadegrad.runtime.execution.connection import Connection
+from shadegrad.runtime.execution.pool import Memory
+from shadegrad.runtime.execution.queue import Step
+from shadegrad.runtime.execution.storage import Storage, tick
 from shadegrad.runtime.process import refuse_if_forked
-from shadegrad.runtime.queue import Step
-from shadegrad.runtime.storage import Storage, tick
+from shadegrad.runtime.trace import capturing
 
 _CACHED_PLANS = 8192
 _DERIVED_PER_STORAGE = 8

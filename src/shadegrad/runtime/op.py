@@ -28,8 +28,8 @@ class Op(ABC):
     name: str
     aliases: tuple[str, ...] = ()
     """Other names for `-o`, such as ggml's."""
-    backward_of: str = ""
-    """The op whose gradient this is, and whose cases `test-ops grad` therefore runs for it."""
+    backward_of: tuple[str, ...] = ()
+    """The ops whose gradient this is, and whose cases `test-ops grad` therefore runs for it."""
     schedules: tuple[str, ...] = ("portable",)
     numbers: tuple[str, ...] = ()
     """Inputs that may be plain numbers, which then reach `plan` as such."""

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shadegrad.core.errors import ArgumentError
-from shadegrad.runtime.queue import Timing, listeners
+from shadegrad.runtime.execution.queue import Timing, listeners
 
 _CLOCKS = {"device": "device timestamps", "host": "the host clock, which includes submitting and waiting"}
 

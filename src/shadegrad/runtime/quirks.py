@@ -10,9 +10,7 @@ from shadegrad.core.profiles import (
     OLD_LAVAPIPE_LOOP_STEPS,
     SLOW_DEVICE_WORK,
 )
-from shadegrad.runtime.backends.base import Adapter
-
-_INTEL, _QUALCOMM = 0x8086, 0x5143
+from shadegrad.runtime.backends.base import INTEL, QUALCOMM, Adapter
 
 
 def mesa_version(adapter: Adapter) -> tuple[int, ...]:
@@ -28,7 +26,7 @@ def with_known_faults(adapter: Adapter) -> Limits:
     # 22.3 has the loop limit and 26.2 does not; assuming it in between only costs a few launches.
     if "llvmpipe" in adapter.name and mesa_version(adapter) < (26, 2):
         limits = replace(limits, loop_steps=OLD_LAVAPIPE_LOOP_STEPS)
-    if adapter.vendor_id == _QUALCOMM and not mesa_version(adapter):
+    if adapter.vendor_id == QUALCOMM and not mesa_version(adapter):
         limits = replace(limits, dispatch_bytes=ADRENO_DISPATCH_BYTES)
         if "830" in adapter.name:
             limits = limits.without("vector_loads")
@@ -38,7 +36,7 @@ def with_known_faults(adapter: Adapter) -> Limits:
 def surest_subgroup(adapter: Adapter, measured: int) -> int:
     """Intel's compiler picks 8, 16 or 32 lanes shader by shader, so a probe proves only the least.
 
-    AMD's and Adreno's pick too, but never below 32, which is the most that kernels rely on.
+    AMD's and Adreno's pick too, but never below 32.
     """
     # Metal reports no vendor.
-    return min(measured, 8) if adapter.vendor_id == _INTEL or "intel" in adapter.name.lower() else measured
+    return min(measured, 8 if adapter.vendor_id == INTEL or "intel" in adapter.name.lower() else 32)

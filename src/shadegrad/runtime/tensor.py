@@ -11,15 +11,15 @@ import numpy as np
 from shadegrad.core.cases import Array
 from shadegrad.core.dtypes import BOOL, F32, FLOATS, I32, DType, as_dtype
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError, GradientError
-from shadegrad.core.view import MAX_AXES, Shape, View, broadcast_shapes, buffer_sizes, fresh_view
+from shadegrad.core.view import MAX_AXES, Shape, View, broadcast_shapes, buffer_sizes, fresh_view, repeats
 from shadegrad.runtime import dlpack, host
-from shadegrad.runtime.backward import run_backward
-from shadegrad.runtime.capture_trace import capturing, held_grad, put_grad, undo_after_capture
 from shadegrad.runtime.device import Device
-from shadegrad.runtime.in_place import overwrite
+from shadegrad.runtime.execution.storage import Storage
 from shadegrad.runtime.registry import BUILT_IN
-from shadegrad.runtime.storage import Storage
-from shadegrad.runtime.tape import Leaf, Node, current_block, edge, recording, repeats
+from shadegrad.runtime.tape.backward import run_backward
+from shadegrad.runtime.tape.graph import Leaf, Node, current_block, edge, recording
+from shadegrad.runtime.tape.in_place import overwrite
+from shadegrad.runtime.trace import capturing, held_grad, put_grad, undo_after_capture
 
 _SPARSE_BYTES = 1 << 20
 """A view with more than this between its elements is gathered on the device before a read-back."""

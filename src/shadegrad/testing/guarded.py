@@ -12,7 +12,7 @@ from shadegrad.core.planner import Plan
 from shadegrad.core.view import buffer_sizes
 from shadegrad.runtime.call import wrap_outputs
 from shadegrad.runtime.device import Device
-from shadegrad.runtime.storage import Storage
+from shadegrad.runtime.execution.storage import Storage
 from shadegrad.testing.arguments import Arguments, widen
 
 GUARD_BYTES = 1024

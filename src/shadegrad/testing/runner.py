@@ -63,7 +63,8 @@ def jobs(
 ) -> Iterator[Job]:
     """Every case on `schedule`. With none, every case as the device would run it, and the first on each."""
     if mode == "grad":
-        ops = list(dict.fromkeys(OPS.get(op.backward_of, op) for op in ops))
+        forwards = [[OPS.get(name, op) for name in op.backward_of] or [op] for op in ops]
+        ops = list(dict.fromkeys(op for each in forwards for op in each))
     for op in ops:
         if schedule not in (None, *op.schedules):
             continue

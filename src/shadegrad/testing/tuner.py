@@ -11,9 +11,9 @@ from shadegrad.core.cases import Array, Case
 from shadegrad.core.errors import DeviceLostError, LimitError
 from shadegrad.core.planner import Plan, Target
 from shadegrad.runtime.device import Device
+from shadegrad.runtime.execution.storage import Storage
 from shadegrad.runtime.op import Op
 from shadegrad.runtime.settings import PRECISIONS
-from shadegrad.runtime.storage import Storage
 from shadegrad.runtime.tuning import TuningFile
 from shadegrad.testing.arguments import Arguments
 from shadegrad.testing.compare import ROUNDING_TOLERANCE, nmse

@@ -11,7 +11,7 @@ from shadegrad.core.launch import Binding, Launch, Stage, Window
 from shadegrad.core.planner import Plan, Slot
 from shadegrad.core.view import View, buffer_sizes
 from shadegrad.runtime.device import Device
-from shadegrad.runtime.storage import Storage
+from shadegrad.runtime.execution.storage import Storage
 from shadegrad.shaders.audit import (
     ELEMENT_WORDS,
     FAULTS,

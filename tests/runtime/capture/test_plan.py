@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import shadegrad as sg
-from shadegrad.runtime.queue import Queue
+from shadegrad.runtime.execution.queue import Queue
 
 X = np.arange(1.0, 25.0, dtype=np.float32).reshape(3, 8)
 

@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING
 
 from shadegrad.core.dtypes import F32, DType
 from shadegrad.core.errors import GradientError
-from shadegrad.core.view import Shape, View, broadcast_shapes, dense_strides
+from shadegrad.core.view import Shape, View, broadcast_shapes, dense_strides, repeats
 from shadegrad.runtime.registry import BUILT_IN
-from shadegrad.runtime.tape import repeats
 
 if TYPE_CHECKING:
     from shadegrad.runtime.tensor import Tensor

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 
 from shadegrad.core.dtypes import FLOATS
 from shadegrad.core.errors import ArgumentError, GradientError
-from shadegrad.core.view import View
-from shadegrad.runtime.capture_trace import set_version, undo_after_capture, version_of
-from shadegrad.runtime.gradient_sum import Mirror
+from shadegrad.core.view import View, repeats
 from shadegrad.runtime.registry import BUILT_IN
-from shadegrad.runtime.tape import Leaf, Node, current_block, edge, recording, refuse_quantized, repeats
+from shadegrad.runtime.tape.gradient_sum import Mirror
+from shadegrad.runtime.tape.graph import Leaf, Node, current_block, edge, recording, refuse_quantized
+from shadegrad.runtime.trace import set_version, undo_after_capture, version_of
 
 if TYPE_CHECKING:
     from shadegrad.runtime.tensor import Tensor

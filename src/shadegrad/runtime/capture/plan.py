@@ -8,14 +8,14 @@ from shadegrad.core.dtypes import FLOATS, DType, as_dtype
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError, CaptureError, GradientError
 from shadegrad.core.view import Shape, View, buffer_sizes, fresh_view
 from shadegrad.runtime import discovery, host
-from shadegrad.runtime.capture_grads import GradEffect, GradEffects
-from shadegrad.runtime.capture_program import Program
-from shadegrad.runtime.capture_trace import GradHistory, Trace, WrongGuess, capturing
+from shadegrad.runtime.capture.grads import GradEffect, GradEffects
+from shadegrad.runtime.capture.program import Program
 from shadegrad.runtime.device import Device
-from shadegrad.runtime.in_place import check_writable
-from shadegrad.runtime.storage import Storage
-from shadegrad.runtime.tape import Leaf, Node, current_block, recording
+from shadegrad.runtime.execution.storage import Storage
+from shadegrad.runtime.tape.graph import Leaf, Node, current_block, recording
+from shadegrad.runtime.tape.in_place import check_writable
 from shadegrad.runtime.tensor import Tensor, from_bytes
+from shadegrad.runtime.trace import GradHistory, Trace, WrongGuess, capturing
 
 Homes = Mapping[Storage, Storage]
 """For the virtual storage of a plan's inputs and results, where their values are."""

@@ -11,7 +11,7 @@ from shadegrad.core.errors import OutOfMemoryError
 from shadegrad.core.limits import UNLIMITED
 from shadegrad.core.view import BUFFER_GRAIN
 from shadegrad.runtime.backends.base import Adapter, Buffer
-from shadegrad.runtime.queue import Queue
+from shadegrad.runtime.execution.queue import Queue
 
 _SPARE_BYTES = 256 << 20
 """Idle buffers may always take this much, or as much as was ever in use."""

@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterator, Sequence
 from shadegrad.core.lifetimes import Room, Span, assign_rooms
 from shadegrad.core.view import BUFFER_GRAIN
 from shadegrad.runtime.backends.base import Buffer, Dispatch
-from shadegrad.runtime.capture_trace import Place, Temporary, Trace, Traced
-from shadegrad.runtime.queue import Step
-from shadegrad.runtime.storage import Storage, tick
+from shadegrad.runtime.execution.queue import Step
+from shadegrad.runtime.execution.storage import Storage, tick
+from shadegrad.runtime.trace import Place, Temporary, Trace, Traced
 
 _MOST_DISPATCHES = 8192
 """In one recording. The work budget leaves out what a dispatch takes to start."""

@@ -9,8 +9,8 @@ import numpy as np
 
 from shadegrad.core.cases import Array
 from shadegrad.runtime.backends.base import Buffer
-from shadegrad.runtime.pool import Pool
-from shadegrad.runtime.queue import Queue
+from shadegrad.runtime.execution.pool import Pool
+from shadegrad.runtime.execution.queue import Queue
 
 tick = itertools.count().__next__
 """A clock that never shows the same time twice."""

@@ -9,9 +9,9 @@ import shadegrad as sg
 from shadegrad.core.launch import Window
 from shadegrad.core.profiles import PROFILES
 from shadegrad.runtime.backends.base import MAX_BATCH, Adapter
-from shadegrad.runtime.pool import Pool
-from shadegrad.runtime.queue import Queue, Step
-from shadegrad.runtime.storage import Storage
+from shadegrad.runtime.execution.pool import Pool
+from shadegrad.runtime.execution.queue import Queue, Step
+from shadegrad.runtime.execution.storage import Storage
 
 
 class Notes:

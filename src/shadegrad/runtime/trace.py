@@ -17,9 +17,9 @@ from shadegrad.core.errors import CaptureError
 from shadegrad.core.planner import Target
 from shadegrad.core.view import View
 from shadegrad.runtime.backends.base import Buffer
-from shadegrad.runtime.queue import Step
+from shadegrad.runtime.execution.queue import Step
+from shadegrad.runtime.execution.storage import Storage, tick
 from shadegrad.runtime.registry import BUILT_IN
-from shadegrad.runtime.storage import Storage, tick
 
 if TYPE_CHECKING:
     from shadegrad.runtime.device import Device, Prepared

@@ -5,10 +5,10 @@ from operator import attrgetter, is_
 from typing import NamedTuple
 
 from shadegrad.core.errors import CaptureError
-from shadegrad.runtime.capture_trace import GradUse, capturing, held_grad, put_grad
-from shadegrad.runtime.gradient_sum import accumulate
-from shadegrad.runtime.storage import Storage
+from shadegrad.runtime.execution.storage import Storage
+from shadegrad.runtime.tape.gradient_sum import accumulate
 from shadegrad.runtime.tensor import Tensor
+from shadegrad.runtime.trace import GradUse, capturing, held_grad, put_grad
 
 _grad = attrgetter("_grad")
 

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 
 from shadegrad.core.errors import CaptureError, GradientError
 from shadegrad.core.view import buffer_sizes, fresh_view
-from shadegrad.runtime.capture_trace import capturing, held_grad, put_grad
-from shadegrad.runtime.gradient_sum import GradientSum, accumulate
-from shadegrad.runtime.storage import tick
-from shadegrad.runtime.tape import Edge, Leaf, Node, current_block, recording
+from shadegrad.runtime.execution.storage import tick
+from shadegrad.runtime.tape.gradient_sum import GradientSum, accumulate
+from shadegrad.runtime.tape.graph import Edge, Leaf, Node, current_block, recording
+from shadegrad.runtime.trace import capturing, held_grad, put_grad
 
 if TYPE_CHECKING:
     from shadegrad.runtime.tensor import Tensor

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from shadegrad.core.dtypes import FLOATS
 from shadegrad.core.errors import GradientError
-from shadegrad.core.view import View
-from shadegrad.runtime.capture_trace import version_of
-from shadegrad.runtime.storage import tick
+from shadegrad.core.view import View, repeats
+from shadegrad.runtime.execution.storage import tick
+from shadegrad.runtime.trace import version_of
 
 if TYPE_CHECKING:
     from shadegrad.runtime.op import Op
@@ -36,11 +36,6 @@ class Block(Protocol):
 
 recording: ContextVar[bool] = ContextVar("recording", default=True)
 current_block: ContextVar[Block | None] = ContextVar("block", default=None)
-
-
-def repeats(view: View) -> bool:
-    """Whether a broadcast makes several elements share an address."""
-    return 0 in view.strides and any(n > 1 and not s for n, s in zip(view.shape, view.strides, strict=True))
 
 
 class Saved:

@@ -12,6 +12,7 @@ from shadegrad.core.launch import Label, Window
 from shadegrad.runtime.backends.base import (
     MAX_BATCH,
     MAX_IN_FLIGHT,
+    UPLOAD_BYTES,
     Backend,
     Buffer,
     Dispatch,
@@ -24,8 +25,6 @@ _WAIT_SLICE = 0.05
 """Seconds between chances for Ctrl-C."""
 _EAGER_WORK = 2e9
 """A batch this long starts at once, so that the device works while the host records the next."""
-_UPLOAD_PIECE = 1 << 22
-"""What the backends stage for one submission."""
 
 
 class Step(NamedTuple):
@@ -173,12 +172,12 @@ class Queue:
         """Uploads after the queued work on this buffer, and while the device does the rest."""
         data = data.cast("B")
         with self.lock:
-            if buffer in self._in_batch or self._recording or len(data) >= _UPLOAD_PIECE:
+            if buffer in self._in_batch or self._recording or len(data) >= UPLOAD_BYTES:
                 self.flush()
-            for start in range(0, len(data), _UPLOAD_PIECE):
-                piece = data[start : start + _UPLOAD_PIECE]
+            for start in range(0, len(data), UPLOAD_BYTES):
+                piece = data[start : start + UPLOAD_BYTES]
                 self._staged += len(piece)
-                if self._staged > _UPLOAD_PIECE:
+                if self._staged > UPLOAD_BYTES:
                     # The backend would wait for staging space, and Ctrl-C could not reach it there.
                     self._wait(MAX_IN_FLIGHT - 1)
                 uninterrupted(self.backend.write, buffer, offset + start, piece)

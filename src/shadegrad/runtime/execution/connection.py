@@ -12,12 +12,12 @@ from shadegrad.core.launch import Shader, Stage, labels, param_format
 from shadegrad.core.limits import Limits
 from shadegrad.core.planner import Planner, Target
 from shadegrad.runtime.backends.base import MAX_PARAMS_BYTES, Adapter, Pipeline
-from shadegrad.runtime.pool import Pool
+from shadegrad.runtime.execution.pool import Pool
+from shadegrad.runtime.execution.queue import Queue, Step
+from shadegrad.runtime.execution.storage import Storage
 from shadegrad.runtime.process import uses_driver
-from shadegrad.runtime.queue import Queue, Step
 from shadegrad.runtime.quirks import surest_subgroup, with_known_faults
 from shadegrad.runtime.settings import disabled_features
-from shadegrad.runtime.storage import Storage
 from shadegrad.shaders.assemble import assemble
 from shadegrad.shaders.glslang import compile_glsl, lacking_features
 
@@ -66,7 +66,7 @@ class Connection:
         wgsl = backend.language == "wgsl"
         source = assemble(shader, "wgsl" if wgsl else "glsl", uniform_params=backend.uniform_params)
         try:
-            return backend.compile(source.text if wgsl else compile_glsl(source.text), writable, params_bytes)
+            return backend.compile(source.text if wgsl else compile_glsl(source.text), writable)
         except ShaderError as error:
             raise source.compiler_error(shader.template, str(error)) from None
 

@@ -1,0 +1,1 @@
+"""What calls leave behind for their gradients, and the walk back along it."""
