@@ -12,6 +12,8 @@ import gguf
 import ml_dtypes
 import numpy as np
 import pytest
+from model_fixtures import load_small
+from model_judges import their_logits, transformers_model
 from safetensors.numpy import load_file, save_file
 
 from shadegrad import models
@@ -22,7 +24,8 @@ from shadegrad.models.adapters.peft_folder import CONFIG, WEIGHTS
 from shadegrad.models.sources.opening import open_model
 from shadegrad.testing.compare import nmse
 
-TINY = ["llama3", "mistral", "qwen2", "qwen3", "gemma3", "gpt_oss"]
+ADAPTED = ["llama3", "qwen3", "gemma3", "gpt_oss"]
+"""Mistral and Qwen 2 have the projections of Llama and Qwen 3."""
 TEXT = "the rain in the north stays on the hills"
 TOKENS = list(range(3, 250, 9))
 Q, PEFT_Q = "blk.0.attn_q.weight.lora_", "base_model.model.model.layers.0.self_attn.q_proj.lora_"
@@ -263,29 +266,19 @@ def test_a_failed_write_keeps_the_old_adapter(source, tmp_path, monkeypatch, wri
 
 
 def our_logits(model, lora, tokens=TOKENS):
-    return models.load(model, lora=lora, context=64, chunks=[32], progress=False).logits(tokens)
-
-
-def transformers_model(folder):
-    return importlib.import_module("transformers").AutoModelForCausalLM.from_pretrained(
-        folder, attn_implementation="eager"
-    )
-
-
-def their_logits(model):
-    return model.eval()(importlib.import_module("torch").tensor([TOKENS])).logits[0].detach().numpy()
+    return load_small(model, lora=lora).logits(tokens)
 
 
 def assert_peft_agrees(folder, adapter):
     base = transformers_model(folder)
-    plain = their_logits(base)
-    theirs = their_logits(importlib.import_module("peft").PeftModel.from_pretrained(base, adapter))
+    plain = their_logits(base, TOKENS)
+    theirs = their_logits(importlib.import_module("peft").PeftModel.from_pretrained(base, adapter), TOKENS)
     assert nmse(plain, theirs) > 1e-2
     assert nmse(our_logits(folder, adapter), theirs) <= 1e-5
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("name", TINY)
+@pytest.mark.parametrize("name", ADAPTED)
 def test_peft_loads_our_folder(tiny, name, tmp_path):
     source = open_model(tiny(name))
     if name == "gpt_oss":
@@ -340,11 +333,10 @@ def test_we_load_what_peft_saves(tiny, multimodal_gemma, multimodal, tmp_path):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("name", [*TINY, "no alpha"])
-def test_llama_cpp_loads_our_file(tiny, name, llama_cpp, gguf_adapter, tmp_path):
-    model, adapter, results = (tmp_path / f"{each}.gguf" for each in ("model", "a", "results"))
-    # llama.cpp has no windows for the llama architecture.
-    folder = tiny("mistral", sliding_window=None) if name in ("mistral", "no alpha") else tiny(name)
+@pytest.mark.parametrize("name", [*ADAPTED, "no alpha"])
+def test_llama_cpp_loads_our_file(tiny, name, llama_results, gguf_adapter, tmp_path):
+    model, adapter = tmp_path / "model.gguf", tmp_path / "a.gguf"
+    folder = tiny("llama3" if name == "no alpha" else name)
     source = open_model(models.write_gguf(folder, model, "f32", progress=False).path)
     weights = random_adapter(source)
     if name == "no alpha":
@@ -358,9 +350,6 @@ def test_llama_cpp_loads_our_file(tiny, name, llama_cpp, gguf_adapter, tmp_path)
     else:
         write_gguf_adapter(weights, source, adapter)
         assert_same(read_adapter(adapter, source), weights)
-    options = ["-c", 256, "-ngl", 0, "-dev", "none", "-t", 1, "-ctk", "f32", "-ctv", "f32", "-fa", "off"]
-    llama_cpp("llama-results", "-m", model, "--lora", adapter, "-p", TEXT, "-o", results, *options)
-    # llama-results labels the axes the wrong way round.
-    theirs = {each.name: each.data for each in gguf.GGUFReader(results).tensors}["logits"].reshape(-1, 320)
+    _, theirs = llama_results(model, TEXT, "--lora", adapter)
     assert nmse(our_logits(model, None, TEXT), theirs) > 1e-2
     assert nmse(our_logits(model, adapter, TEXT), theirs) <= 1e-5

@@ -250,6 +250,8 @@ def doubling(step):
 )
 def test_a_template_cannot_exhaust_memory(template, monkeypatch):
     monkeypatch.setattr(sandbox, "LARGEST_VALUE", 50_000)
+    # Tracing is slow, and the clock must not be what stops it.
+    monkeypatch.setattr(sandbox, "SECONDS", 300)
     tokenizer = make()
     tracemalloc.start()
     try:

@@ -4,6 +4,8 @@ from dataclasses import replace
 import gguf
 import numpy as np
 import pytest
+from model_fixtures import TINY
+from model_judges import ONE_CORE
 
 from shadegrad.cli import quantize
 from shadegrad.core.dtypes import BF16, Q4_0
@@ -14,7 +16,6 @@ from shadegrad.models.formats.tensors import Stored
 from shadegrad.models.sources.opening import open_model
 
 DOWN = "model.layers.1.mlp.down_proj.weight"
-ONE_CORE = ("-ngl", 0, "-dev", "none", "-t", 1)
 
 
 def assert_same_description(a, b):
@@ -130,11 +131,15 @@ def test_the_command(changed_model, tmp_path, capsys):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("name", ["llama3", "mistral", "qwen2", "qwen3", "gemma3", "gpt_oss"])
+@pytest.mark.parametrize("name", TINY)
 def test_llama_cpp_runs_and_splits_every_architecture(tiny, llama_cpp, tmp_path, name):
-    path = write_gguf(tiny(name), tmp_path / "m.gguf", "q4_0").path
-    options = ("-p", "the cat", "-n", 4, "-c", 64, "-no-cnv", "--ignore-eos")
-    assert llama_cpp("llama-completion", "-m", path, *options, *ONE_CORE).stdout.startswith("the cat")
+    path, session = write_gguf(tiny(name), tmp_path / "m.gguf", "q4_0").path, tmp_path / "session"
+    options = ("-p", "the cat", "-n", 4, "-c", 64, "-no-cnv", "--ignore-eos", "--prompt-cache-all")
+    llama_cpp("llama-completion", "-m", path, *options, "--prompt-cache", session, *ONE_CORE)
+    prompt = open_model(path).load_tokenizer().encode("the cat")
+    # After a magic number and a version come the tokens that it has read: all but the last that it made.
+    count, *tokens = np.fromfile(session, np.int32, 1 + len(prompt), offset=8).tolist()
+    assert (count, tokens) == (len(prompt) + 3, prompt)
     llama_cpp("llama-gguf-split", "--split-max-tensors", 9, path, tmp_path / "part")
     whole, split = open_model(path), open_model(max(tmp_path.glob("part-*")))
     assert whole.description == split.description

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from model_fixtures import load_small
 
 import shadegrad as sg
 from shadegrad import models
@@ -15,10 +16,8 @@ from shadegrad.testing.compare import nmse
 TOKENS = np.random.default_rng(0).integers(3, 250, 45).tolist()
 
 
-def load(folder, **options):
-    return models.load(
-        folder, **{"device": "vulkan", "context": 64, "chunks": [16], "progress": False} | options
-    )
+def load(folder, device="vulkan", **options):
+    return load_small(folder, device=device, **options)
 
 
 @pytest.fixture(scope="module")
@@ -69,8 +68,8 @@ def test_a_layer_that_sees_everything(with_masks):
         model.logits(TOKENS)
 
 
-def test_a_further_plan_adds_no_weights(plain_model):
-    device = sg.device("vulkan")
+def test_a_further_plan_adds_no_weights(plain_model, settled_device):
+    device = settled_device
     before = device.memory().in_use
     model = load(plain_model, chunks=[16, 32])
     weights = device.memory().in_use - before

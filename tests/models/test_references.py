@@ -2,60 +2,44 @@
 
 import importlib
 
-import gguf
 import pytest
-from model_fixtures import ON_CPU
+from model_fixtures import TINY, load_small
+from model_judges import their_logits, transformers_model
 
 from shadegrad import models
 from shadegrad.testing.compare import nmse
 
 pytestmark = pytest.mark.heavy
-TINY = ["llama3", "mistral", "qwen2", "qwen3", "gemma3", "gpt_oss"]
 TEXT = "the rain in the north stays on the hills, and 12 sheep do not mind it at all"
-
-
-def load(model, **options):
-    return models.load(model, **{"context": 128, "chunks": [16], "progress": False} | options)
-
-
-def transformers_model(folder):
-    torch, transformers = importlib.import_module("torch"), importlib.import_module("transformers")
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager"
-    )
-    return torch, model.requires_grad_(False)
 
 
 @pytest.mark.parametrize("name", TINY)
 def test_a_tiny_model_through_safetensors(tiny, name, device):
-    model, (torch, theirs) = load(tiny(name), device=device), transformers_model(tiny(name))
+    model = load_small(tiny(name), device=device)
     tokens = model.tokenizer.encode(TEXT)
     assert len(tokens) > 40
-    assert nmse(model.logits(tokens), theirs(torch.tensor([tokens])).logits[0].numpy()) <= 1e-5
+    assert nmse(model.logits(tokens), their_logits(transformers_model(tiny(name)), tokens)) <= 1e-5
 
 
-# llama.cpp has no windows for the llama architecture, and gpt-oss's layers are those of real files.
-@pytest.mark.parametrize(
-    ("name", "changes"), [(n, {"sliding_window": None} if n == "mistral" else {}) for n in TINY]
-)
-def test_a_tiny_model_through_gguf(tiny, name, changes, llama_cpp, tmp_path):
-    path, results = tmp_path / "model.gguf", tmp_path / "results.gguf"
-    models.write_gguf(tiny(name, **changes), path, "f32", progress=False)
-    llama_cpp("llama-results", "-m", path, "-p", TEXT, "-o", results, "-c", 256, *ON_CPU)
-    theirs = {each.name: each.data for each in gguf.GGUFReader(results).tensors}
-    model = load(path)
-    assert model.tokenizer.encode(TEXT) == theirs["tokens"].tolist()
-    assert nmse(model.logits(TEXT), theirs["logits"].reshape(len(theirs["tokens"]), -1)) <= 1e-5
+@pytest.mark.parametrize("name", TINY)
+def test_a_tiny_model_through_gguf(tiny, name, llama_results, tmp_path):
+    # llama.cpp has no windows for the llama architecture.
+    folder = tiny(name, sliding_window=None) if name == "mistral" else tiny(name)
+    path = models.write_gguf(folder, tmp_path / "model.gguf", "f32", progress=False).path
+    model, (tokens, logits) = load_small(path), llama_results(path, TEXT)
+    assert model.tokenizer.encode(TEXT) == tokens
+    assert nmse(model.logits(TEXT), logits) <= 1e-5
 
 
 def test_smollm2_against_transformers(smollm2, device):
-    model, (torch, theirs) = load(smollm2, device=device), transformers_model(smollm2)
+    model, theirs = load_small(smollm2, device=device, context=128), transformers_model(smollm2)
     answer = model.generate("Name three planets.", 24, temperature=0)
     assert "Earth" in answer.text() or "Mercury" in model.tokenizer.decode(answer.tokens)
-    greedy = theirs.generate(torch.tensor([answer.prompt_tokens]), max_new_tokens=24, do_sample=False)
+    prompt = importlib.import_module("torch").tensor([answer.prompt_tokens])
+    greedy = theirs.generate(prompt, max_new_tokens=24, do_sample=False)
     tokens = answer.prompt_tokens + answer.tokens
     assert greedy[0, : len(tokens)].tolist() == tokens
-    assert nmse(model.logits(tokens), theirs(torch.tensor([tokens])).logits[0].numpy()) <= 1e-5
+    assert nmse(model.logits(tokens), their_logits(theirs, tokens)) <= 1e-5
 
 
 @pytest.mark.parametrize("dtype", ["q8_0", "q4_0", "q4_k_m"])

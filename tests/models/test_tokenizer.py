@@ -217,7 +217,7 @@ def llama_tokenize(llama_cpp, tmp_path):
         writer.close()
         prompt.write_bytes(text.encode())
         flags = ("--ids", "--no-escape", "--log-disable", *flags)
-        return json.loads(llama_cpp("llama-tokenize", "-m", model, "-f", prompt, *flags).stdout)
+        return json.loads(llama_cpp("llama-tokenize", "-m", model, "-f", prompt, *flags))
 
     return run
 

@@ -1,27 +1,26 @@
-"""Models and judges for the tests of models/ and train/."""
+"""Models for the tests of models/ and train/."""
 
 import importlib
 import json
-import os
 import re
 import shutil
 import string
-import subprocess
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors.numpy
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from shadegrad.core.errors import ModelError
 from shadegrad.models import load
 from shadegrad.models.export import write_gguf
 from shadegrad.models.sources.opening import open_model
 
+pytest_plugins = ["model_judges"]
+
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-ON_CPU = ["-ngl", 0, "-dev", "none", "-t", 1, "-ctk", "f32", "-ctv", "f32", "-fa", "off"]
-PROSE = Path(__file__).with_name("prose.txt")
+LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 269060552\n"
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 TEMPLATE = (
     "{% for each in messages %}<|im_start|>{{ each.role }}\n{{ each.content }}<|im_end|>\n{% endfor %}"
@@ -167,21 +166,6 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def llama_cpp():
-    """Runs one of llama.cpp's programs, which must succeed."""
-
-    def run(program, *arguments):
-        command = [Path(os.environ["SHADEGRAD_TEST_LLAMA_BIN"], program), *map(str, arguments)]
-        result = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", timeout=280
-        )
-        assert result.returncode == 0, result.stderr[-3000:]
-        return result
-
-    return run
-
-
-@pytest.fixture(scope="session")
 def smollm2():
     return open_model(SMOLLM2, progress=False).folder
 
@@ -202,26 +186,18 @@ def smollm2_gguf(smollm2, llama_cpp, tmp_path_factory):
     return convert
 
 
-@pytest.fixture
-def perplexities(llama_cpp):
-    """Ours and llama.cpp's for a GGUF file, on the second halves of stretches of prose.txt."""
+def assert_refused(model, cause):
+    with pytest.raises(ModelError, match=re.escape(cause)):
+        open_model(model)
 
-    def measure(path, lora=None, length=64, stretches=8):
-        sizes = ["-c", length, "-b", length, "-ub", length, "--chunks", stretches]
-        log = llama_cpp(
-            "llama-perplexity", "-m", path, "-f", PROSE, *sizes, *ON_CPU, *(["--lora", lora] if lora else [])
-        )
-        theirs = float(re.search(r"PPL = ([\d.]+)", log.stdout + log.stderr)[1])
-        model = load(path, context=length, chunks=[length], lora=lora, progress=False)
-        losses = []
-        for tokens in np.reshape(
-            model.tokenizer.encode(PROSE.read_text())[: length * stretches], (stretches, length)
-        ):
-            logits = model.logits(tokens)[length // 2 : -1].astype(np.float64)
-            losses.append(
-                np.logaddexp.reduce(logits, -1)
-                - np.take_along_axis(logits, tokens[length // 2 + 1 :, None], -1)[:, 0]
-            )
-        return np.exp(np.mean(losses)), theirs
 
-    return measure
+def assert_same_model(a, b):
+    assert a.description.layers == b.description.layers
+    assert list(a.tensors) == list(b.tensors)
+    for name, stored in a.tensors.items():
+        np.testing.assert_array_equal(stored.read(), b.tensors[name].read(), name)
+
+
+def load_small(model, **options):
+    """Tests that keep these sizes share their shaders."""
+    return load(model, **{"context": 64, "chunks": [16], "progress": False} | options)

@@ -4,7 +4,7 @@ import importlib
 
 import numpy as np
 import pytest
-from model_fixtures import PROSE
+from model_judges import PROSE
 
 import shadegrad as sg
 from shadegrad.models.adapters.files import write_peft_adapter
