@@ -22,9 +22,10 @@ def b():
     """The modules. With the checkout on the path, its links `ops` and `runtime` would be importable too."""
     spec = importlib.util.spec_from_file_location("checkout_tools", ROOT / "tools" / "__init__.py")
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    names = {path.stem for path in (ROOT / "tools" / "benchmarks").glob("[a-z]*.py")} - NEED_LIBRARIES
+    files = [path.relative_to(ROOT / "tools") for path in ROOT.glob("tools/benchmarks/**/[a-z]*.py")]
+    names = {file.stem: ".".join([spec.name, *file.with_suffix("").parts]) for file in files}
     return SimpleNamespace(
-        **{name: importlib.import_module(f"{spec.name}.benchmarks.{name}") for name in names}
+        **{stem: importlib.import_module(name) for stem, name in names.items() if stem not in NEED_LIBRARIES}
     )
 
 
@@ -57,7 +58,7 @@ def table_of(b, *cases):
             else b.race.Measurement("ok", turns=[each])
             for name, each in case.items()
         }
-        table.rows.append(b.bench.speed_up(b.rows.Rows("add", number + 1, 8), found, b.bench.both(1)))
+        table.rows.append(b.bench.speed_up(b.row_ops.Rows("add", number + 1, 8), found, b.bench.both(1)))
     return table
 
 
@@ -107,8 +108,8 @@ def test_what_the_deadline_cuts_off_is_listed_and_leaves_the_target_open(b):
 def test_sampled_formulas_accept_the_whole_result_and_refuse_a_wrong_one(b, monkeypatch):
     w = b.workloads
     for workload in (
-        *(b.rows.Rows(op, 40, 128) for op in b.rows.FORMULAS),
-        b.rows.Rows("embedding", 40, 256, "q6_k"),
+        *(b.row_ops.Rows(op, 40, 128) for op in b.row_ops.FORMULAS),
+        b.row_ops.Rows("embedding", 40, 256, "q6_k"),
         w.Attention(4, 2, 40, 50, 8, window=5, sinks=True),
         w.Linear(40, 50, 256, "q4_k"),
         w.LinearId(40, 50, 32, "q4_0"),
@@ -223,7 +224,7 @@ def test_a_gpu_case_runs_at_a_reduced_size_without_its_peers(bench):
 @pytest.mark.heavy
 def test_the_calls_for_cuda_compute_the_same_on_the_cpu(b):
     torch = importlib.import_module("torch")
-    function_for = importlib.import_module(f"{b.bench.__package__}.pytorch").function_for
+    function_for = importlib.import_module(f"{b.bench.__package__}.contenders.pytorch").function_for
     sizes = b.cases.ModelSizes(256)
     for workload in (sizes.copy, *sizes.against_cuda):
         inputs = workload.inputs()

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from .rows import FORMULAS, Rows
+from .row_ops import FORMULAS, Rows
 from .workloads import Attention, AttentionBackward, Chain, Linear, LinearId, Matmul, OutProd, Workload
 
 GPT_OSS = Attention(64, 8, 512, 512, window=128, sinks=True)

@@ -11,6 +11,10 @@ LOADER_LOG = {"VK_LOADER_DEBUG": "driver"}
 """Makes the loader name each manifest that it reads and each device that a program opens."""
 
 
+def _only(manifest: str) -> dict[str, str]:
+    return {"VK_DRIVER_FILES": manifest, "VK_ICD_FILENAMES": manifest}
+
+
 @dataclass(frozen=True)
 class PhysicalDevice:
     name: str
@@ -37,7 +41,7 @@ class PhysicalDevice:
     @property
     def only_its_driver(self) -> dict[str, str]:
         """Hides the other drivers, since ONNX Runtime cannot be told which device to take."""
-        return {"VK_DRIVER_FILES": self.manifest, "VK_ICD_FILENAMES": self.manifest}
+        return _only(self.manifest)
 
     @property
     def for_ggml(self) -> dict[str, str]:
@@ -53,9 +57,7 @@ def choose(pattern: re.Pattern[str]) -> PhysicalDevice | None:
     devices = [
         PhysicalDevice(*found, manifest, index)
         for manifest in dict.fromkeys(re.findall(r"Found ICD manifest file (.+), version", log))
-        for index, found in enumerate(
-            probe(os.environ | {"VK_DRIVER_FILES": manifest, "VK_ICD_FILENAMES": manifest}).devices
-        )
+        for index, found in enumerate(probe(os.environ | _only(manifest)).devices)
         if pattern.search(found.name)
     ]
     return min(devices, key=lambda found: (BEST_FIRST.index(found.kind), -found.driver_version), default=None)

@@ -22,7 +22,7 @@ CONTENDERS = {
     "onnxruntime": ("onnx_runtime:OnnxRuntime",),
     "pytorch": ("pytorch:PyTorch",),
 }
-"""By name, since importing one needs its libraries: the class, and its arguments after the device."""
+"""A class in contenders/, by name since importing it needs its libraries, and its further arguments."""
 UNTUNED = {"SHADEGRAD_TUNING": "off"}
 
 
@@ -30,6 +30,15 @@ class NoAnswerError(Exception):
     def __init__(self, status: str, note: str) -> None:
         super().__init__(status, note)
         self.status, self.note = status, note
+
+
+def silent_for(seconds: float) -> NoAnswerError:
+    return NoAnswerError("failed", f"it gave no answer in {seconds:.0f} s")
+
+
+def ended(how: str, output: str) -> NoAnswerError:
+    last_words = output.strip().rpartition("\n")[2]
+    return NoAnswerError("failed", f"{how} after printing: {last_words}")
 
 
 class Worker:
@@ -77,13 +86,12 @@ class Worker:
         if not self._pipe.poll(patience):
             self._stop()
             self._deadline.check()
-            raise NoAnswerError("failed", f"it gave no answer in {patience:.0f} s")
+            raise silent_for(patience)
         try:
             self.version, answer = self._pipe.recv()
         except (EOFError, OSError):
             self._stop()
-            last_words = self._output().strip().rpartition("\n")[2]
-            raise NoAnswerError("failed", f"its process died after printing: {last_words}") from None
+            raise ended("its process died", self._output()) from None
         if isinstance(answer, NoAnswerError):
             if answer.status == "failed":
                 # Its device may be lost, which would spoil every later case.
@@ -129,7 +137,7 @@ def _serve(
             try:
                 if session is None:
                     path, *arguments = maker
-                    contender = pkgutil.resolve_name(f"{__package__}.{path}")(device, *arguments)
+                    contender = pkgutil.resolve_name(f"{__package__}.contenders.{path}")(device, *arguments)
                     session, version = Session(contender), contender.version
                 answer = getattr(session, method)(*args)
             except (ImportError, MissingError) as error:

@@ -115,6 +115,10 @@ class Attention(AttentionShape):
     def _checked(self) -> Array:
         return spread(self.queries, self.heads * self.keys)
 
+    def heads_first(self, result: Array) -> Array:
+        """From a peer's result, in which the heads of one query are neighbours."""
+        return result.reshape(1, self.queries, self.heads, -1).swapaxes(1, 2)
+
     def sample(self, result: Array) -> Array:
         return result[:, :, self._checked]
 

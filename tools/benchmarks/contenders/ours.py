@@ -12,12 +12,12 @@ from typing import Any
 import shadegrad as sg
 from shadegrad.runtime.registry import OPS
 
-from ..bootstrap.process import ROOT
-from . import rows
-from . import workloads as w
-from .contender import MissingError, Prepared
-from .data import Array, Blocks, Inputs
-from .device import PhysicalDevice
+from ...bootstrap.process import ROOT
+from .. import row_ops
+from .. import workloads as w
+from ..contender import MissingError, Prepared
+from ..data import Array, Blocks, Inputs
+from ..device import PhysicalDevice
 
 CALLS: dict[str, Callable[..., Any]] = {
     "copy": sg.Tensor.clone,
@@ -28,7 +28,7 @@ CALLS: dict[str, Callable[..., Any]] = {
     "geglu_quick": partial(sg.geglu, approximate="quick"),
     "write_cache": lambda cache, x, places: sg.write_cache(cache[None, None], x[None, None], places[:1]),
     **{name: partial(getattr(sg, name), axis=-1) for name in ("sum", "mean", "argmax")},
-    "top_k": lambda x: sg.top_k(x, rows.TOP)[1],
+    "top_k": lambda x: sg.top_k(x, row_ops.TOP)[1],
     "astype_f16": lambda x: x.astype("f16"),
     "concatenate": lambda x, y: sg.concatenate([x, y], -1),
     "add": operator.add,
@@ -96,12 +96,12 @@ class Shadegrad:
             case w.Chain():
                 chain = partial(functools.reduce, operator.add, [tensors["step"]] * workload.length)
                 return partial(sg.capture(chain, tensors["x"]), tensors["x"])
-            case rows.Rows(op="rope" | "rope_backward"):
-                frequencies = self._upload(sg.rope_frequencies(rows.HEAD, rows.ROPE_BASE))
+            case row_ops.Rows(op="rope" | "rope_backward"):
+                frequencies = self._upload(sg.rope_frequencies(row_ops.HEAD, row_ops.ROPE_BASE))
                 return partial(
                     getattr(sg, workload.op), tensors["heads"][None], tensors["positions"], frequencies
                 )
-            case rows.Rows(op="adamw"):
+            case row_ops.Rows(op="adamw"):
                 return _bind_adamw(tensors["x"].requires_grad_(), tensors["grad"])
         return partial(CALLS.get(workload.op) or getattr(sg, workload.op), *tensors.values())
 
@@ -120,7 +120,7 @@ class Shadegrad:
 
 def _bind_adamw(weight: sg.Tensor, grad: sg.Tensor) -> Callable[[], sg.Tensor]:
     weight.grad = grad
-    optimiser = sg.optim.AdamW([weight], rows.LR, rows.BETAS, rows.EPS, rows.DECAY)
+    optimiser = sg.optim.AdamW([weight], row_ops.LR, row_ops.BETAS, row_ops.EPS, row_ops.DECAY)
 
     def step() -> sg.Tensor:
         optimiser.step()

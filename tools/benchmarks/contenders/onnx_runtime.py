@@ -9,10 +9,10 @@ import onnxruntime as ort
 import onnxruntime_ep_webgpu as provider
 from onnx import ValueInfoProto, helper, numpy_helper
 
-from . import workloads as w
-from .contender import MissingError, Prepared, UnsupportedError
-from .data import Array, Inputs
-from .device import PhysicalDevice
+from .. import workloads as w
+from ..contender import MissingError, Prepared, UnsupportedError
+from ..data import Array, Inputs
+from ..device import PhysicalDevice
 from .onnx_graphs import CONTRIB, Graph, graphs
 
 
@@ -21,9 +21,8 @@ class OnnxRuntime:
         os.environ["ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"] = "1"
         ort.register_execution_provider_library("webgpu", provider.get_library_path())
         # Any entry will do: the provider picks its Vulkan device by itself.
-        self.devices = [found for found in ort.get_ep_devices() if found.ep_name == provider.get_ep_name()][
-            :1
-        ]
+        name = provider.get_ep_name()
+        self.devices = [found for found in ort.get_ep_devices() if found.ep_name == name][:1]
         if not self.devices:
             raise MissingError(f"the WebGPU provider cannot use {device.name}")
         self.version = (
@@ -58,9 +57,7 @@ class OnnxRuntime:
 
         def read(_: None) -> list[Array]:
             out = binding.copy_outputs_to_cpu()[0]
-            if isinstance(workload, w.Attention):
-                out = out.reshape(1, workload.queries, workload.heads, -1).swapaxes(1, 2)
-            return [out]
+            return [workload.heads_first(out) if isinstance(workload, w.Attention) else out]
 
         # synchronize_outputs() returns while the device still works; a read queues behind that work.
         word = ort.OrtValue.ortvalue_from_numpy(np.zeros(1, np.float32))

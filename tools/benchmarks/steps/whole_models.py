@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from . import cases, llama_bench
-from .bench import MIB, Bench, Case, Found, both, pick, ratios, speed_up
-from .data import Array
-from .race import Measurement
-from .results import BACKENDS, Row, Values
-from .worker import NoAnswerError, Worker
+from .. import cases
+from ..bench import MIB, Bench, Case, Found, both, pick, ratios, speed_up
+from ..contenders import llama_bench
+from ..data import Array
+from ..race import Measurement
+from ..results import BACKENDS, Row, Values
+from ..worker import NoAnswerError, Worker
 
 TURNS = 3
 LLAMA_BENCH_TURNS = 2

@@ -6,10 +6,10 @@ from shadegrad import models
 from shadegrad.core.errors import ModelError
 from shadegrad.models.sources.opening import open_model
 
-from ..bootstrap.process import FETCHED
-from .cases import MODEL
-from .contender import MissingError
-from .device import PhysicalDevice
+from ...bootstrap.process import FETCHED
+from ..cases import MODEL
+from ..contender import MissingError
+from ..device import PhysicalDevice
 
 
 class ModelFiles:

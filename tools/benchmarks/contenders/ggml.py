@@ -12,11 +12,11 @@ from types import SimpleNamespace
 import gguf
 import numpy as np
 
-from . import rows
-from . import workloads as w
-from .contender import MissingError, Prepared, UnsupportedError
-from .data import Array, Blocks, Inputs, ggml_type
-from .device import PhysicalDevice
+from .. import row_ops
+from .. import workloads as w
+from ..contender import MissingError, Prepared, UnsupportedError
+from ..data import Array, Blocks, Inputs, ggml_type
+from ..device import PhysicalDevice
 
 PRECISION_F32 = 10
 ROPE_NEOX = 2
@@ -58,8 +58,8 @@ Op = Callable[..., c_void_p]
 
 
 def _rope(name: str, op: Op, heads: c_void_p, positions: c_void_p) -> c_void_p:
-    unscaled = (float(rows.ROPE_BASE), 1.0, 0.0, 1.0, 0.0, 0.0)
-    return op(name, heads, positions, None, rows.HEAD, ROPE_NEOX, 0, *unscaled)
+    unscaled = (float(row_ops.ROPE_BASE), 1.0, 0.0, 1.0, 0.0, 0.0)
+    return op(name, heads, positions, None, row_ops.HEAD, ROPE_NEOX, 0, *unscaled)
 
 
 GRAPHS: dict[str, str | Callable[..., c_void_p]] = {
@@ -67,9 +67,9 @@ GRAPHS: dict[str, str | Callable[..., c_void_p]] = {
     "softmax": "soft_max",
     "softmax_backward": lambda op, grad, y: op("soft_max_ext_back", grad, y, 1.0, 0.0),
     # Its Vulkan backend fuses the two.
-    "rms_norm": lambda op, x, weight: op("mul", op("rms_norm", x, rows.EPS), weight),
+    "rms_norm": lambda op, x, weight: op("mul", op("rms_norm", x, row_ops.EPS), weight),
     # The gradient comes first, here and in the loss, whatever the comments in ggml.h say.
-    "rms_norm_backward": lambda op, grad, x: op("rms_norm_back", grad, x, rows.EPS),
+    "rms_norm_backward": lambda op, grad, x: op("rms_norm_back", grad, x, row_ops.EPS),
     "cross_entropy_backward": lambda op, x, labels, grad: op("cross_entropy_loss_back", grad, x, labels),
     "rope": partial(_rope, "rope_ext"),
     "rope_backward": partial(_rope, "rope_ext_back"),
@@ -79,7 +79,7 @@ GRAPHS: dict[str, str | Callable[..., c_void_p]] = {
     "write_cache": "set_rows",
     "adamw": "opt_step_adamw",
     "sum": "sum_rows",
-    "top_k": lambda op, x: op("top_k", x, rows.TOP),
+    "top_k": lambda op, x: op("top_k", x, row_ops.TOP),
     "astype_f16": lambda op, x: op("cast", x, int(ggml_type("f16"))),
     "concatenate": lambda op, x, y: op("concat", x, y, 0),
     "scale": lambda op, x: op("scale", x, 2.5),
@@ -101,10 +101,16 @@ def _its_inputs(workload: w.Workload, inputs: Inputs) -> Inputs:
             return inputs | {"weight": inputs["weight"].T.copy()}
         case w.Attention() if workload.causal or workload.window:
             return inputs | {"mask": workload.mask(np.float16(0), np.float16(-np.inf)).copy()}
-        case rows.Rows(op="cross_entropy_backward"):
+        case row_ops.Rows(op="cross_entropy_backward"):
             return inputs | {"grad": np.ones(1, np.float32)}
-        case rows.Rows(op="adamw"):
-            settings = [rows.LR, *rows.BETAS, rows.EPS, rows.DECAY, *(1 / (1 - beta) for beta in rows.BETAS)]
+        case row_ops.Rows(op="adamw"):
+            settings = [
+                row_ops.LR,
+                *row_ops.BETAS,
+                row_ops.EPS,
+                row_ops.DECAY,
+                *(1 / (1 - beta) for beta in row_ops.BETAS),
+            ]
             zeros = np.zeros_like(inputs["x"])
             return inputs | {"m": zeros, "v": zeros, "settings": np.array(settings, np.float32)}
     return inputs
@@ -162,9 +168,7 @@ class Ggml:
             dtype = next(dtype for dtype, name in TYPES.items() if ggml_type(name) == kind)
             out = np.empty(ggml.nbytes(result) // dtype.itemsize, dtype)
             ggml.backend_tensor_get(result, out.ctypes.data, 0, out.nbytes)
-            if isinstance(workload, w.Attention):
-                out = out.reshape(1, workload.queries, workload.heads, -1).swapaxes(1, 2)
-            return [out]
+            return [workload.heads_first(out) if isinstance(workload, w.Attention) else out]
 
         return [Prepared(launch, partial(ggml.backend_synchronize, self.backend), read)]
 

@@ -6,12 +6,34 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
+
+from ..bench import Bench
+from ..results import Row
+from ..worker import UNTUNED, NoAnswerError
 
 FUZZ_CASES_PER_OP = 2
 
 Command = list[str]
+
+
+def run_checks(bench: Bench) -> Iterator[Row]:
+    groups, outcomes = {}, {}
+    for backend in bench.backends:
+        try:
+            spec, ops = bench.workers[backend].ask("call", "spec_and_ops")
+        except NoAnswerError as error:
+            outcomes |= {(check, backend): ("failed", [error.note]) for check in ("test-ops", "fuzz")}
+        else:
+            dealt = commands(spec, ops[:: bench.sizes.scale])
+            groups |= {(check, backend): group for check, group in dealt.items()}
+    env = os.environ | bench.device.only_its_driver | UNTUNED
+    outcomes |= run_all(groups, env, bench.deadline.patience(share=0.4))
+    for (check, backend), (_, said) in outcomes.items():
+        bench.results.failures += [f"{backend}, {check}: {line}" for line in said]
+    for check in ("test-ops", "fuzz"):
+        yield Row(check, {backend: outcomes[check, backend][0] for backend in bench.backends})
 
 
 def commands(spec: str, ops: Sequence[str]) -> dict[str, list[Command]]:

@@ -7,9 +7,9 @@ import torch
 import transformers
 from torch.nn import functional
 
-from . import cases
-from .data import Array
-from .device import PhysicalDevice
+from .. import cases
+from ..data import Array
+from ..device import PhysicalDevice
 
 
 class Peft:

@@ -8,10 +8,10 @@ import numpy as np
 from onnx import NodeProto
 from onnx.helper import make_node
 
-from . import workloads as w
-from .contender import UnsupportedError
-from .data import Array, Blocks, Inputs
-from .rows import Rows
+from .. import workloads as w
+from ..contender import UnsupportedError
+from ..data import Array, Blocks, Inputs
+from ..row_ops import Rows
 
 CONTRIB = "com.microsoft"
 BLOCK = 32

@@ -17,9 +17,9 @@ from shadegrad.train.packing import Example, pack
 from shadegrad.train.settings import Settings
 from shadegrad.train.steps import Steps
 
-from . import cases
-from .contender import WrongError
-from .data import Array
+from .. import cases
+from ..contender import WrongError
+from ..data import Array
 from .ours import Shadegrad
 
 REFRAIN = " one two three four five six seven eight"

@@ -7,11 +7,11 @@ from functools import partial
 import torch
 from torch.nn import functional
 
-from . import workloads as w
-from .contender import MissingError, Prepared, UnsupportedError
-from .data import Inputs
-from .device import PhysicalDevice
-from .rows import Rows
+from .. import workloads as w
+from ..contender import MissingError, Prepared, UnsupportedError
+from ..data import Inputs
+from ..device import PhysicalDevice
+from ..row_ops import Rows
 
 
 class PyTorch:

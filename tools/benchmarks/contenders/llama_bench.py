@@ -8,10 +8,10 @@ import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
-from .deadline import Deadline
-from .device import LOADER_LOG, PhysicalDevice, opened_in
-from .race import Measurement
-from .worker import NoAnswerError
+from ..deadline import Deadline
+from ..device import LOADER_LOG, PhysicalDevice, opened_in
+from ..race import Measurement
+from ..worker import NoAnswerError, ended, silent_for
 
 
 class Outcome(NamedTuple):
@@ -42,10 +42,9 @@ def run(
         )
     except subprocess.TimeoutExpired as error:
         deadline.check()
-        raise NoAnswerError("failed", f"it gave no answer in {error.timeout:.0f} s") from None
+        raise silent_for(error.timeout) from None
     if done.returncode:
-        last_words = done.stderr.strip().rpartition("\n")[2]
-        raise NoAnswerError("failed", f"it ended with status {done.returncode} after printing: {last_words}")
+        raise ended(f"it ended with status {done.returncode}", done.stderr)
     return read(done.stdout, done.stderr, device.name)
 
 
