@@ -14,7 +14,7 @@ from shadegrad.ops import adamw, checks
 from shadegrad.ops.fill import zeros
 from shadegrad.ops.unary import sqrt
 from shadegrad.runtime.autograd import no_grad
-from shadegrad.runtime.tape import Leaf
+from shadegrad.runtime.tape.graph import Leaf
 from shadegrad.runtime.tensor import Tensor
 
 __all__ = ["AdamW"]
@@ -58,6 +58,7 @@ class AdamW:
 
     @property
     def params(self) -> tuple[Tensor, ...]:
+        """The tensors that it updates, in the order given."""
         return self._params
 
     @property

@@ -49,6 +49,8 @@ WHOLE = np.ones((2, 3), int)
         (lambda: sg.cross_entropy(X, X, reduction="avg"), ValueError, "'mean' or 'sum' or 'none'"),
         (lambda: sg.cross_entropy(X, X, label_smoothing=1.5), ValueError, "from 0 to 1"),
         (lambda: sg.cross_entropy_backward(np.ones(2), X, X), ValueError, "grad has shape"),
+        (lambda: sg.linear_cross_entropy(X, X, None), TypeError, "linear_cross_entropy: .*'target'"),
+        (lambda: sg.sample(X, 0.5, top_p=None), TypeError, "sample: .*'top_p'"),
         (lambda: sg.geglu(X, X.T), ValueError, "geglu: up has shape"),
         (lambda: sg.geglu_backward(X, X, X, approximate="erf"), ValueError, "'tanh' or 'none' or 'quick'"),
         (lambda: sg.out_prod(X, X.T), ValueError, r"out_prod: a has shape \(2, 3\)"),

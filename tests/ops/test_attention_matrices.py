@@ -71,8 +71,11 @@ def test_each_option_plans_a_kernel_of_its_own(op, profile):
             assert len({tuple(stage.shader for stage in plan.stages) for plan in plans}) == len(names)
 
 
-def arrays():
-    return [each.astype(np.float32) for each in np.random.default_rng(0).normal(size=(4, 1, 2, TOKENS, 16))]
+def arrays(heads=(4, 2), size=64):
+    """q, k, v and grad. By default they share the shaders of the ops' first case, which compile slowly."""
+    rng, (query_heads, kv_heads) = np.random.default_rng(0), heads
+    counts = (query_heads, kv_heads, kv_heads, query_heads)
+    return [rng.normal(size=(1, count, TOKENS, size)).astype(np.float32) for count in counts]
 
 
 def both_passes(q, k, v, grad, device=None, precision="fast", **options):
@@ -114,7 +117,7 @@ def test_a_small_gradient_survives_beside_large_ones():
 @pytest.mark.heavy
 def test_huge_values_of_keys_that_lose_their_weight_drown_nothing():
     q, k, v, grad = arrays()
-    q[..., 0], k[:, :, :40, 0] = 32, -16
+    q[..., 0], k[:, :, :40, 0] = 32, -32
     v[:, :, :40] *= 1e15
     check(q, k, v, grad)
 
@@ -143,7 +146,7 @@ def test_hidden_tiles_are_never_visited_and_every_run_gives_the_same_bits():
 @pytest.mark.parametrize("work", [10**9, 300_000], ids=["whole", "resumed"])
 def test_f16_meets_the_ordinary_tolerances_with_a_gpus_tiles(work):
     device = sg.device("vulkan")._hold_to("test", replace(PROFILES["nvidia"], work=work))
-    q, k, v, grad = arrays()
+    q, k, v, grad = arrays((2, 2), 16)
     # Logits that keep rising make every step rescale its sums.
     q[..., 0], k[..., 0] = 16, np.linspace(-4, 4, TOKENS)
     tensors = [each.astype(np.float16) for each in (q, k, v, grad)]

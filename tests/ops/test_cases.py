@@ -34,11 +34,16 @@ def test_webgpu_has_no_matrix_schedule():
     assert "cooperative matrices" in runner.run("test", job, sg.device("webgpu")).reason
 
 
-def slow_if_matrix(job):
-    return pytest.param(job, id=name(job), marks=[pytest.mark.heavy] * (job.schedule == "matrix"))
+def gradient_jobs():
+    """On matrix units the ops' own cases reach every kernel of a gradient, but for those of experts."""
+    return [
+        pytest.param(job, id=name(job), marks=[pytest.mark.heavy] * (job.schedule == "matrix"))
+        for job in runner.jobs("grad", ALL)
+        if job.schedule != "matrix" or job.op.name == "linear_id"
+    ]
 
 
-@pytest.mark.parametrize("job", map(slow_if_matrix, runner.jobs("grad", ALL)))
+@pytest.mark.parametrize("job", gradient_jobs())
 def test_gradient(job):
     check("grad", job, sg.device("vulkan"))
 
@@ -73,6 +78,8 @@ def uses_matrices(job):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("job", filter(uses_matrices, runner.jobs("test", ALL, schedule="matrix")), ids=name)
+@pytest.mark.parametrize(
+    "job", [job for job in runner.jobs("test", ALL, schedule="matrix") if uses_matrices(job)], ids=name
+)
 def test_matrix_schedule(job):
     check("test", job, sg.device("vulkan"))

@@ -19,6 +19,7 @@ def test_more_tensors_than_a_kernel_has_bindings():
         ([np.ones(2), None], "give a list or tuple of tensors"),
         ([np.ones((2, 3)), np.ones(3)], r"tensors\[1\] has shape \(3,\); it must be of 2 axes"),
         ([np.ones((2, 3)), np.ones((2, 1))], r"tensors\[1\] has shape \(2, 1\); it must be \(2, 3\)"),
+        (np.ones(()), "give a list or tuple of tensors"),
         ([1.0, 2.0], "has 0 axes"),
     ],
 )

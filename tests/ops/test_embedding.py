@@ -1,15 +1,12 @@
 """embedding and add_id, which share one kernel, and their gradients."""
 
-import json
-from pathlib import Path
-
 import numpy as np
 import pytest
 
 import shadegrad as sg
 from shadegrad.core.cases import Case, Input
 from shadegrad.core.profiles import PROFILES
-from shadegrad.ops.embedding import embedding_backward, ids_input
+from shadegrad.ops.embedding import embedding_backward
 from shadegrad.ops.frames.lookup import add_gather
 from shadegrad.runtime.op import Op
 from shadegrad.runtime.registry import OPS
@@ -18,27 +15,6 @@ from shadegrad.testing.arguments import plan_case
 from shadegrad.testing.guarded import run_guarded
 
 TABLE = np.arange(24, dtype=np.float32).reshape(3, 8)
-CASES = {
-    "embedding": Case(ids=ids_input((3, 70), 200), weight=Input((200, 256), "f16")),
-    "add_id": Case(x=Input((60, 4, 256)), bias=Input((50, 256)), ids=ids_input((60, 4), 50)),
-    "embedding_backward": Case(grad=Input((3, 100, 256)), ids=ids_input((3, 100), 2), entries=70),
-}
-LIMITS = {
-    "groups": 3,
-    "binding_bytes": 40_000,
-    "buffer_bytes": 50_000,
-    "dispatch_bytes": 90_000,
-    "work": 1_000_000,
-}
-
-
-@pytest.mark.parametrize("limit", LIMITS)
-@pytest.mark.parametrize("op", CASES)
-def test_split(held, op, limit):
-    device = held(sg.device("vulkan"), **{limit: LIMITS[limit]})
-    assert any(len(stage.launches) > 1 for stage in plan_case(OPS[op], CASES[op], device.limits, None).stages)
-    result = runner.run("test", runner.Job(OPS[op], CASES[op], None), device)
-    assert result.status == "ok", result.reason
 
 
 @pytest.mark.parametrize("dtype", ["f16", "q4_0"])
@@ -119,7 +95,7 @@ def test_bad_arguments(call, message):
 
 @pytest.mark.parametrize("op", ["embedding", "add_id"])
 def test_one_dispatch(op):
-    (stage,) = plan_case(OPS[op], CASES[op], PROFILES["webgpu-compat"], None).stages
+    (stage,) = plan_case(OPS[op], next(OPS[op].cases()), PROFILES["webgpu-compat"], None).stages
     assert len(stage.launches) == 1
 
 
@@ -131,11 +107,3 @@ def test_add_id_gives_either_gradient_alone(wanted):
     sg.add_id(**tensors, ids=[2, 0, 2]).backward(sg.tensor(TABLE, device="vulkan"))
     expected = {"x": TABLE, "bias": [TABLE[1], np.zeros(8), TABLE[0] + TABLE[2]]}
     np.testing.assert_array_equal(tensors[wanted].grad.numpy(), expected[wanted])
-
-
-@pytest.mark.parametrize("name", ["one_token", "small"])
-def test_add_id_against_ggml(device, name):
-    with np.load(Path(__file__).with_name("vectors") / f"add_id__{name}.npz") as file:
-        types = json.loads(str(file["meta"]))["types"]
-        ours = sg.add_id(**{key: sg.tensor(file[key], kind, device) for key, kind in types.items()})
-        np.testing.assert_array_equal(ours.numpy(), file["out"])

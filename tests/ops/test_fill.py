@@ -22,6 +22,7 @@ def test_special_values_keep_their_bits(device):
     ("call", "problem"),
     [
         (lambda: sg.zeros((2, -1)), "zeros: the shape is .*negative"),
+        (lambda: sg.zeros((10**15, 10**15)), "zeros: the shape is .*up to 1099511627776 elements"),
         (lambda: sg.zeros(33, "q8_0"), "multiple of 32"),
         (lambda: sg.zeros(256, "q4_k"), "is q4_k; use"),
         (lambda: sg.ones(4, "i32", requires_grad=True), "the tensor is i32"),

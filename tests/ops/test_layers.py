@@ -1,6 +1,5 @@
 """RMS norm, RoPE and the SwiGLUs, at the values where such kernels go wrong."""
 
-import importlib
 import math
 
 import numpy as np
@@ -162,32 +161,3 @@ def test_swiglu_oai_clamps_huge_values_and_keeps_nan(device):
 def test_bad_arguments(call, message):
     with pytest.raises(sg.Error, match=message):
         call()
-
-
-@pytest.mark.heavy
-@pytest.mark.parametrize("interleaved", [False, True])
-def test_against_pytorch(device, interleaved):
-    torch = importlib.import_module("torch")
-    *arrays, grad = draw((2, 5, 3, 16), (16,), (2, 5, 3, 16), (2, 5, 3, 16))
-    arrays[2][0, 0, 0, :2] = 1.5, -1.5
-    positions, frequencies = np.arange(10).reshape(2, 5) * 20000, sg.rope_frequencies(16)
-
-    ours = x, weight, up = [sg.tensor(each, device=device, requires_grad=True) for each in arrays]
-    turned = sg.rope(
-        sg.rms_norm(x, weight, eps=0.01), positions, frequencies, interleaved=interleaved, gain=1.2
-    )
-    result = sg.swiglu(sg.swiglu_oai(turned, up, limit=1.5), x)
-    result.backward(grad)
-
-    theirs = x, weight, up = [torch.tensor(each, dtype=torch.float64, requires_grad=True) for each in arrays]
-    normed = torch.nn.functional.rms_norm(x, [16], weight, 0.01)
-    pairs = normed.unflatten(-1, (8, 2)) if interleaved else normed.unflatten(-1, (2, 8)).mT
-    by = torch.tensor(1.2 * np.exp(1j * positions[..., None, None] * frequencies))
-    pairs = torch.view_as_real(torch.view_as_complex(pairs.contiguous()) * by)
-    gate = (pairs if interleaved else pairs.mT).flatten(-2).clamp(max=1.5)
-    expected = torch.nn.functional.silu(gate * torch.sigmoid(1.702 * gate) * (up.clamp(-1.5, 1.5) + 1)) * x
-    expected.backward(torch.tensor(grad))
-
-    assert nmse(result.numpy(), expected.detach().numpy()) <= 1e-9
-    for got, want in zip(ours, theirs, strict=True):
-        assert nmse(got.grad.numpy(), want.grad.numpy()) <= 1e-9

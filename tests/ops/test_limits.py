@@ -5,6 +5,7 @@ import pytest
 
 import shadegrad as sg
 from shadegrad.core.cases import Case, Input
+from shadegrad.ops.embedding import ids_input
 from shadegrad.ops.scores import mask_input
 from shadegrad.runtime.registry import OPS
 from shadegrad.testing import runner
@@ -14,14 +15,15 @@ Q, KV = Input((1, 4, 70, 32)), Input((1, 2, 1100, 32), "f16")
 ATTENTION = {"q": Q, "k": KV, "v": KV, "sinks": Input((4,)), "mask": mask_input((70, 1100), "bool", "blocks")}
 CASES = {
     "softmax": Case(x=Input((3, 9, 30000)), sinks=Input((3,))),
-    "cross_entropy_backward": Case(
-        grad=1.0,
-        logits=Input((21, 30000)),
-        target=Input((21,), "i32", lambda rng, n: rng.integers(0, 30000, n)),
-    ),
+    "cross_entropy_backward": Case(grad=1.0, logits=Input((21, 30000)), target=ids_input((21,), 30000)),
     "out_prod": Case(a=Input((3000, 160), "q4_0"), b=Input((3000, 132))),
     "attention": Case(**ATTENTION, window=900, return_lse=True),
     "attention_backward": Case(grad=Q, **ATTENTION, out=Q, lse=Input(Q.shape[:3]), window=900),
+}
+LOOKUPS = {
+    "embedding": Case(ids=ids_input((3, 70), 200), weight=Input((200, 256), "f16")),
+    "add_id": Case(x=Input((60, 4, 256)), bias=Input((50, 256)), ids=ids_input((60, 4), 50)),
+    "embedding_backward": Case(grad=Input((3, 100, 256)), ids=ids_input((3, 100), 2), entries=70),
 }
 LIMITS = {
     "groups": 3,
@@ -29,16 +31,19 @@ LIMITS = {
     "buffer_bytes": 50_000,
     "dispatch_bytes": 90_000,
     "loop_steps": 200,
-    "work": 2_000_000,
+    "work": 1_000_000,
 }
 
 
-@pytest.mark.parametrize("limit", LIMITS)
-@pytest.mark.parametrize("op", CASES)
+# A lookup's loops are short whatever its size.
+@pytest.mark.parametrize(
+    ("op", "limit"),
+    [(op, limit) for op in CASES | LOOKUPS for limit in LIMITS if op in CASES or limit != "loop_steps"],
+)
 def test_split(held, op, limit):
-    device = held(sg.device("vulkan"), **{limit: LIMITS[limit]})
-    assert any(len(stage.launches) > 1 for stage in plan_case(OPS[op], CASES[op], device.limits, None).stages)
-    result = runner.run("test", runner.Job(OPS[op], CASES[op], None), device)
+    device, case = held(sg.device("vulkan"), **{limit: LIMITS[limit]}), (CASES | LOOKUPS)[op]
+    assert any(len(stage.launches) > 1 for stage in plan_case(OPS[op], case, device.limits, None).stages)
+    result = runner.run("test", runner.Job(OPS[op], case, None), device)
     assert result.status == "ok", result.reason
 
 

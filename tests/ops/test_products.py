@@ -73,7 +73,9 @@ def test_an_expert_out_of_range_is_an_error(tokens, bad):
     ids = np.zeros((tokens, 3), np.int32)
     ids[-1, -1] = bad
     result = sg.linear_id(np.ones((tokens, 1, 96)), sg.quantize(np.ones((5, 68, 96)), "mxfp4"), ids)
-    with pytest.raises(sg.OutOfRangeError, match=f"linear_id: ids holds {bad}; it must be from 0 to 4"):
+    with pytest.raises(
+        sg.OutOfRangeError, match=f"linear_id: ids holds {bad}; it must be at least 0 and below 5"
+    ):
         result.numpy()
 
 

@@ -26,6 +26,11 @@ def test_types_that_numbers_give():
     assert sg.maximum(chosen, 0.5).dtype == "f32"
 
 
+def test_a_number_as_the_condition_between_integers(device):
+    x = sg.tensor([1, 2], device=device)
+    assert [sg.where(condition, x, 0).numpy().tolist() for condition in (True, 0)] == [[1, 2], [0, 0]]
+
+
 @pytest.mark.parametrize(
     ("function", "expected"),
     [

@@ -5,6 +5,7 @@ import pytest
 
 import shadegrad as sg
 from shadegrad.runtime.registry import OPS
+from shadegrad.testing import runner
 
 SIZES = [0, 1e-30, 1e-7, 0.12, 0.13, 1 - 2**-24, 1, 1 + 2**-23, 1.001, 1.5, 2, 3, 20, 87, 88.7, 89, 200, 1e30]
 EDGES = np.array([*SIZES, np.inf, np.nan], np.float32)
@@ -39,6 +40,11 @@ def test_edges_of_powers(device, exponent):
     check("power", device, exponent=exponent)
 
 
+def test_asking_for_the_backward_op_checks_every_functions_gradient():
+    checked = {job.op.name for job in runner.jobs("grad", [OPS["unary_backward"]])}
+    assert checked >= {"exp", "silu", "gelu", "power"}
+
+
 def test_log_of_subnormals():
     x = np.array([1e-45, 1e-40, TINY, 3e38], np.float32)
     assert_close(sg.log(x), np.log(x.astype(np.float64)))
@@ -69,7 +75,7 @@ def test_relu_stops_an_infinite_gradient():
     [
         (lambda: sg.tensor([1]) ** -1, "power: exponent is -1, but x is i32"),
         (lambda: sg.tensor([1.0]) ** sg.tensor([1.0]), "power: exponent is <shadegrad tensor.*give a number"),
-        (lambda: sg.gelu([1.0], "erf"), "gelu: approximate is 'erf'"),
+        (lambda: sg.gelu([1.0], approximate="erf"), "gelu: approximate is 'erf'"),
         (lambda: sg.exp(None), "exp: .*'x'"),
     ],
 )

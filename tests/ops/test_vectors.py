@@ -124,6 +124,7 @@ def test_vector(device, path):
             for name, kind in meta["types"].items()
         }
     name, inputs, options = CALLS[meta["op"]](tensors, meta["params"])
+    assert meta["op"] in map(str.lower, (name, *OPS[name].aliases))
     arrays = {key: widen(value.numpy()) for key, value in inputs.items() if value is not None}
     results = [each.numpy() for each in listed(OPS[name].run(inputs, **options))]
     for got, want in zip(results, listed(OPS[name].reference(**arrays, **options)), strict=True):

@@ -68,10 +68,17 @@ class AdamwStep(Op):
         params = {"beta1": beta1, "beta2": beta2, "rest1": 1 - beta1, "rest2": 1 - beta2}
         params["eps"] = checks.number("eps", eps, 0)
         params["weight_decay"] = checks.number("weight_decay", weight_decay, 0)
-        kernel = elementwise("adamw_step.wgsl.j2", planner.limits, {"grad": grad}, state, None, params, 16)
-        operands = {name: kernel.operands[name]._replace(access="update") for name in state}
-        operands["coefficients"] = read(coefficients, "four", vector=True)
-        planner.add(replace(kernel, operands={**kernel.operands, **operands}))
+        kernel = elementwise(
+            "adamw_step.wgsl.j2",
+            planner.limits,
+            {"grad": grad},
+            state,
+            params=params,
+            flops=16,
+            in_place=True,
+        )
+        operands = {**kernel.operands, "coefficients": read(coefficients, "four", vector=True)}
+        planner.add(replace(kernel, operands=operands))
         return weight, m, v
 
     def reference(

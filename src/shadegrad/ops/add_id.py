@@ -10,8 +10,8 @@ from shadegrad.core.dtypes import I32
 from shadegrad.core.planner import Planner
 from shadegrad.core.view import View
 from shadegrad.ops import checks
-from shadegrad.ops.embedding import bad_id, draw_ids, embedding_backward, ids_input
-from shadegrad.ops.frames.lookup import add_gather
+from shadegrad.ops.embedding import draw_ids, embedding_backward, ids_input
+from shadegrad.ops.frames.lookup import add_gather, bad_id
 from shadegrad.runtime.op import Op, register
 from shadegrad.runtime.tensor import Tensor
 
@@ -24,7 +24,6 @@ def add_id(x: Any, bias: Any, ids: Any) -> Tensor:
 
 class AddId(Op):
     name = "add_id"
-    aliases = ("ADD_ID",)
     saves = {"x": (), "bias": ("ids",)}
 
     def plan(self, planner: Planner, x: View, bias: View, ids: View) -> View:
@@ -36,7 +35,9 @@ class AddId(Op):
         checks.shaped("bias", bias, (bias.shape[0], x.shape[-1]), "with the width of x")
         checks.shaped("ids", ids, x.shape[:-1], "one for each row of x")
         result = planner.new(x.shape, x.dtype)
-        add_gather(planner, bias, ids, result, addend=x, problem=bad_id(self.name, "bias", bias.shape[0]))
+        add_gather(
+            planner, bias, ids, result, addend=x, problem=bad_id(self.name, "the rows of bias", bias.shape[0])
+        )
         return result
 
     def reference(self, x: Array, bias: Array, ids: Array) -> Array:

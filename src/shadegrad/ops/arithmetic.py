@@ -2,39 +2,27 @@
 
 import operator
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from shadegrad.core.cases import Array, Case, Draw, Input, integers, normal, uniform
-from shadegrad.core.dtypes import BOOL, F32, FLOATS, I32, PLAIN, QUANTIZED, DType
+from shadegrad.core.dtypes import BOOL, F32, FLOATS, I32, PLAIN, QUANTIZED
 from shadegrad.core.errors import ArgumentTypeError
-from shadegrad.core.kernel import update
 from shadegrad.core.planner import Planner
 from shadegrad.core.view import View
 from shadegrad.ops import checks
 from shadegrad.ops.frames.elementwise import elementwise
-from shadegrad.ops.promotion import common_type, scalar
+from shadegrad.ops.promotion import combine, common_type, scalar
 from shadegrad.runtime.op import Op, register
 from shadegrad.runtime.tensor import Tensor
 
+_TEMPLATE = "arithmetic.wgsl.j2"
 RELATIONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _SAVES: dict[str, dict[str, tuple[str, ...]]] = {
     "mul": {"a": ("b",), "b": ("a",)},
     "div": {"a": ("b",), "b": ("b", "result")},
 }
-
-
-def _plan(planner: Planner, operation: str, a: Any, b: Any, dtype: DType, result_type: DType) -> View:
-    views = {name: value for name, value in (("a", a), ("b", b)) if isinstance(value, View)}
-    params = {name: scalar(name, value, dtype) for name, value in (("a", a), ("b", b)) if name not in views}
-    result = planner.new(checks.common_shape(**views), result_type)
-    constants: dict[str, str | bool] = {"operation": operation, "floats": dtype in FLOATS}
-    planner.add(
-        elementwise("arithmetic.wgsl.j2", planner.limits, views, {"result": result}, constants, params, 1)
-    )
-    return result
 
 
 class Compare(Op):
@@ -46,7 +34,8 @@ class Compare(Op):
         if isinstance(b, float) and dtype in FLOATS:
             # As in NumPy, so that a tensor made from 0.1 equals 0.1.
             b = scalar("b", b, dtype, rounded_to=dtype)
-        return _plan(planner, checks.one_of("relation", relation, RELATIONS), a, b, dtype, BOOL)
+        relation = checks.one_of("relation", relation, RELATIONS)
+        return combine(planner, _TEMPLATE, relation, {"a": a, "b": b}, dtype, result_type=BOOL)
 
     def reference(self, a: Array, b: Any, relation: str) -> Array:
         return np.asarray(getattr(operator, relation)(a, b))
@@ -64,8 +53,8 @@ class Compare(Op):
 class Arithmetic(Op):
     numbers = ("a", "b")
 
-    def __init__(self, name: str, function: Callable[[Any, Any], Any]) -> None:
-        self.name, self._function = name, function
+    def __init__(self, name: str, function: Callable[[Any, Any], Any], *aliases: str) -> None:
+        self.name, self._function, self.aliases = name, function, aliases
         self.saves = _SAVES.get(name, {"a": (), "b": ()})
 
     def plan(self, planner: Planner, a: Any, b: Any) -> View:
@@ -73,7 +62,7 @@ class Arithmetic(Op):
         if self.name == "sub" and dtype == BOOL:
             raise ArgumentTypeError("both sides are bool; convert one with astype('i32')")
         dtype = F32 if self.name == "div" and dtype not in FLOATS else dtype
-        return _plan(planner, self.name, a, b, dtype, dtype)
+        return combine(planner, _TEMPLATE, self.name, {"a": a, "b": b}, dtype)
 
     def reference(self, a: Any, b: Any) -> Array:
         return np.asarray(self._function(a, b))
@@ -114,19 +103,13 @@ class Accumulate(Op):
     """`into += source` in one pass, for gradients."""
 
     name = "accumulate"
+    aliases = ("ACC",)
 
     def plan(self, planner: Planner, into: View, source: View) -> View:
         checks.typed("into", into)
         checks.broadcasts("source", source, into.shape, "into")
-        kernel = elementwise(
-            "accumulate.wgsl.j2", planner.limits, {"source": source}, {"into": into}, flops=1
-        )
-        stored = kernel.operands["into"]
-        planner.add(
-            replace(
-                kernel, operands={**kernel.operands, "into": update(stored.view, stored.axes, vector=True)}
-            )
-        )
+        inputs, state = {"source": source}, {"into": into}
+        planner.add(elementwise("accumulate.wgsl.j2", planner.limits, inputs, state, flops=1, in_place=True))
         return into
 
     def reference(self, into: Array, source: Array) -> Array:
@@ -143,7 +126,9 @@ class Accumulate(Op):
         )
 
 
-register(Compare())
+COMPARE = register(Compare())
 register(Accumulate())
-for _name, _function in (("add", np.add), ("sub", np.subtract), ("mul", np.multiply), ("div", np.divide)):
-    register(Arithmetic(_name, _function))
+register(Arithmetic("add", np.add, "ADD1"))
+register(Arithmetic("sub", np.subtract))
+register(Arithmetic("mul", np.multiply, "SCALE", "NEG"))
+register(Arithmetic("div", np.divide))

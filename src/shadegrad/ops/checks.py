@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from shadegrad.core.dtypes import BOOL, F32_MAX, FLOATS
+from shadegrad.core.dtypes import F32_MAX, FLOATS
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError
 from shadegrad.core.view import Shape, View, broadcast_shapes
 from shadegrad.runtime.tensor import integer
@@ -78,24 +78,3 @@ def one_of(name: str, value: Any, allowed: Sequence[str]) -> str:
 def softcap(value: Any) -> float:
     """0 stands for none."""
     return 0.0 if value is None or number("softcap", value) == 0 else number("softcap", value, 1e-6, 1e30)
-
-
-def scores_extras(scores: Shape, mask: View | None, sinks: View | None, alibi_max_bias: Any) -> float:
-    """Checks what softmax and attention both take beside their scores, and gives the ALiBi bias."""
-    max_bias = number("alibi_max_bias", alibi_max_bias, 0, 100)
-    if mask:
-        typed("mask", mask, (BOOL, *FLOATS))
-        broadcasts("mask", mask, scores, "the scores")
-    if max_bias and (not mask or mask.dtype == BOOL):
-        came = "boolean" if mask else "None"
-        raise ArgumentError(
-            f"alibi_max_bias scales an additive mask, but mask is {came}; give minus the distances"
-        )
-    if (sinks or max_bias) and len(scores) < 3:
-        raise ArgumentError(
-            f"sinks and alibi_max_bias need heads on axis -3, but the scores have shape {scores}"
-        )
-    if sinks:
-        typed("sinks", sinks)
-        shaped("sinks", sinks, (scores[-3],), "one per head")
-    return max_bias

@@ -20,7 +20,8 @@ from shadegrad.runtime.tensor import Tensor, axis_index
 
 def concatenate(tensors: Sequence[Any], axis: int | None = 0) -> Tensor:
     """The tensors, which agree on their other axes, joined in their common type. None flattens them."""
-    if not isinstance(tensors, list | tuple | Tensor | np.ndarray) or any(each is None for each in tensors):
+    listed = isinstance(tensors, list | tuple) or (isinstance(tensors, Tensor | np.ndarray) and tensors.ndim)
+    if not listed or any(each is None for each in tensors):
         raise ArgumentTypeError(f"concatenate: tensors is {tensors!r}; give a list or tuple of tensors")
     result: Tensor = CONCATENATE.run({f"x{i}": each for i, each in enumerate(tensors)}, axis=axis)
     return result

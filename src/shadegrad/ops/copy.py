@@ -10,7 +10,7 @@ from shadegrad.core.dtypes import BOOL, CACHE_TYPES, DTYPES, F32, I32, PLAIN, RA
 from shadegrad.core.errors import ArgumentError
 from shadegrad.core.kernel import Kernel
 from shadegrad.core.planner import Planner
-from shadegrad.core.view import View
+from shadegrad.core.view import Shape, View
 from shadegrad.ops import checks
 from shadegrad.ops.frames.elementwise import blockwise, elementwise
 from shadegrad.runtime.host import check_blocks
@@ -55,7 +55,7 @@ def _quantize(source: View, words: View, dtype: DType) -> Kernel:
     return blockwise("quantize.wgsl.j2", source, words, dtype.block, {"format": dtype}, {"divisor": divisor})
 
 
-def reshaped(planner: Planner, view: View, shape: tuple[int, ...]) -> View:
+def reshaped(planner: Planner, view: View, shape: Shape) -> View:
     """A view in another shape, through a copy if its strides call for one."""
     result = view.reshape(shape) or COPY.plan(planner, view).reshape(shape)
     assert result is not None
@@ -64,7 +64,7 @@ def reshaped(planner: Planner, view: View, shape: tuple[int, ...]) -> View:
 
 class Copy(Op):
     name = "copy"
-    aliases = ("CPY", "CONT", "DUP", "astype")
+    aliases = ("CPY", "CONT", "DUP", "REPEAT", "SET", "astype")
     saves = {"source": ()}
 
     def plan(

@@ -1,25 +1,20 @@
 """Cross-entropy over the last axis, against class indices or dense weights, and its backward."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from shadegrad.core.cases import Array, Case, Draw, Fill, Input, normal, uniform
 from shadegrad.core.dtypes import FLOATS, I32
-from shadegrad.core.errors import LimitError
 from shadegrad.core.planner import SCHEDULES, Planner
 from shadegrad.core.view import Shape, View
 from shadegrad.ops import checks
-from shadegrad.ops.copy import reshaped
-from shadegrad.ops.frames.rows import Rows, total
+from shadegrad.ops.loss import REDUCTIONS, Loss
 from shadegrad.ops.scores import normalise
 from shadegrad.runtime.op import Op, register
 from shadegrad.runtime.tensor import Tensor
-
-REDUCTIONS = ("mean", "sum", "none")
 
 
 def cross_entropy(
@@ -30,7 +25,10 @@ def cross_entropy(
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
 ) -> Tensor:
-    """The f32 loss, as PyTorch defines it, except that it is 0 when every target is ignored."""
+    """The f32 loss of logits [..., classes] against class indices [...] or weights [..., classes].
+
+    It is PyTorch's, except that it is 0 when every target is ignored. `reduction` is "mean", "sum" or "none".
+    """
     loss: Tensor = CROSS_ENTROPY.run(
         {"logits": logits, "target": target},
         reduction=reduction,
@@ -59,111 +57,6 @@ def cross_entropy_backward(
     return d_logits
 
 
-class Upstream(NamedTuple):
-    """What each row's gradient is multiplied by."""
-
-    factor: float
-    per_row: View | None
-    """It broadcasts to the rows, with a last axis of length 1."""
-    counted: View | None
-    """The number of rows to divide by."""
-
-
-class Loss:
-    """Checks a loss's options against logits of some shape, and declares its kernels."""
-
-    def __init__(
-        self,
-        planner: Planner,
-        op: str,
-        shape: Shape,
-        target: View,
-        reduction: str = "mean",
-        ignore_index: int = -100,
-        label_smoothing: float = 0.0,
-    ) -> None:
-        checks.typed("target", target, (I32, *FLOATS))
-        self.planner, self.shape, self.target, self.indexed = planner, shape, target, target.dtype == I32
-        self.reduction = checks.one_of("reduction", reduction, REDUCTIONS)
-        self.smoothing = checks.number("label_smoothing", label_smoothing, 0, 1)
-        if self.indexed:
-            checks.shaped("target", target, shape[:-1], "a class index per row; dense weights must be floats")
-        else:
-            checks.shaped("target", target, shape, "a weight per logit; class indices must be integers")
-        if shape[-1] > checks.I32_MAX:
-            raise LimitError(f"has {shape[-1]} classes; 32-bit indices end at {checks.I32_MAX}")
-        self.ignore_index, self.count = checks.whole("ignore_index", ignore_index), math.prod(shape[:-1])
-        allowed = f"from 0 to {shape[-1] - 1}, or {ignore_index} to be ignored"
-        self.alarm = planner.alarm(f"{op}: target holds {{}}; it must be {allowed}") if self.indexed else None
-
-    def kernel(
-        self,
-        logits: View,
-        target: View,
-        losses: View | None = None,
-        upstream: Upstream | None = None,
-        softcap: float = 0.0,
-    ) -> Rows:
-        """For some or all of the rows. Class indices and `losses` have a last axis of length 1.
-
-        With `upstream`, the caller adds where the gradient goes.
-        """
-        factor, per_row, counted = upstream or (0.0, None, None)
-        row_inputs = {"targets": target if self.indexed else None, "upstream": per_row, "counted": counted}
-        return Rows(
-            "cross_entropy.wgsl.j2",
-            logits.shape,
-            {"logits": logits} | ({} if self.indexed else {"labels": target}),
-            row_inputs={name: view for name, view in row_inputs.items() if view},
-            row_outputs={"losses": losses} if losses else {},
-            alarm=self.alarm,
-            constants={"indexed": self.indexed, "forward": bool(losses), "capped": bool(softcap)},
-            params={
-                "confidence": 1.0 - self.smoothing,
-                "spread": self.smoothing / max(1, self.shape[-1]),
-                "ignore_index": self.ignore_index,
-                "classes": self.shape[-1],
-                "grad": factor,
-                "softcap": softcap,
-            },
-            needs_column=self.indexed,
-            flops=6,
-        )
-
-    def reduce(self, losses: View) -> View:
-        if self.reduction == "none":
-            return losses
-        loss, mean = self.planner.new(()), self.reduction == "mean"
-        total(
-            self.planner,
-            loss,
-            self._flat(losses),
-            self._flat(self.target) if mean and self.indexed else None,
-            ignore_index=self.ignore_index,
-            factor=1 / max(1, self.count) if mean else 1.0,
-        )
-        return loss
-
-    def upstream(self, grad: Any) -> Upstream:
-        per_row = counted = None
-        factor = 1.0 if isinstance(grad, View) else checks.number("grad", grad)
-        if isinstance(grad, View):
-            checks.typed("grad", grad)
-            # ggml's losses have shape [1].
-            grad = grad.restride((), ()) if grad.size == 1 else grad
-            checks.broadcasts("grad", grad, self.shape[:-1] if self.reduction == "none" else (), "the loss")
-            per_row = grad.insert(-1)
-        if self.reduction == "mean" and self.indexed:
-            counted = self.planner.new(())
-            total(self.planner, counted, targets=self._flat(self.target), ignore_index=self.ignore_index)
-        elif self.reduction == "mean":
-            factor /= max(1, self.count)
-        return Upstream(factor, per_row, counted)
-
-    def _flat(self, view: View) -> View:
-        return reshaped(self.planner, view, (self.count,))
-
-
 def _describe(planner: Planner, logits: View, target: View, options: dict[str, Any]) -> tuple[Loss, View]:
     """The loss, and the target as its kernel takes it."""
     checks.typed("logits", logits)
@@ -186,7 +79,7 @@ def class_indices(classes: int, ignored: float) -> Fill:
     return lambda rng, shape: np.where(rng.random(shape) < ignored, -100, rng.integers(0, classes, shape))
 
 
-class _Loss(Op):
+class _Pass(Op):
     schedules = SCHEDULES
 
     def _case(self, logits: Input, target: Input | None = None, **options: Any) -> Case:
@@ -243,7 +136,7 @@ class _Loss(Op):
         )
 
 
-class CrossEntropy(_Loss):
+class CrossEntropy(_Pass):
     name = "cross_entropy"
     aliases = ("CROSS_ENTROPY_LOSS",)
     saves = {"logits": ("logits", "target")}
@@ -277,9 +170,9 @@ class CrossEntropy(_Loss):
             yield self._case(Input((7, 12)), self._dense((7, 12)), reduction=reduction)
 
 
-class CrossEntropyBackward(_Loss):
+class CrossEntropyBackward(_Pass):
     name = "cross_entropy_backward"
-    backward_of = "cross_entropy"
+    backward_of = ("cross_entropy",)
     aliases = ("CROSS_ENTROPY_LOSS_BACK",)
     numbers = ("grad",)
 

@@ -11,8 +11,8 @@ from shadegrad.core.planner import Planner
 from shadegrad.core.view import Shape, View
 from shadegrad.ops import checks
 from shadegrad.ops.copy import reshaped
-from shadegrad.ops.frames.grouping import add_row_sums, sort_by_key
-from shadegrad.ops.frames.lookup import add_gather, check_range
+from shadegrad.ops.frames.grouping import add_group_sums, sort_by_key
+from shadegrad.ops.frames.lookup import add_gather, bad_id, check_range
 from shadegrad.runtime.op import Op, register
 from shadegrad.runtime.tensor import Tensor
 
@@ -27,11 +27,6 @@ def embedding_backward(grad: Any, ids: Any, entries: int) -> Tensor:
     """The gradient of a weight [entries, width], in f32: for each id, the sum of its rows of `grad`."""
     result: Tensor = BACKWARD.run({"grad": grad, "ids": ids}, entries=entries)
     return result
-
-
-def bad_id(op: str, table: str, entries: int) -> str:
-    """The alarm's message."""
-    return f"{op}: ids holds {{}}; it must be at least 0 and below {entries}, the rows of {table}"
 
 
 def ids_input(shape: Shape, entries: int) -> Input:
@@ -56,7 +51,9 @@ class Embedding(Op):
         checks.weights("weight", weight)
         checks.with_axes("weight", weight, 2, "[entries, width]", 2)
         result = planner.new((*ids.shape, weight.shape[1]))
-        add_gather(planner, weight, ids, result, problem=bad_id(self.name, "weight", weight.shape[0]))
+        add_gather(
+            planner, weight, ids, result, problem=bad_id(self.name, "the rows of weight", weight.shape[0])
+        )
         return result
 
     def reference(self, ids: Array, weight: Array) -> Array:
@@ -84,7 +81,7 @@ class Embedding(Op):
 
 class EmbeddingBackward(Op):
     name = "embedding_backward"
-    backward_of = "embedding"
+    backward_of = ("embedding",)
     aliases = ("GET_ROWS_BACK",)
 
     def plan(self, planner: Planner, grad: View, ids: View, entries: Any) -> View:
@@ -93,10 +90,10 @@ class EmbeddingBackward(Op):
         checks.with_axes("grad", grad, 1, "[..., width]")
         checks.shaped("ids", ids, grad.shape[:-1], "one for each row of grad")
         count, width = checks.whole("entries", entries, 0), grad.shape[-1]
-        check_range(planner, ids, count - 1, bad_id(self.name, "the result", count))
+        check_range(planner, ids, count - 1, bad_id(self.name, "the rows of the result", count))
         groups = sort_by_key(planner, reshaped(planner, ids, (ids.size,)), count)
         result = planner.new((count, width))
-        add_row_sums(planner, reshaped(planner, grad, (ids.size, width)), groups, result)
+        add_group_sums(planner, reshaped(planner, grad, (ids.size, width)), groups, result)
         return result
 
     def reference(self, grad: Array, ids: Array, entries: int) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 
 from shadegrad.core.cases import LAYOUTS, Array, Case, Draw, Input
 from shadegrad.core.dtypes import BOOL, CACHE_TYPES, I32, PLAIN, as_dtype
-from shadegrad.core.errors import ArgumentError, ArgumentTypeError
+from shadegrad.core.errors import ArgumentError, ArgumentTypeError, LimitError
 from shadegrad.core.planner import Planner
 from shadegrad.core.view import View, buffer_sizes, fresh_view
 from shadegrad.ops import checks
@@ -22,6 +22,8 @@ from shadegrad.runtime.op import Op, register
 from shadegrad.runtime.tensor import Tensor, as_shape
 
 _TYPES = (*PLAIN, *CACHE_TYPES)
+_MOST_ELEMENTS = 1 << 40
+"""Beyond any device. Much further on, even the list of buffers would exhaust the host."""
 
 
 def zeros(
@@ -55,6 +57,8 @@ def _filled(
     lengths, stored, device = as_shape(shape, op), as_dtype(dtype, op), discovery.device(spec)
     if min(lengths, default=0) < 0:
         raise ArgumentError(f"{op}: the shape is {lengths}; a length cannot be negative")
+    if math.prod(lengths) > _MOST_ELEMENTS:
+        raise LimitError(f"{op}: the shape is {lengths}; a tensor may have up to {_MOST_ELEMENTS} elements")
     if stored.quantized:
         check_blocks(lengths, stored, f"{op}: the tensor")
     view = fresh_view(lengths, stored, device.limits)

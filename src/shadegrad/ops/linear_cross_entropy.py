@@ -15,14 +15,15 @@ from shadegrad.core.planner import SCHEDULES, Planner
 from shadegrad.core.view import View
 from shadegrad.ops import checks
 from shadegrad.ops import cross_entropy as plain
+from shadegrad.ops.arithmetic import COMPARE
 from shadegrad.ops.copy import reshaped
 from shadegrad.ops.fill import add_fill
 from shadegrad.ops.frames.grouping import sort_by_key, tile_groups
 from shadegrad.ops.frames.lookup import add_gather, add_scatter
 from shadegrad.ops.frames.product import Product
 from shadegrad.ops.frames.product_schedules import full_tile_rows
+from shadegrad.ops.loss import REDUCTIONS, Loss
 from shadegrad.runtime.op import Op, register
-from shadegrad.runtime.registry import BUILT_IN
 from shadegrad.runtime.tensor import Tensor
 
 _CHUNK_BYTES = 80 << 20
@@ -86,9 +87,7 @@ class _Head:
                 "they must be [..., K] and [classes, K], with one class or more"
             )
         self.planner, self.x, self.weight, self.softcap = planner, x, weight, checks.softcap(softcap)
-        self.loss = plain.Loss(
-            planner, "linear_cross_entropy", (*x.shape[:-1], weight.shape[0]), target, **options
-        )
+        self.loss = Loss(planner, "linear_cross_entropy", (*x.shape[:-1], weight.shape[0]), target, **options)
         self.count = math.prod(x.shape[:-1])
 
     def plan(self, wanted: tuple[str, ...], grad: Any = 1.0, d_x_type: str = F32) -> _Results:
@@ -117,7 +116,7 @@ class _Head:
     def _ignored(self) -> View:
         planner, loss = self.planner, self.loss
         if loss.indexed:
-            flags = BUILT_IN["compare"].plan(planner, loss.target, loss.ignore_index, "eq")
+            flags = COMPARE.plan(planner, loss.target, loss.ignore_index, "eq")
             return reshaped(planner, flags, (self.count,))
         add_fill(planner, flags := planner.new((self.count,), BOOL), 0)
         return flags
@@ -209,7 +208,7 @@ def _draw(draw: Draw) -> Case:
         weight=draw.tensor("weight", (classes, width), WEIGHTS),
         target=target,
         softcap=draw.choice("softcap", (None, 3.0)),
-        reduction=draw.choice("reduction", plain.REDUCTIONS),
+        reduction=draw.choice("reduction", REDUCTIONS),
         label_smoothing=draw.choice("label_smoothing", (0.0, 0.1)),
     )
 
@@ -219,9 +218,18 @@ class LinearCrossEntropy(Op):
     schedules = SCHEDULES
     saves = {"x": ("d_x", "x", "weight", "target"), "weight": ("x", "weight", "target")}
 
-    def plan(self, planner: Planner, with_gradient: bool = False, **arguments: Any) -> list[View | None]:
+    def plan(
+        self,
+        planner: Planner,
+        x: View,
+        weight: View,
+        target: View,
+        with_gradient: bool = False,
+        **options: Any,
+    ) -> list[View | None]:
         """`with_gradient` adds the gradient of x for an upstream gradient of 1, from the same logits."""
-        loss, d_x, _ = _Head(planner, **arguments).plan(("loss", "x") if with_gradient else ("loss",))
+        head = _Head(planner, x, weight, target, **options)
+        loss, d_x, _ = head.plan(("loss", "x") if with_gradient else ("loss",))
         return [loss, d_x] if with_gradient else [loss]
 
     def reference(
@@ -273,7 +281,7 @@ class LinearCrossEntropy(Op):
 
     def perf_cases(self) -> Iterator[Case]:
         for ignored in (0, 0.75):
-            yield _case((256,), Input((32000, 256), "q8_0"), ignored, with_gradient=True, ignore_index=-100)
+            yield _case((256,), Input((32000, 256), "q8_0"), ignored, with_gradient=True)
 
     def draw(self, draw: Draw) -> Case:
         case = _draw(draw)
@@ -284,14 +292,21 @@ class LinearCrossEntropyBackward(Op):
     """The gradients of x and of a float head, from logits that are computed again."""
 
     name = "linear_cross_entropy_backward"
-    backward_of = "linear_cross_entropy"
+    backward_of = ("linear_cross_entropy",)
     schedules = SCHEDULES
     numbers = ("grad",)
 
     def plan(
-        self, planner: Planner, grad: Any, x: View, wanted: tuple[str, ...] = _BOTH, **arguments: Any
+        self,
+        planner: Planner,
+        grad: Any,
+        x: View,
+        weight: View,
+        target: View,
+        wanted: tuple[str, ...] = _BOTH,
+        **options: Any,
     ) -> tuple[View | None, ...]:
-        return _Head(planner, x, **arguments).plan(wanted, grad, x.dtype)[1:]
+        return _Head(planner, x, weight, target, **options).plan(wanted, grad, x.dtype)[1:]
 
     def reference(
         self, grad: Any, x: Array, weight: Array, target: Array, softcap: float | None = None, **options: Any

@@ -13,9 +13,10 @@ from shadegrad.core.planner import ALL_SCHEDULES, SCHEDULES, Planner
 from shadegrad.core.view import View
 from shadegrad.ops import checks
 from shadegrad.ops.copy import reshaped
+from shadegrad.ops.embedding import ids_input
 from shadegrad.ops.fill import add_fill
 from shadegrad.ops.frames.grouping import sort_by_key, tile_groups
-from shadegrad.ops.frames.lookup import add_gather, add_scatter, check_range
+from shadegrad.ops.frames.lookup import add_gather, add_scatter, bad_id, check_range
 from shadegrad.ops.frames.product import Product
 from shadegrad.ops.frames.product_schedules import full_tile_rows
 from shadegrad.runtime.op import Op, register
@@ -39,7 +40,7 @@ def _check(planner: Planner, x: View, ids: View, experts: int) -> None:
             f"x has shape {x.shape} and ids has shape {ids.shape}; "
             "x must be [tokens, slots, K] or [tokens, 1, K]"
         )
-    check_range(planner, ids, experts - 1, f"linear_id: ids holds {{}}; it must be from 0 to {experts - 1}")
+    check_range(planner, ids, experts - 1, bad_id("linear_id", "the experts of weight", experts))
 
 
 def _per_pair(planner: Planner, x: View, ids: View) -> View:
@@ -58,10 +59,6 @@ def _add_grouped(planner: Planner, x: View, matrices: View, ids: View, result: V
     products = planner.new((*tiles.sources.shape, cols))
     Product(gathered, matrices, products, choices=tiles.choices).add_to(planner)
     add_scatter(planner, products, tiles.members, result)
-
-
-def _ids(tokens: int, slots: int, experts: int) -> Input:
-    return Input((tokens, slots), "i32", integers(0, experts - 1))
 
 
 def _draw(draw: Draw) -> tuple[Input, Input, int, int]:
@@ -118,18 +115,20 @@ class LinearId(Op):
         return {name: rules[name]() for name in wanted}
 
     def cases(self) -> Iterator[Case]:
-        yield Case(x=Input((40, 1, 96)), weight=Input((5, 68, 96), "mxfp4"), ids=_ids(40, 3, 5))
-        yield Case(x=Input((1, 4, 96)), weight=Input((32, 68, 96), "mxfp4"), ids=_ids(1, 4, 32))
-        yield Case(x=Input((9, 2, 30), "f16"), weight=Input((4, 21, 30), "f16"), ids=_ids(9, 2, 1))
+        yield Case(x=Input((40, 1, 96)), weight=Input((5, 68, 96), "mxfp4"), ids=ids_input((40, 3), 5))
+        yield Case(x=Input((1, 4, 96)), weight=Input((32, 68, 96), "mxfp4"), ids=ids_input((1, 4), 32))
+        yield Case(x=Input((9, 2, 30), "f16"), weight=Input((4, 21, 30), "f16"), ids=ids_input((9, 2), 1))
 
     def grad_cases(self) -> Iterator[Case]:
-        yield Case(x=Input((6, 1, 8)), weight=Input((3, 4, 8)), ids=_ids(6, 2, 3))
-        yield Case(x=Input((2, 2, 32)), weight=Input((3, 4, 32), "q4_0"), ids=_ids(2, 2, 3))
+        yield Case(x=Input((6, 1, 8)), weight=Input((3, 4, 8)), ids=ids_input((6, 2), 3))
+        yield Case(x=Input((2, 2, 32)), weight=Input((3, 4, 32), "q4_0"), ids=ids_input((2, 2), 3))
 
     def perf_cases(self) -> Iterator[Case]:
         for tokens in (1, 256):
             yield Case(
-                x=Input((tokens, 1, 1024)), weight=Input((16, 1024, 1024), "mxfp4"), ids=_ids(tokens, 4, 16)
+                x=Input((tokens, 1, 1024)),
+                weight=Input((16, 1024, 1024), "mxfp4"),
+                ids=ids_input((tokens, 4), 16),
             )
 
     def draw(self, draw: Draw) -> Case:
@@ -141,7 +140,7 @@ class LinearIdBackward(Op):
     """The gradient of the weight. That of x is `linear_id` with the weight transposed."""
 
     name = "linear_id_backward"
-    backward_of = "linear_id"
+    backward_of = ("linear_id",)
     schedules = SCHEDULES
 
     def plan(self, planner: Planner, grad: View, x: View, ids: View, experts: int) -> View:
@@ -162,7 +161,7 @@ class LinearIdBackward(Op):
         return np.stack([grad[ids == expert].T @ x[ids == expert] for expert in range(experts)])
 
     def cases(self) -> Iterator[Case]:
-        yield Case(grad=Input((41, 3, 68)), x=Input((41, 1, 96)), ids=_ids(41, 3, 5), experts=6)
+        yield Case(grad=Input((41, 3, 68)), x=Input((41, 1, 96)), ids=ids_input((41, 3), 5), experts=6)
 
     def draw(self, draw: Draw) -> Case:
         x, ids, experts, cols = _draw(draw)

@@ -13,8 +13,8 @@ from shadegrad.core.planner import SCHEDULES, Planner
 from shadegrad.core.view import Shape, View
 from shadegrad.ops import checks
 from shadegrad.ops.copy import reshaped
-from shadegrad.ops.frames.elementwise import sum_parts
 from shadegrad.ops.frames.rows import LONGEST_RUN, Rows
+from shadegrad.ops.frames.sums import sum_parts
 from shadegrad.runtime.op import Op, register
 from shadegrad.runtime.tensor import Tensor
 
@@ -141,7 +141,7 @@ class RmsNorm(_Norm):
 
 class RmsNormBackward(_Norm):
     name = "rms_norm_backward"
-    backward_of = "rms_norm"
+    backward_of = ("rms_norm",)
     aliases = ("RMS_NORM_BACK",)
     tensors = ("grad", "x")
 

@@ -177,7 +177,7 @@ class Rope(_Turning):
 
 class RopeBackward(_Turning):
     name, turned, direction = "rope_backward", "grad", -1
-    backward_of = "rope"
+    backward_of = ("rope",)
     aliases = ("ROPE_BACK",)
 
     def plan(self, planner: Planner, grad: View, positions: View, frequencies: View, **options: Any) -> View:

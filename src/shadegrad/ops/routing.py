@@ -215,7 +215,7 @@ class TopKBackward(Op):
     """Rows of zeros, with `grad` at `ids`, which are top_k's and so distinct and in range."""
 
     name = "top_k_backward"
-    backward_of = "top_k"
+    backward_of = ("top_k",)
 
     def plan(self, planner: Planner, grad: View, ids: View, length: int) -> View:
         result = planner.new((*grad.shape[:-1], length), grad.dtype)

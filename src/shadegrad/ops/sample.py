@@ -35,7 +35,15 @@ class Sample(Op):
     name = "sample"
     numbers = ("chance", "temperature", "top_p")
 
-    def plan(self, planner: Planner, logits: View, ids: View | None = None, **settings: Any) -> View:
+    def plan(
+        self,
+        planner: Planner,
+        logits: View,
+        chance: Any,
+        temperature: Any,
+        top_p: Any,
+        ids: View | None = None,
+    ) -> View:
         checks.typed("logits", logits)
         if not logits.shape or not logits.shape[-1]:
             raise ArgumentError(f"logits has shape {logits.shape}; its last axis must hold a class or more")
@@ -46,13 +54,14 @@ class Sample(Op):
             checks.shaped("ids", ids, logits.shape, "one per logit")
             operands["ids"] = read(ids, "... cols")
         params = {}
-        for name, (low, high) in {"chance": (0, 1), "temperature": (1e-6, 1e6), "top_p": (0, 1)}.items():
-            if isinstance(settings[name], View):
-                checks.typed(name, settings[name])
-                checks.broadcasts(name, settings[name], result.shape, "the rows")
-                operands[name] = read(settings[name], "...")
+        settings = {"chance": (chance, 0, 1), "temperature": (temperature, 1e-6, 1e6), "top_p": (top_p, 0, 1)}
+        for name, (value, low, high) in settings.items():
+            if isinstance(value, View):
+                checks.typed(name, value)
+                checks.broadcasts(name, value, result.shape, "the rows")
+                operands[name] = read(value, "...")
             else:
-                params[name] = checks.number(name, settings[name], low, high)
+                params[name] = checks.number(name, value, low, high)
         passes = _BITS + 4
         steps = Reduction("cols", lambda n: passes * (ceil_div(n, 4 * _WORKGROUP) + 10) + _WORKGROUP)
         tiling = Tiling(_WORKGROUP, {}, {"exchange": ("f32", _WORKGROUP), "shares": ("f32", _WORKGROUP)})

@@ -1,4 +1,4 @@
-"""What softmax and attention share on the host: their masks, and the float64 softmax."""
+"""What softmax and attention share on the host: masks, sinks and ALiBi, and the float64 softmax."""
 
 from typing import Any
 
@@ -6,8 +6,10 @@ import numpy as np
 
 from shadegrad.core.cases import Array, Draw, Input
 from shadegrad.core.dtypes import BOOL, F32_MAX, FLOATS
+from shadegrad.core.errors import ArgumentError
 from shadegrad.core.kernel import floor_pow2
-from shadegrad.core.view import Shape
+from shadegrad.core.view import Shape, View
+from shadegrad.ops import checks
 
 MASK_PATTERNS = ("random", "blocks", "empty_row", "lowest_row")
 
@@ -17,6 +19,27 @@ def as_mask(mask: Any) -> Any:
     if not isinstance(mask, np.ndarray) or mask.dtype != np.float64:
         return mask
     return np.where(np.isfinite(mask), mask.clip(-F32_MAX, F32_MAX), mask)
+
+
+def check_extras(scores: Shape, mask: View | None, sinks: View | None, alibi_max_bias: Any) -> float:
+    """Checks what goes with scores of this shape, and gives the ALiBi bias."""
+    max_bias = checks.number("alibi_max_bias", alibi_max_bias, 0, 100)
+    if mask:
+        checks.typed("mask", mask, (BOOL, *FLOATS))
+        checks.broadcasts("mask", mask, scores, "the scores")
+    if max_bias and (not mask or mask.dtype == BOOL):
+        came = "boolean" if mask else "None"
+        raise ArgumentError(
+            f"alibi_max_bias scales an additive mask, but mask is {came}; give minus the distances"
+        )
+    if (sinks or max_bias) and len(scores) < 3:
+        raise ArgumentError(
+            f"sinks and alibi_max_bias need heads on axis -3, but the scores have shape {scores}"
+        )
+    if sinks:
+        checks.typed("sinks", sinks)
+        checks.shaped("sinks", sinks, (scores[-3],), "one per head")
+    return max_bias
 
 
 def alibi_slopes(heads: int, max_bias: float) -> Array:

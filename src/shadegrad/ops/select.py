@@ -11,8 +11,7 @@ from shadegrad.core.dtypes import FLOATS, PLAIN, Q8_0, DType
 from shadegrad.core.planner import Planner
 from shadegrad.core.view import Shape, View
 from shadegrad.ops import checks
-from shadegrad.ops.frames.elementwise import elementwise
-from shadegrad.ops.promotion import common_type, scalar
+from shadegrad.ops.promotion import combine, common_type
 from shadegrad.runtime.op import Op, register
 from shadegrad.runtime.tensor import Tensor
 
@@ -42,14 +41,7 @@ def clip(x: Any, low: Any = None, high: Any = None) -> Tensor:
 
 
 def _plan(planner: Planner, operation: str, dtype: DType, **values: Any) -> View:
-    views = {name: value for name, value in values.items() if isinstance(value, View)}
-    params = {name: scalar(name, value, dtype, dtype) for name, value in values.items() if name not in views}
-    result = planner.new(checks.common_shape(**views) if views else (), dtype)
-    constants: dict[str, str | bool] = {"operation": operation, "floats": dtype in FLOATS}
-    planner.add(
-        elementwise("select.wgsl.j2", planner.limits, views, {"result": result}, constants, params, 1)
-    )
-    return result
+    return combine(planner, "select.wgsl.j2", operation, values, dtype, rounded_to=dtype)
 
 
 def _draw_value(draw: Draw, name: str, shape: Shape) -> Any:

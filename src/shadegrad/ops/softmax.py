@@ -13,7 +13,15 @@ from shadegrad.core.planner import SCHEDULES, Planner
 from shadegrad.core.view import View
 from shadegrad.ops import checks
 from shadegrad.ops.frames.rows import Rows
-from shadegrad.ops.scores import alibi_slopes, apply_mask, as_mask, draw_extras, mask_input, normalise
+from shadegrad.ops.scores import (
+    alibi_slopes,
+    apply_mask,
+    as_mask,
+    check_extras,
+    draw_extras,
+    mask_input,
+    normalise,
+)
 from shadegrad.runtime.op import Op, register
 from shadegrad.runtime.tensor import Tensor, axis_index
 
@@ -27,7 +35,11 @@ def softmax(
     sinks: Any = None,
     alibi_max_bias: float = 0.0,
 ) -> Tensor:
-    """softmax(scale * x + slope * mask). A sink per head joins the denominator; a hidden row gives zeros."""
+    """softmax(scale * x + slope * mask) along `axis`. A row with nothing visible gives zeros.
+
+    `mask` is additive, or boolean with true for visible. The heads are on axis -3: each has its own ALiBi
+    slope if `alibi_max_bias` is set, and one more logit in the denominator if `sinks` are given.
+    """
     inputs = {"x": x, "mask": as_mask(mask), "sinks": sinks}
     result: Tensor = SOFTMAX.run(inputs, axis=axis, scale=scale, alibi_max_bias=alibi_max_bias)
     return result
@@ -80,7 +92,7 @@ class Softmax(Op):
     ) -> list[View]:
         checks.typed("x", x)
         axis = axis_index(axis, x.ndim, "axis")
-        max_bias = checks.scores_extras(x.shape, mask, sinks, alibi_max_bias)
+        max_bias = check_extras(x.shape, mask, sinks, alibi_max_bias)
         per_head = {"sinks": sinks, "slopes": _slopes(planner, x.shape[-3], max_bias) if max_bias else None}
         if (sinks or max_bias) and axis == x.ndim - 3:
             raise ArgumentError("axis is -3, which holds the heads that sinks and alibi_max_bias go by")
@@ -187,7 +199,7 @@ class Softmax(Op):
 
 class SoftmaxBackward(Op):
     name = "softmax_backward"
-    backward_of = "softmax"
+    backward_of = ("softmax",)
     aliases = ("SOFT_MAX_BACK", "SOFT_MAX_EXT_BACK")
     schedules = SCHEDULES
 

@@ -63,6 +63,7 @@ _FUNCTIONS = {
         ({"exponent": 3}, {"exponent": -1.3}),
     ),
 }
+_ALIASES = {"gelu": ("GELU_ERF", "GELU_QUICK"), "power": ("SQR",)}
 
 
 def _apply(name: str, x: Any, **options: Any) -> Tensor:
@@ -105,8 +106,8 @@ def silu(x: Any) -> Tensor:
     return _apply("silu", x)
 
 
-def gelu(x: Any, approximate: str = "tanh") -> Tensor:
-    """GELU. `approximate` is "tanh", "none" (erf) or "quick"."""
+def gelu(x: Any, *, approximate: str = "tanh") -> Tensor:
+    """x times the normal distribution function of x. `approximate` is "tanh", "none" (erf) or "quick"."""
     return _apply("gelu", x, approximate=approximate)
 
 
@@ -164,7 +165,7 @@ class Unary(Op):
     saves = {"x": ("x",)}
 
     def __init__(self, name: str) -> None:
-        self.name, self._function = name, _FUNCTIONS[name]
+        self.name, self._function, self.aliases = name, _FUNCTIONS[name], _ALIASES.get(name, ())
 
     def plan(self, planner: Planner, x: View, **options: Any) -> View:
         return _plan(planner, self.name, x, None, options)
@@ -195,7 +196,8 @@ class Unary(Op):
 
 class UnaryBackward(Op):
     name = "unary_backward"
-    backward_of = "exp"
+    backward_of = tuple(_FUNCTIONS)
+    aliases = ("SILU_BACK",)
 
     def plan(self, planner: Planner, grad: View, x: View, function: str, **options: Any) -> View:
         return _plan(planner, function, x, grad, options)

@@ -1,1 +1,9 @@
-"""From a template to WGSL, GLSL and SPIR-V."""
+"""From a template to WGSL, GLSL and SPIR-V.
+
+Each file at the top of templates/ is a kernel's body. Its folders hold:
+
+    assembly/    what `assemble` puts round every body
+    frames/      what bodies of one shape extend
+    include/     functions and macros that a body takes in by name
+    attention/, grouping/, product/    families of kernels, with the parts that only they use
+"""

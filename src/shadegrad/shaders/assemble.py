@@ -3,7 +3,7 @@
 import re
 from typing import Any, Literal
 
-from shadegrad.core.dtypes import F32, I32
+from shadegrad.core.dtypes import F32, FLOATS, I32
 from shadegrad.core.errors import ShaderError
 from shadegrad.core.kernel import Constant
 from shadegrad.core.launch import Binding, Shader, param_fields
@@ -33,9 +33,9 @@ def assemble(
     if audit:
         variables |= auditing.VARIABLES
     decodes = any(binding.dtype.quantized for binding in shader.bindings)
-    parts = ["library.wgsl.j2", *["codes.wgsl.j2"] * decodes, *["audit.wgsl.j2"] * audit, "accessors.wgsl.j2"]
-    lines = [line for part in parts for line in render_lines(part, variables)]
-    lines += render_lines(shader.template, variables) + render_lines("entry.wgsl.j2", variables)
+    parts = ["library", *["codes"] * decodes, *["audit"] * audit, "accessors"]
+    templates = [*(f"assembly/{part}.wgsl.j2" for part in parts), shader.template, "assembly/entry.wgsl.j2"]
+    lines = [line for template in templates for line in render_lines(template, variables)]
     body = _drop_unused(join(lines), {"enter", *(auditing.HOOKS if audit else ())})
     if not re.search(r"\bfn\s+compute\b", body.text):
         raise ShaderError(f"{shader.template} must define `fn compute(lane: u32, tile: Tile)`")
@@ -48,7 +48,7 @@ def assemble(
     variables["packed_dots"] = "dot4I8Packed" in body.text
     if language == "glsl":
         body = translated
-    prelude = render_lines(f"prelude.{language}.j2", variables)
+    prelude = render_lines(f"assembly/prelude.{language}.j2", variables)
     at = [text for text, _ in prelude].index("BODY")
     return join([*prelude[:at], *body.lines(), *prelude[at + 1 :]])
 
@@ -80,9 +80,15 @@ def _variables(shader: Shader) -> dict[str, Any]:
         "tiled": named_tile,
         "fields": fields,
         "word_type": _word_type,
+        "value_type": _value_type,
         "glsl_name": glsl_name,
         "glsl_type": glsl_type,
     }
+
+
+def _value_type(binding: Binding) -> str:
+    """What a binding's accessors load and store."""
+    return "f32" if binding.dtype in FLOATS or binding.dtype.quantized else "i32"
 
 
 def _word_type(binding: Binding) -> str:

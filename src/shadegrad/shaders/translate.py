@@ -177,7 +177,7 @@ class _Translator:
 
     def identifier(self, at: int) -> None:
         tokens, word = self.tokens, self.tokens.words[at]
-        if word in self.private and not self.in_prelude(at):
+        if word in self.private and not self.in_accessors(at):
             raise tokens.error(at, f"reach {word} through its load_ and store_ functions")
         if tokens[at + 1] != "(" or word in self.functions or word in self.structs or word in _STATEMENTS:
             tokens.output[at] = glsl_name(word)
@@ -187,8 +187,8 @@ class _Translator:
             reason = _ADVICE.get(word, "it is neither defined above nor a built-in of the subset")
             raise tokens.error(at, f"cannot call {word}: {reason}")
 
-    def in_prelude(self, at: int) -> bool:
-        return self.tokens.origin(at).startswith("accessors.wgsl.j2:")
+    def in_accessors(self, at: int) -> bool:
+        return self.tokens.origin(at).startswith("assembly/accessors.wgsl.j2:")
 
     def unsigned(self, at: int) -> bool:
         """Whether the operand at `at` is visibly unsigned; WGSL then holds the other side to that type."""

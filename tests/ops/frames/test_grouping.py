@@ -1,10 +1,10 @@
-"""The sort and the row sums, through an op that returns all they make."""
+"""The sort and each group's sum, through an op that returns all they make."""
 
 import numpy as np
 import pytest
 
 import shadegrad as sg
-from shadegrad.ops.frames.grouping import add_row_sums, most_keys, sort_by_key
+from shadegrad.ops.frames.grouping import add_group_sums, most_keys, sort_by_key
 from shadegrad.runtime.op import Op
 from shadegrad.testing.compare import nmse
 
@@ -16,7 +16,7 @@ class Group(Op):
     def plan(self, planner, keys, rows, count):
         groups = sort_by_key(planner, keys, count)
         sums = planner.new((count, rows.shape[1]))
-        add_row_sums(planner, rows, groups, sums)
+        add_group_sums(planner, rows, groups, sums)
         return (*groups, sums)
 
 
@@ -31,10 +31,9 @@ def group(device, keys, rows, count):
 def check(device, keys, count, cols=4):
     # Sums of small whole numbers are exact, so one row missed or taken twice shows.
     rows = np.random.default_rng(1).integers(1, 9, (len(keys), cols))
-    order, ranks, bounds, sums = group(device, keys, rows, count)
+    order, bounds, sums = group(device, keys, rows, count)
     clamped = np.where((keys < 0) | (keys >= count), count, keys)
     np.testing.assert_array_equal(order, np.argsort(clamped, kind="stable"))
-    np.testing.assert_array_equal(order[ranks], np.arange(len(keys)))
     np.testing.assert_array_equal(bounds, np.searchsorted(clamped[order], np.arange(count + 1)))
     expected = np.zeros((count + 1, cols))
     np.add.at(expected, clamped, rows)
@@ -62,7 +61,7 @@ def test_groups_that_end_at_or_beside_a_block(sizes):
 def test_nan_stays_in_its_own_group():
     keys = np.arange(9000) % 3
     rows = np.where(keys == 1, np.nan, 1.0)[:, None].repeat(4, 1)
-    np.testing.assert_array_equal(group(sg.device("vulkan"), keys, rows, 3)[3][:, 0], [3000, np.nan, 3000])
+    np.testing.assert_array_equal(group(sg.device("vulkan"), keys, rows, 3)[2][:, 0], [3000, np.nan, 3000])
 
 
 @pytest.mark.parametrize(
@@ -84,5 +83,5 @@ def test_more_keys_than_a_binding_holds_are_refused(held):
 @pytest.mark.heavy
 def test_one_key_with_a_million_rows_does_not_drift():
     rows = np.full((1_000_000, 4), 0.1, np.float32)
-    sums = group(sg.device("vulkan", limits="lavapipe-22"), np.ones(len(rows)), rows, 2)[3]
+    sums = group(sg.device("vulkan", limits="lavapipe-22"), np.ones(len(rows)), rows, 2)[2]
     assert nmse(sums, [[0] * 4, rows.sum(0, np.float64)]) <= 1e-11

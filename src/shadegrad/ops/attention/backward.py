@@ -15,8 +15,8 @@ from shadegrad.ops.attention.choice import ATTENTION_SCHEDULES, choose_scheme
 from shadegrad.ops.attention.problem import Problem, describe
 from shadegrad.ops.attention.scheme import ROWS, merge_kernel
 from shadegrad.ops.copy import reshaped
-from shadegrad.ops.frames.elementwise import sum_parts
-from shadegrad.ops.frames.rows import Rows, total
+from shadegrad.ops.frames.rows import Rows
+from shadegrad.ops.frames.sums import add_row_sums, sum_parts
 from shadegrad.ops.scores import as_mask
 from shadegrad.runtime.op import Op, register
 from shadegrad.runtime.tensor import Tensor
@@ -122,7 +122,7 @@ def _add_keys(planner: Planner, problem: Problem, grad: View, facts: View, dk: V
 
 class AttentionBackward(Op):
     name = "attention_backward"
-    backward_of = "attention"
+    backward_of = ("attention",)
     aliases = ("FLASH_ATTN_BACK", "FLASH_ATTN_EXT_BACK")
     schedules = ATTENTION_SCHEDULES
     numbers = ("kv_length",)
@@ -155,7 +155,7 @@ class AttentionBackward(Op):
         if not by_head:
             return [dq, dk, dv, None]
         d_sinks = planner.new((heads,))
-        total(planner, d_sinks, reshaped(planner, by_head, (heads, batch * queries)))
+        add_row_sums(planner, reshaped(planner, by_head, (heads, batch * queries)), d_sinks)
         return [dq, dk, dv, d_sinks]
 
     def reference(self, lse: Array, **arguments: Any) -> tuple[Array | None, ...]:

@@ -1,6 +1,6 @@
 """Chooses how one of attention's kernels multiplies, and tells the tuner what else would do."""
 
-from shadegrad.core.dtypes import F16, F32
+from shadegrad.core.dtypes import F16
 from shadegrad.core.kernel import ceil_pow2
 from shadegrad.core.planner import SCHEDULES, Planner
 from shadegrad.core.view import View
@@ -8,6 +8,7 @@ from shadegrad.ops.attention.matrices import matrix_schemes
 from shadegrad.ops.attention.problem import Problem
 from shadegrad.ops.attention.scheme import FEW_QUERIES, Role, Scheme
 from shadegrad.ops.attention.teams import team_schemes
+from shadegrad.ops.frames.product_schedules import storage_kind
 
 ATTENTION_SCHEDULES = (*SCHEDULES, "matrix")
 
@@ -32,7 +33,6 @@ def choose_scheme(planner: Planner, problem: Problem, role: Role, grad: View | N
 
     options = offered(schedules) or offered(planner.schedules("subgroup", "portable"))
     size = max(64, ceil_pow2(max(problem.q.shape[4], problem.v.shape[3])))
-    cache = "blocks" if problem.k.dtype.quantized else "f32" if problem.k.dtype == F32 else "halves"
-    kind = "f16" if types == {F16} else cache
+    kind = "f16" if types == {F16} else storage_kind(problem.k.dtype)
     key = f"attention {role} {size} {'few' if few else 'many'} {kind} {planner.precision}"
     return planner.choose(key, options)

@@ -35,9 +35,13 @@ def attention(
     kv_length: Any = None,
     return_lse: bool = False,
 ) -> Any:
-    """[B, H, Q, Dv] from q [B, H, Q, Dk], k [B, Hkv, K, Dk] and v [B, Hkv, K, Dv].
+    """softmax(scale * q @ k.mT) @ v, for q [B, H, Q, Dk], k [B, Hkv, K, Dk] and v [B, Hkv, K, Dv].
 
-    With `return_lse`, also the log of each row's sum, [B, H, Q], which the backward pass needs.
+    `scale` defaults to Dk ** -0.5, and `softcap` then turns a score z into softcap * tanh(z / softcap).
+    `mask`, `sinks` and `alibi_max_bias` are as in `softmax`. With `causal` query i sees the keys up to
+    i + K - Q, and with `window` the last so many of those. `kv_length`, an int or a tensor [B], stands for K.
+
+    With `return_lse` the result is a pair, whose second is the log of each row's sum, [B, H, Q].
     """
     return ATTENTION.run(
         {"q": q, "k": k, "v": v, "mask": as_mask(mask), "sinks": sinks, "kv_length": kv_length},

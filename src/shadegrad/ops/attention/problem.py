@@ -10,6 +10,7 @@ from shadegrad.core.view import View
 from shadegrad.ops import checks
 from shadegrad.ops.attention.mask_tiles import classify
 from shadegrad.ops.frames.lookup import check_range
+from shadegrad.ops.scores import check_extras
 
 MAX_HEAD_SIZE = 256
 MAX_LENGTH = (1 << 29) - 1
@@ -78,7 +79,7 @@ def describe(
     _check_shapes(q, k, v)
     (batch, heads, queries, dk), (_, kv_heads, keys, _) = q.shape, k.shape
     group = heads // max(1, kv_heads)
-    max_bias = checks.scores_extras((batch, heads, queries, keys), mask, sinks, alibi_max_bias)
+    max_bias = check_extras((batch, heads, queries, keys), mask, sinks, alibi_max_bias)
     causal = checks.flag("causal", causal) or window is not None
     lengths = kv_length if isinstance(kv_length, View) else None
     length = keys if lengths or kv_length is None else checks.whole("kv_length", kv_length, 0, keys)

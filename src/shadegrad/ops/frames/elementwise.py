@@ -1,13 +1,18 @@
-"""Kernels that visit each element once: the Python side of map.wgsl.j2."""
+"""Kernels that visit each element once: the Python side of frames/elementwise.wgsl.j2."""
 
 from collections.abc import Mapping
 
-from shadegrad.core.kernel import Constant, Kernel, Reduction, Tiling, read, write
+from shadegrad.core.kernel import Constant, Kernel, Tiling, read, update, write
 from shadegrad.core.limits import Limits
 from shadegrad.core.view import View, merge_axes
 
 _WORKGROUP = 128
 _LONG_ROW = 512
+
+
+def usual_turns(limits: Limits) -> int:
+    """Vectors to a lane. Starting a workgroup is dear on a CPU, and free on a GPU, which wants many."""
+    return 16 if limits.software else 2
 
 
 def row_tiling(cols: int, turns: int) -> tuple[Tiling, int]:
@@ -24,17 +29,22 @@ def elementwise(
     constants: Mapping[str, Constant] | None = None,
     params: Mapping[str, int | float] | None = None,
     flops: int = 0,
+    *,
+    in_place: bool = False,
 ) -> Kernel:
-    """The outputs have one shape, to which the inputs broadcast. `flops` is per element."""
+    """The outputs have one shape, to which the inputs broadcast. `flops` is per element.
+
+    With `in_place` the body loads the outputs too.
+    """
     first = next(iter(outputs.values()))
     named = {name: view.broadcast(first.shape) for name, view in inputs.items()} | dict(outputs)
     views = [view.pad(2) for view in merge_axes(list(named.values()))]
     rows, cols = views[0].shape[-2:]
     # One row is tiled as a long one whatever its length, so that a new length compiles nothing.
-    # Starting a workgroup is dear on a CPU, and free on a GPU, which wants many.
-    tiling, across = row_tiling(cols if rows > 1 else _LONG_ROW, turns=16 if limits.software else 2)
+    tiling, across = row_tiling(cols if rows > 1 else _LONG_ROW, usual_turns(limits))
+    store = update if in_place else write
     operands = {
-        name: (write if name in outputs else read)(view, "... rows cols", vector=True)
+        name: (store if name in outputs else read)(view, "... rows cols", vector=True)
         for name, view in zip(named, views, strict=True)
     }
     return Kernel(
@@ -65,22 +75,3 @@ def blockwise(
     }
     tiling = Tiling(64, {"rows": 64 // across, "blocks": across})
     return Kernel(template, tiling, operands, None, constants, params or {}, flops=8 * source.size)
-
-
-def sum_parts(sums: View, result: View, bias: View | None = None) -> Kernel:
-    """result[..., row, col] is the sum over part of sums[..., row, part, col], plus bias[..., col]."""
-    tiling, across = row_tiling(result.shape[-1], turns=1)
-    operands = {
-        "sums": read(sums, "... rows parts cols", vector=True),
-        "result": write(result, "... rows cols", vector=True),
-    }
-    if bias:
-        operands["bias"] = read(bias, "... cols", vector=True)
-    return Kernel(
-        "sum_parts.wgsl.j2",
-        tiling,
-        operands,
-        Reduction("parts", lambda parts: parts + 4),
-        constants={"ACROSS": across},
-        flops=sums.size,
-    )

@@ -1,4 +1,4 @@
-"""A function of `gate` times one of `up`, forward and backward: the Python side of gated.wgsl.j2."""
+"""A function of `gate` times one of `up`, forward and backward: the Python side of frames/gated.wgsl.j2."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
@@ -92,7 +92,7 @@ class GatedBackward(_Pass):
 
     def __init__(self, unit: Unit, *aliases: str) -> None:
         super().__init__(unit, f"{unit.name}_backward", aliases)
-        self.backward_of = unit.name
+        self.backward_of = (unit.name,)
 
     def plan(self, planner: Planner, grad: View, gate: View, up: View, **options: Any) -> list[View]:
         return self._plan(planner, {"grad": grad, "gate": gate, "up": up}, options)

@@ -8,7 +8,7 @@ from shadegrad.core.kernel import Kernel, Operand, Reduction, Tiling, read, scat
 from shadegrad.core.limits import STORAGE_BUFFER_FLOOR, Limits
 from shadegrad.core.planner import Planner
 from shadegrad.core.view import BUFFER_GRAIN, View
-from shadegrad.ops.frames.elementwise import row_tiling
+from shadegrad.ops.frames.elementwise import row_tiling, usual_turns
 
 _SEARCHERS = Tiling(64, {"items": 64})
 _FIRST_WAYS, _WAYS = 32, 8
@@ -21,8 +21,6 @@ _BLOCK = 64
 class Groups(NamedTuple):
     order: View
     """order[j] is the index of the j-th smallest key. Equal keys stay in the order of their indices."""
-    ranks: View
-    """The inverse of `order`."""
     bounds: View
     """Key k has the places from bounds[k] up to bounds[k + 1]. Keys out of range follow the last bound."""
 
@@ -72,7 +70,7 @@ def sort_by_key(planner: Planner, keys: View, count: int) -> Groups:
     bounds = planner.new((count + 1,), I32)
     operands = {"runs": read(runs, "places"), "bounds": write(bounds, "items")}
     planner.add(_searches("bounds", operands, length.bit_length() + 1, count + 1, count=count))
-    return Groups(order, ranks, bounds)
+    return Groups(order, bounds)
 
 
 def tile_groups(planner: Planner, groups: Groups, height: int, share: int = 1) -> Tiles:
@@ -109,7 +107,7 @@ def _searches(name: str, operands: dict[str, Operand], steps: int, items: int, *
     )
 
 
-def add_row_sums(planner: Planner, rows: View, groups: Groups, result: View) -> None:
+def add_group_sums(planner: Planner, rows: View, groups: Groups, result: View) -> None:
     """result[key, :], in f32, is the sum of the rows [N, D] that have that key, in a fixed order.
 
     The rows in sorted order are level 0 of a tree, in which a block of one level adds up to a row of the
@@ -149,7 +147,7 @@ def _sums(
         operands["starts"] = read(bounds.index(slice(-1)), "rows")
         operands["ends"] = read(bounds.index(slice(1, None)), "rows")
     steps = 2 * _BLOCK + 2
-    turns = max(1, min(16 if limits.software else 2, (limits.loop_steps - 1) // steps))
+    turns = max(1, min(usual_turns(limits), (limits.loop_steps - 1) // steps))
     tiling, across = row_tiling(result.shape[1], turns)
     return Kernel(
         "grouping/sums.wgsl.j2",

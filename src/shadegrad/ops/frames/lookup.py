@@ -3,7 +3,12 @@
 from shadegrad.core.kernel import LOOKED_UP, Kernel, Tiling, read, scatter
 from shadegrad.core.planner import Planner
 from shadegrad.core.view import View, merge_axes
-from shadegrad.ops.frames.elementwise import row_tiling
+from shadegrad.ops.frames.elementwise import row_tiling, usual_turns
+
+
+def bad_id(op: str, counted: str, entries: int) -> str:
+    """The `problem` of ids that miss a table's rows."""
+    return f"{op}: ids holds {{}}; it must be at least 0 and below {entries}, {counted}"
 
 
 def check_range(planner: Planner, values: View, most: int, problem: str) -> None:
@@ -45,7 +50,7 @@ def add_gather(
         operands["addend"] = read(views["addend"], "... rows cols", vector=True)
     if problem:
         operands["alarm"] = scatter(planner.alarm(problem), "words")
-    tiling, across = row_tiling(cols, turns=16 if planner.limits.software else 2)
+    tiling, across = row_tiling(cols, usual_turns(planner.limits))
     looked_up = {"entries": LOOKED_UP} if entries else {}
     planner.add(
         Kernel(
@@ -64,7 +69,7 @@ def add_gather(
 def add_scatter(planner: Planner, source: View, ids: View, table: View) -> None:
     """table[ids[...], :] = source[..., :], for ids that differ. One outside the table is passed over."""
     source, ids = (view.pad(2) for view in merge_axes([source, ids.insert(-1)], keep=1))
-    tiling, across = row_tiling(table.shape[1], turns=16 if planner.limits.software else 2)
+    tiling, across = row_tiling(table.shape[1], usual_turns(planner.limits))
     operands = {
         "ids": read(ids.index((..., 0)), "... rows"),
         "source": read(source, "... rows cols", vector=True),

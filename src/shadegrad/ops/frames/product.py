@@ -20,7 +20,8 @@ from shadegrad.core.planner import Planner
 from shadegrad.core.splitting import FLOPS_PER_BYTE
 from shadegrad.core.view import View
 from shadegrad.ops.frames import product_schedules as schedules
-from shadegrad.ops.frames.elementwise import blockwise, sum_parts
+from shadegrad.ops.frames.elementwise import blockwise
+from shadegrad.ops.frames.sums import sum_parts
 
 _LONGEST_SUM = 2048
 """With more equal terms than this, a sum drifts past the tolerance of an f32 result."""

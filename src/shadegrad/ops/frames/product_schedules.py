@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from shadegrad.core.dtypes import F16, F32
+from shadegrad.core.dtypes import F16, F32, DType
 from shadegrad.core.kernel import Constant, Tiling, ceil_pow2, floor_pow2
 from shadegrad.core.limits import Limits
 from shadegrad.core.planner import Planner
@@ -45,6 +45,11 @@ def full_tile_rows(limits: Limits) -> int:
     return 32 if limits.software else 64
 
 
+def storage_kind(dtype: DType) -> str:
+    """The few classes of weights that a tuning key tells apart."""
+    return "blocks" if dtype.quantized else "f32" if dtype == F32 else "halves"
+
+
 def choose(planner: Planner, left: View, right: View, inner_last: bool) -> Schedule:
     """For left [..., rows, inner] and right [..., cols, inner], which lies along inner if `inner_last`."""
     limits, rows, cols = planner.limits, left.shape[-2], right.shape[-2]
@@ -70,7 +75,7 @@ def choose(planner: Planner, left: View, right: View, inner_last: bool) -> Sched
             options.append(_packed_tiles(run))
         else:
             options += _broadcasts(limits, rows) if name == "subgroup" else _tiles(limits, rows, cols)
-    kind = "blocks" if right.dtype.quantized else "f32" if right.dtype == F32 else "halves"
+    kind = storage_kind(right.dtype)
     # The default follows from the sizes, and so stands for their class.
     key = f"product {kind} {'linear' if inner_last else 'outer'} {planner.precision} {options[0].name}"
     return planner.choose(key, {option.name: option for option in options})

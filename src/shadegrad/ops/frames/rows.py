@@ -1,4 +1,4 @@
-"""Kernels that reduce each row and then use the result: the Python side of rows.wgsl.j2."""
+"""Kernels that reduce each row and then use the result: the Python side of frames/rows.wgsl.j2."""
 
 import math
 from collections.abc import Mapping
@@ -168,24 +168,3 @@ class _Phases:
             subgroups=self.subgroups and phase != "emit",
             may_idle=bool(rows.present) and phase == "emit",
         )
-
-
-def total(
-    planner: Planner,
-    totals: View,
-    values: View | None = None,
-    targets: View | None = None,
-    *,
-    ignore_index: int = 0,
-    factor: float = 1.0,
-) -> None:
-    """Over the last axis: `factor` times the sum of `values`, the count of `targets`, or sum over count."""
-    inputs = {name: view for name, view in {"values": values, "targets": targets}.items() if view}
-    Rows(
-        "total.wgsl.j2",
-        next(iter(inputs.values())).shape,
-        inputs,
-        row_outputs={"totals": totals.insert(-1)},
-        constants={"has_values": bool(values), "has_targets": bool(targets)},
-        params={"ignore_index": ignore_index, "factor": factor},
-    ).add_to(planner)

@@ -1,4 +1,4 @@
-"""Sums over any axes of any view, read in the order of memory."""
+"""Plain sums: over any axes of any view, read in the order of memory, and of a kernel's partial results."""
 
 import math
 from collections.abc import Collection
@@ -7,6 +7,7 @@ from shadegrad.core.dtypes import F32, I32
 from shadegrad.core.kernel import Kernel, Operand, Reduction, Tiling, ceil_div, read, update, write
 from shadegrad.core.planner import Planner
 from shadegrad.core.view import View, merge_axes
+from shadegrad.ops.frames.elementwise import row_tiling
 from shadegrad.ops.frames.rows import LONGEST_RUN, Rows
 
 _FEWEST_COLUMNS = 8
@@ -31,6 +32,37 @@ def add_sum(planner: Planner, x: View, axes: Collection[int], result: View, divi
         x = sums
 
 
+def add_row_sums(planner: Planner, x: View, result: View, divisor: float = 1.0) -> None:
+    """The same over the last axis, which may be empty."""
+    Rows(
+        "sum_rows.wgsl.j2",
+        x.shape,
+        {"x": x},
+        row_outputs={"result": result.insert(-1)},
+        params={"divisor": divisor},
+        state=_state(result),
+    ).add_to(planner)
+
+
+def sum_parts(sums: View, result: View, bias: View | None = None) -> Kernel:
+    """result[..., row, col] is the sum over part of sums[..., row, part, col], plus bias[..., col]."""
+    tiling, across = row_tiling(result.shape[-1], turns=1)
+    operands = {
+        "sums": read(sums, "... rows parts cols", vector=True),
+        "result": write(result, "... rows cols", vector=True),
+    }
+    if bias:
+        operands["bias"] = read(bias, "... cols", vector=True)
+    return Kernel(
+        "sum_parts.wgsl.j2",
+        tiling,
+        operands,
+        Reduction("parts", lambda parts: parts + 4),
+        constants={"ACROSS": across},
+        flops=sums.size,
+    )
+
+
 def _state(result: View) -> str:
     return I32 if result.dtype == I32 else F32
 
@@ -40,16 +72,8 @@ def _sum_axis(planner: Planner, x: View, axis: int, result: View, divisor: float
     if axis < x.ndim - 1 and x.shape[-1] >= _FEWEST_COLUMNS:
         x = x.permute([*others[:-1], axis, others[-1]])
         _sum_columns(planner, x.pad(3), result.pad(2), divisor)
-        return
-    x = x.permute([*others, axis])
-    Rows(
-        "sum_rows.wgsl.j2",
-        x.shape,
-        {"x": x},
-        row_outputs={"result": result.insert(-1)},
-        params={"divisor": divisor},
-        state=_state(result),
-    ).add_to(planner)
+    else:
+        add_row_sums(planner, x.permute([*others, axis]), result, divisor)
 
 
 def _sum_columns(planner: Planner, x: View, result: View, divisor: float) -> None:
