@@ -62,6 +62,7 @@ def test_known_faults_are_applied_without_a_profile():
     assert with_known_faults(adapter("llvmpipe", driver="Mesa 22.3.6")).loop_steps == 65535
     assert with_known_faults(adapter("llvmpipe", driver="Mesa 26.2.3")).loop_steps == UNLIMITED
     assert surest_subgroup(adapter("Iris", "integrated", vendor=0x8086), 32) == 8
+    assert surest_subgroup(adapter("Radeon", "discrete", vendor=0x1002), 64) == 32
 
 
 def test_precision_nests_and_checks_its_name():

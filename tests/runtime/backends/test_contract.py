@@ -3,122 +3,19 @@
 Run as a script, this file plays one of the scenarios that need a process of their own.
 """
 
-import functools
 import gc
-import importlib
 import itertools
 import os
-import shutil
-import struct
-import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import numpy as np
 import pytest
+from backend_rig import BACKENDS, LANES, ROW, Rig, adapters, play
 
 from shadegrad.core.errors import DeviceError, NoDeviceError, OutOfMemoryError, ShaderError
 from shadegrad.core.limits import BASELINE_FEATURES, FEATURES
-from shadegrad.runtime.backends.base import MAX_BATCH, MAX_IN_FLIGHT, MAX_PARAMS_BYTES, Dispatch
-
-BACKENDS = ["vulkan", "webgpu"]
-LANES = 64
-ROW = 4 * LANES
-
-# out = step(a + b, rounds) + the block's last word, where one round is a linear congruential step.
-GLSL = """#version 450
-layout(local_size_x = 64) in;
-layout(binding = 0) readonly buffer A { uint a[]; };
-layout(binding = 1) readonly buffer B { uint b[]; };
-layout(binding = 2) writeonly buffer Out { uint result[]; };
-layout(binding = 3) uniform Params { uvec4 words[VECTORS]; } p;
-void main() {
-    uint i = gl_GlobalInvocationID.x;
-    uint value = a[i] + b[i];
-    for (uint n = 0u; n < p.words[0].x; n++) { value = value * 1664525u + n; }
-    result[i] = value + p.words[VECTORS - 1].w;
-}"""
-WGSL = """struct Params { words: array<vec4<u32>, VECTORS> }
-@group(0) @binding(0) var<storage, read> a: array<u32>;
-@group(0) @binding(1) var<storage, read> b: array<u32>;
-@group(0) @binding(2) var<storage, read_write> result: array<u32>;
-@group(0) @binding(3) var<uniform> p: Params;
-@compute @workgroup_size(64) fn main(@builtin(global_invocation_id) id: vec3<u32>) {
-    var value = a[id.x] + b[id.x];
-    for (var n = 0u; n < p.words[0].x; n++) { value = value * 1664525u + n; }
-    result[id.x] = value + p.words[VECTORS - 1].w;
-}"""
-
-
-@functools.cache
-def spirv(source):
-    compiler = shutil.which("glslang") or "glslangValidator"
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "shader.spv")
-        command = [compiler, "--stdin", "-S", "comp", "--target-env", "vulkan1.1", "-o", path]
-        subprocess.run(command, input=source.encode(), check=True, capture_output=True)
-        return path.read_bytes()
-
-
-def adapters(name):
-    return importlib.import_module(f"shadegrad.runtime.backends.{name}").adapters()
-
-
-class Rig:
-    """An open backend with the adding shader."""
-
-    def __init__(self, name, without=()):
-        self.adapter = adapters(name)[0]
-        self.backend = self.adapter.open(self.adapter.limits.without(*without))
-        self.pipelines = {}
-
-    def upload(self, values):
-        values = np.asarray(values, np.uint32)
-        buffer = self.backend.allocate(values.nbytes)
-        self.backend.write(buffer, 0, values.data)
-        return buffer
-
-    def filled(self, value, count=LANES):
-        return self.upload(np.full(count, value))
-
-    def download(self, buffer, count=LANES, offset=0):
-        assert self.backend.wait(60)
-        values = np.empty(count, np.uint32)
-        self.backend.read(buffer, offset, values.data)
-        return values
-
-    def add(self, a, b, out, constant=0, *, barrier=True, rounds=0, groups=1, params_bytes=16):
-        if params_bytes not in self.pipelines:
-            source = (WGSL if self.backend.language == "wgsl" else GLSL).replace(
-                "VECTORS", str(params_bytes // 16)
-            )
-            code = source if self.backend.language == "wgsl" else spirv(source)
-            self.pipelines[params_bytes] = self.backend.compile(code, [False, False, True], params_bytes)
-        bindings = tuple(item if isinstance(item, tuple) else (item, 0, groups * ROW) for item in (a, b, out))
-        params = struct.pack(f"<I{params_bytes - 8}xI", rounds, constant)
-        return Dispatch(self.pipelines[params_bytes], bindings, params, groups, barrier)
-
-    def submit(self, *dispatches, timed=False):
-        assert self.backend.wait(60, MAX_IN_FLIGHT - 1)
-        self.backend.submit(dispatches, timed)
-
-    def start_slow_work(self):
-        a, b = self.filled(1, 8 * LANES), self.filled(1, 8 * LANES)
-        pair = [self.add(x, x, y, rounds=10_000, groups=8) for x, y in ((a, b), (b, a))]
-        self.submit(*pair * (MAX_BATCH // 2))
-
-
-def every_call(backend, buffer, dispatch):
-    return [
-        lambda: backend.allocate(4),
-        lambda: backend.write(buffer, 0, memoryview(bytes(4))),
-        lambda: backend.read(buffer, 0, memoryview(bytearray(4))),
-        lambda: backend.compile("", [True], 16),
-        lambda: backend.submit([dispatch]),
-        lambda: backend.record([dispatch]),
-        lambda: backend.wait(60),
-    ]
+from shadegrad.runtime.backends.base import MAX_BATCH, MAX_IN_FLIGHT, MAX_PARAMS_BYTES
 
 
 @pytest.fixture(params=BACKENDS)
@@ -131,13 +28,6 @@ def rig(name):
     rig = Rig(name)
     yield rig
     assert rig.backend.wait(60)
-
-
-def play(scenario, name, **environment):
-    command = [sys.executable, __file__, scenario.__name__, name]
-    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=600)
-    assert done.returncode == 0, done.stderr
-    return done
 
 
 def test_adapters_describe_themselves(name):
@@ -212,20 +102,18 @@ def test_a_freed_buffer_leaves_no_binding_behind(rig):
         rig.backend.free(source)
 
 
-def test_the_binding_cache_is_bounded(rig, name, monkeypatch):
-    constant, cache = {"vulkan": ("CACHED_SETS", "_descriptors"), "webgpu": ("CACHED_GROUPS", "_groups")}[
-        name
-    ]
-    monkeypatch.setattr(f"shadegrad.runtime.backends.{name}.pipelines.{constant}", 400)
+def test_the_binding_cache_is_bounded(rig, monkeypatch):
+    monkeypatch.setattr("shadegrad.runtime.backends.bindings.CACHED_GROUPS", 400)
     rows = 16 * MAX_BATCH
     one, out = rig.filled(1), rig.filled(0, rows * LANES)
     for first in range(0, rows, MAX_BATCH):
         batch = range(first, first + MAX_BATCH)
         rig.submit(*(rig.add(one, one, (out, n * ROW, ROW), n, barrier=False) for n in batch))
     assert rig.download(out, rows * LANES)[::LANES].tolist() == [n + 2 for n in range(rows)]
-    assert len(getattr(rig.backend, cache)) == 400
+    assert len(rig.backend._bindings) == 400
     rig.backend.free(out)
-    assert len(getattr(rig.backend, cache)) == 0
+    assert len(rig.backend._bindings) == 0
+    assert out not in rig.backend._bindings._users
 
 
 def test_more_buffers_than_a_driver_has_allocations(rig):
@@ -241,7 +129,7 @@ def test_an_impossible_buffer_is_out_of_memory(rig):
 
 def test_bad_code_is_a_shader_error(rig):
     with pytest.raises(ShaderError):
-        rig.backend.compile("nonsense" if rig.backend.language == "wgsl" else b"nonsense", [True], 16)
+        rig.backend.compile("nonsense" if rig.backend.language == "wgsl" else b"nonsense", [True])
     assert set(rig.download(rig.filled(3))) == {3}
 
 

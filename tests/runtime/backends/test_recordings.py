@@ -1,28 +1,22 @@
 """What every backend owes the runtime for `record`, `replay` and `discard`."""
 
-import importlib.util
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pytest
+from backend_rig import BACKENDS, LANES, ROW, Rig
 
 from shadegrad.core.errors import DeviceError, OutOfMemoryError
 from shadegrad.runtime.backends.base import MAX_BATCH, MAX_IN_FLIGHT, MAX_PARAMS_BYTES, Backend
 
-_spec = importlib.util.spec_from_file_location("contract", Path(__file__).with_name("test_contract.py"))
-contract = importlib.util.module_from_spec(_spec)
-_spec.loader.exec_module(contract)
-LANES, ROW = contract.LANES, contract.ROW
-
-native = pytest.mark.parametrize("rig", contract.BACKENDS, indirect=True)
+native = pytest.mark.parametrize("rig", BACKENDS, indirect=True)
 
 
-@pytest.fixture(params=[*contract.BACKENDS, "vulkan-default"])
+@pytest.fixture(params=[*BACKENDS, "vulkan-default"])
 def rig(request):
     """The last has the methods that a backend inherits, as Kompute does."""
     name, _, default = request.param.partition("-")
-    rig = contract.Rig(name)
+    rig = Rig(name)
     for method in ("record", "replay", "discard") if default else ():
         setattr(rig.backend, method, partial(getattr(Backend, method), rig.backend))
     yield rig
@@ -76,7 +70,7 @@ def test_a_recording_outlives_the_binding_cache_and_other_recordings(rig):
     kept, gone = rig.backend.record([dispatch]), rig.backend.record([dispatch])
     assert rig.backend.wait(60)
     rig.backend.discard(gone)
-    (getattr(rig.backend, "_descriptors", None) or rig.backend._groups).forget(out)
+    rig.backend._bindings.forget(out)
     rig.submit(rig.add(one, one, other, 1), rig.add(out, one, other, 2))
     rig.backend.write(one, 0, np.full(LANES, 10, np.uint32).data)
     replay(rig, kept)
@@ -84,7 +78,9 @@ def test_a_recording_outlives_the_binding_cache_and_other_recordings(rig):
 
 
 @native
-def test_a_discarded_recording_leaves_nothing_behind(rig):
+def test_a_discarded_recording_leaves_nothing_behind(rig, monkeypatch):
+    # Nor does it lose any of its own bindings before, however many they are.
+    monkeypatch.setattr("shadegrad.runtime.backends.bindings.CACHED_GROUPS", 10)
     one, out, owned = rig.filled(1), rig.filled(0, 100 * LANES), []
     dispatches = [rig.add(one, one, (out, n * ROW, ROW), n, barrier=False) for n in range(100)]
     for replays in (1, 0, 2, 0):
@@ -106,24 +102,23 @@ def test_a_recording_that_fails_leaves_nothing_behind(rig, monkeypatch):
     one, out = rig.filled(1), rig.filled(0)
     rig.submit(dispatch := rig.add(one, one, out))
     layout, before = dispatch.pipeline.layout, set(rig.backend._device._owned)
-    method = "describe" if hasattr(layout, "describe") else "bind"
-    original = getattr(layout, method)
+    original = layout.bind
 
     def full_at_the_second(bindings, params):
         if bindings != dispatch.bindings:
             raise OutOfMemoryError("no room")
         return original(bindings, params)
 
-    monkeypatch.setattr(layout, method, full_at_the_second)
+    monkeypatch.setattr(layout, "bind", full_at_the_second)
     with pytest.raises(OutOfMemoryError):
         rig.backend.record([dispatch, rig.add(out, out, one)])
     assert set(rig.backend._device._owned) == before
     assert set(rig.download(out)) == {2}
 
 
-@pytest.mark.parametrize("name", contract.BACKENDS)
+@pytest.mark.parametrize("name", BACKENDS)
 def test_closing_takes_running_recordings_along(name):
-    rig = contract.Rig(name)
+    rig = Rig(name)
     one, out = rig.filled(1), rig.filled(0)
     replay(rig, recording := rig.backend.record([rig.add(one, one, out, rounds=10_000)]))
     rig.backend._close()

@@ -1,33 +1,27 @@
 """What is particular to the Vulkan backend: its loader, memory, error codes and validation."""
 
-import importlib.util
 import json
 import os
 import random
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import pytest
+from backend_rig import Rig, every_call
 
-from shadegrad.core.errors import DeviceError, DeviceLostError, NoDeviceError, OutOfMemoryError
-from shadegrad.runtime.backends.base import MAX_IN_FLIGHT, Dispatch
+from shadegrad.core.errors import DeviceError, DeviceLostError, NoDeviceError, OutOfMemoryError, ShaderError
+from shadegrad.runtime.backends.base import AMD, INTEL, MAX_IN_FLIGHT, Dispatch
 from shadegrad.runtime.backends.vulkan import adapters, instance, memory, physical
-from shadegrad.runtime.backends.vulkan.api import VK
-
-CONTRACT = Path(__file__).with_name("test_contract.py")
-_spec = importlib.util.spec_from_file_location("contract", CONTRACT)
-contract = importlib.util.module_from_spec(_spec)
-_spec.loader.exec_module(contract)
+from shadegrad.runtime.backends.vulkan.api import VK, ffi, struct
+from shadegrad.shaders.glslang import compile_glsl
 
 MIB = 1 << 20
 
 
 @pytest.fixture
 def rig():
-    return contract.Rig("vulkan")
+    return Rig("vulkan")
 
 
 def fail(monkeypatch, rig, function, result):
@@ -87,22 +81,75 @@ def test_devices_before_vulkan_1_1_are_left_out(monkeypatch):
         adapters()
 
 
-@pytest.mark.parametrize("invocations", [128, 1024])
-def test_subgroups_have_the_reported_size(invocations):
-    adapter = adapters()[0]
-    # With few invocations, even a driver that allows few subgroups in a workgroup has the size pinned.
-    backend = adapter.open(replace(adapter.limits, invocations=min(invocations, adapter.limits.invocations)))
-    source = """#version 450
+def counting_lanes(workgroup, count="subgroupAdd(1u)"):
+    return compile_glsl(f"""#version 450
     #extension GL_KHR_shader_subgroup_arithmetic : require
-    layout(local_size_x = 128) in;
-    layout(binding = 0) writeonly buffer Out { uint lanes[]; };
-    void main() { lanes[gl_LocalInvocationIndex] = subgroupAdd(1u); }"""
-    pipeline, out = backend.compile(contract.spirv(source), [True], 16), backend.allocate(512)
-    backend.submit([Dispatch(pipeline, ((out, 0, 512),), bytes(16), 1, False)])
-    assert backend.wait(60)
-    lanes = np.empty(128, np.uint32)
-    backend.read(out, 0, lanes.data)
-    assert set(lanes) == {adapter.limits.subgroup_size}
+    layout(local_size_x = {workgroup}) in;
+    layout(binding = 0) writeonly buffer Out {{ uint lanes[]; }};
+    void main() {{ lanes[gl_LocalInvocationIndex] = {count}; }}""")
+
+
+def test_subgroups_have_the_reported_size(rig):
+    pipeline, out = rig.backend.compile(counting_lanes(128), [True]), rig.filled(0, 128)
+    rig.submit(Dispatch(pipeline, ((out, 0, 512),), bytes(16), 1, False))
+    assert set(rig.download(out, 128)) == {rig.adapter.limits.subgroup_size}
+
+
+def card(vendor, size, least, most_subgroups, stages=VK.SHADER_STAGE_COMPUTE_BIT):
+    """A physical device that gives these answers about its subgroups."""
+    answers = {
+        "PhysicalDeviceSubgroupProperties": {"subgroupSize": size},
+        "PhysicalDeviceSubgroupSizeControlProperties": {
+            "minSubgroupSize": least,
+            "maxSubgroupSize": size,
+            "maxComputeWorkgroupSubgroups": most_subgroups,
+            "requiredSubgroupSizeStages": stages,
+        },
+    }
+    device = object.__new__(physical.PhysicalDevice)
+    device.extensions = {physical.SIZE_CONTROL}
+    device.properties = struct("PhysicalDeviceProperties", vendorID=vendor)
+    device._query = lambda name: struct(name, **answers[name])
+    device._features = lambda name: struct(
+        f"PhysicalDevice{name}", subgroupSizeControl=1, computeFullSubgroups=1
+    )
+    return device
+
+
+@pytest.mark.parametrize(
+    ("device", "demands"),
+    [
+        pytest.param(card(AMD, 64, 32, 1 << 20), {32: (64, False), 128: (64, True)}, id="rdna"),
+        pytest.param(card(INTEL, 32, 8, 64), {16: (8, True), 512: (8, True), 520: (0, False)}, id="xe"),
+        pytest.param(card(INTEL, 32, 16, 64), {8: (16, False), 1024: (16, True)}, id="xe2"),
+        pytest.param(card(0x106B, 32, 4, 256, stages=0), {16: (0, False), 128: (0, True)}, id="moltenvk"),
+    ],
+)
+def test_a_pipeline_demands_of_subgroups_what_the_device_and_its_workgroup_allow(device, demands):
+    assert {workgroup: device.subgroups().demands(workgroup) for workgroup in demands} == demands
+
+
+def test_only_shaders_that_use_subgroups_are_held_to_a_size(rig, monkeypatch):
+    device, seen = rig.backend._device, []
+
+    def refuse(_, __, ___, info, *rest):
+        pin = ffi.cast("VkPipelineShaderStageRequiredSubgroupSizeCreateInfo *", info.stage.pNext)
+        seen.append((pin.requiredSubgroupSize if pin else 0, bool(info.stage.flags)))
+        return VK.ERROR_UNKNOWN
+
+    monkeypatch.setattr(device.vk, "CreateComputePipelines", refuse)
+    device.subgroups = physical.Subgroups(32, 1024, True)
+    for code in (counting_lanes(128), counting_lanes(16), counting_lanes(128, "1u")):
+        with pytest.raises(ShaderError, match="VK_ERROR_UNKNOWN"):
+            rig.backend.compile(code, [True])
+    assert seen == [(32, True), (32, False), (0, False)]
+
+
+@pytest.mark.parametrize("result", [VK.INCOMPLETE, VK.SUCCESS])
+def test_a_driver_that_makes_no_pipeline_and_reports_no_error_is_caught(rig, monkeypatch, result):
+    fail(monkeypatch, rig, "CreateComputePipelines", result)
+    with pytest.raises(ShaderError, match="no pipeline"):
+        rig.backend.compile(counting_lanes(128), [True])
 
 
 def test_a_block_hands_out_disjoint_ranges_and_merges_them_again():
@@ -174,7 +221,7 @@ def test_a_lost_device_stays_lost(rig, monkeypatch, function):
         fail(patch, rig, function, VK.ERROR_DEVICE_LOST)
         rig.submit(dispatch)
         rig.backend.wait(60)
-    for call in contract.every_call(rig.backend, out, dispatch):
+    for call in every_call(rig.backend, out, dispatch):
         with pytest.raises(DeviceLostError):
             call()
 
@@ -234,7 +281,7 @@ def test_a_missing_validation_layer_is_an_error(tmp_path, manifest):
 def test_validation_reports_a_missing_barrier(monkeypatch, hazard):
     """The layer does not report two dispatches that only write the same range."""
     monkeypatch.setenv("SHADEGRAD_VALIDATE", "1")
-    rig = contract.Rig("vulkan")
+    rig = Rig("vulkan")
     a, b, c = (rig.filled(0) for _ in range(3))
     second = {"READ-AFTER-WRITE": (b, b, c), "WRITE-AFTER-READ": (c, c, a)}
     rig.submit(rig.add(a, a, b), rig.add(*second[hazard], barrier=True))
@@ -246,7 +293,17 @@ def test_validation_reports_a_missing_barrier(monkeypatch, hazard):
 
 @pytest.mark.heavy
 def test_everything_else_is_clean_under_validation():
-    command = [sys.executable, "-m", "pytest", "-qx", "-k", "vulkan", "-m", "not heavy", CONTRACT.parent]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-qx",
+        "-k",
+        "vulkan",
+        "-m",
+        "not heavy",
+        Path(__file__).parent,
+    ]
     done = subprocess.run(
         command, env=os.environ | {"SHADEGRAD_VALIDATE": "1"}, capture_output=True, text=True, timeout=600
     )

@@ -1,11 +1,10 @@
 """What matters on a discrete GPU: which commands wait for which, and where memory lies."""
 
-import importlib.util
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from backend_rig import LANES, Rig
 
 from shadegrad.core.errors import OutOfMemoryError
 from shadegrad.runtime.backends.base import MAX_IN_FLIGHT
@@ -19,16 +18,12 @@ from shadegrad.runtime.backends.vulkan.memory import (
     Allocator,
 )
 
-_spec = importlib.util.spec_from_file_location("contract", Path(__file__).with_name("test_contract.py"))
-contract = importlib.util.module_from_spec(_spec)
-_spec.loader.exec_module(contract)
-LANES = contract.LANES
 STAGES = {COMPUTE: "dispatches", TRANSFER: "copies", COMPUTE | TRANSFER: "all"}
 
 
 @pytest.fixture
 def rig():
-    return contract.Rig("vulkan")
+    return Rig("vulkan")
 
 
 @pytest.fixture

@@ -1,34 +1,21 @@
 """What is particular to the WebGPU backend: adapter listing, wgpu's errors and its aborts."""
 
-import importlib.util
 import os
-import subprocess
 import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from backend_rig import LANES, ROW, WGSL, Rig, adapters, every_call, play
 
 from shadegrad.core.errors import DeviceError, DeviceLostError, NoDeviceError, OutOfMemoryError, ShaderError
 from shadegrad.runtime.backends.base import Adapter
 from shadegrad.runtime.backends.webgpu import native
 from shadegrad.runtime.backends.webgpu.discovery import Candidate, without_duplicates
 
-_spec = importlib.util.spec_from_file_location("contract", Path(__file__).with_name("test_contract.py"))
-contract = importlib.util.module_from_spec(_spec)
-_spec.loader.exec_module(contract)
-
 
 @pytest.fixture
 def rig():
-    return contract.Rig("webgpu")
-
-
-def play(scenario, **environment):
-    command = [sys.executable, __file__, scenario.__name__]
-    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=600)
-    assert done.returncode == 0, done.stderr
-    return done
+    return Rig("webgpu")
 
 
 def test_each_card_is_listed_once_on_its_best_api():
@@ -54,7 +41,7 @@ def test_a_missing_library_is_no_device(monkeypatch):
 
 def list_adapters():
     before = dict(os.environ)
-    contract.adapters("webgpu")
+    adapters("webgpu")
     assert os.environ == before
 
 
@@ -64,7 +51,7 @@ def test_listing_adapters_is_silent(monkeypatch):
 
 
 def add_on_opengl():
-    rig = contract.Rig("webgpu")
+    rig = Rig("webgpu")
     assert "subgroups" not in rig.adapter.limits.features
     one, out = rig.filled(1), rig.filled(0)
     rig.submit(rig.add(one, one, out, 5))
@@ -78,29 +65,29 @@ def test_opengl_serves_when_there_is_nothing_else():
 
 @pytest.mark.parametrize("without", [(), ("unbounded_loops",)])
 def test_a_shader_error_gives_its_line(without):
-    backend = contract.Rig("webgpu", without).backend
+    backend = Rig("webgpu", without).backend
     with pytest.raises(ShaderError, match=r"wgsl:2:13"):
-        backend.compile("@compute @workgroup_size(1) fn main() {\n    let x = unknown;\n}", [True], 16)
+        backend.compile("@compute @workgroup_size(1) fn main() {\n    let x = unknown;\n}", [True])
 
 
 def test_a_shader_that_disagrees_with_its_layout_is_refused(rig):
     with pytest.raises(ShaderError):
-        rig.backend.compile(contract.WGSL.replace("VECTORS", "1"), [False, False, False], 16)
+        rig.backend.compile(WGSL.replace("VECTORS", "1"), [False, False, False])
 
 
 def test_subgroups_are_on_only_when_asked_for(rig):
     source = """@group(0) @binding(0) var<storage, read_write> lanes: array<u32>;
     @compute @workgroup_size(64) fn main() { lanes[0] = subgroupAdd(1u); }"""
-    rig.backend.compile(source, [True], 16)
+    rig.backend.compile(source, [True])
     with pytest.raises(ShaderError):
-        contract.Rig("webgpu", without=["subgroups"]).backend.compile(source, [True], 16)
+        Rig("webgpu", without=["subgroups"]).backend.compile(source, [True])
 
 
 def test_unbounded_loops_keep_bounds_checks(rig):
     assert "unbounded_loops" in rig.adapter.limits.features
-    one, out = rig.filled(1, 2 * contract.LANES), rig.filled(0, 2 * contract.LANES)
-    rig.submit(rig.add(one, one, (out, 0, contract.ROW), groups=2))
-    assert set(rig.download(out, offset=contract.ROW)) == {0}
+    one, out = rig.filled(1, 2 * LANES), rig.filled(0, 2 * LANES)
+    rig.submit(rig.add(one, one, (out, 0, ROW), groups=2))
+    assert set(rig.download(out, offset=ROW)) == {0}
 
 
 def test_a_failed_allocation_is_out_of_memory_and_leaves_nothing_behind(rig, monkeypatch):
@@ -122,14 +109,14 @@ def test_a_failed_allocation_is_out_of_memory_and_leaves_nothing_behind(rig, mon
 
 
 def misuse():
-    rig = contract.Rig("webgpu")
+    rig = Rig("webgpu")
     one, out = rig.filled(1), rig.filled(0)
     for call in [
         lambda: rig.submit(rig.add(out, one, out)),
         lambda: rig.submit(rig.add(one, one, out, groups=2)),
         lambda: rig.submit(rig.add(one, one, (out, 4, 4))),
         lambda: rig.submit(rig.add(one, one, out)._replace(groups=rig.adapter.limits.groups + 1)),
-        lambda: rig.backend.write(out, contract.ROW, memoryview(bytes(4))),
+        lambda: rig.backend.write(out, ROW, memoryview(bytes(4))),
         lambda: rig.download(out, offset=4),
     ]:
         with pytest.raises(DeviceError):
@@ -143,14 +130,14 @@ def test_work_that_wgpu_refuses_raises_and_does_not_abort():
 
 
 def lose_the_device():
-    for first in range(len(contract.every_call(None, None, None))):
-        rig = contract.Rig("webgpu")
+    for first in range(len(every_call(None, None, None))):
+        rig = Rig("webgpu")
         one, out = rig.filled(1), rig.filled(0)
         dispatch = rig.add(one, one, out)
         rig.submit(dispatch)
         rig.backend.write(one, 0, memoryview(bytes(4)))
         rig.backend._lib.wgpuDeviceDestroy(rig.backend._device.handle)
-        calls = contract.every_call(rig.backend, out, dispatch)
+        calls = every_call(rig.backend, out, dispatch)
         for call in calls[first:] + calls[:first]:
             with pytest.raises(DeviceLostError, match="restart"):
                 call()

@@ -16,19 +16,23 @@ MAX_BATCH = 64
 MAX_PARAMS_BYTES = 1024
 MAX_IN_FLIGHT = 4
 """The runtime waits until fewer submissions than this are running before it submits another."""
-DISCARDED = "A recording cannot be replayed after it has been discarded"
+UPLOAD_BYTES = 4 << 20
+"""What one submission uploads at most."""
+AMD, INTEL, QUALCOMM = 0x1002, 0x8086, 0x5143
+"""Values of `Adapter.vendor_id`."""
 
 Kind = Literal["discrete", "integrated", "virtual", "other", "software"]
 Buffer = Any
 """A backend's own handle; hashable by identity."""
+Bindings = tuple[tuple[Buffer, int, int], ...]
+"""Buffer, offset and size in bytes of the storage bindings 0 to n-1."""
 Pipeline = Any
 Recording = Any
 
 
 class Dispatch(NamedTuple):
     pipeline: Pipeline
-    bindings: tuple[tuple[Buffer, int, int], ...]
-    """Buffer, offset and size in bytes of the storage bindings 0 to n-1."""
+    bindings: Bindings
     params: bytes
     """The uniform block at binding n; a multiple of 16 bytes, the same for every use of a pipeline."""
     groups: int
@@ -63,7 +67,7 @@ class Backend(ABC):
         """Download bytes. The device is idle."""
 
     @abstractmethod
-    def compile(self, code: bytes | str, writable: Sequence[bool], params_bytes: int) -> Pipeline:
+    def compile(self, code: bytes | str, writable: Sequence[bool]) -> Pipeline:
         """A pipeline for the entry point `main`, with one storage binding per item of `writable`.
 
         Raises `ShaderError` with the compiler's message, in which a line reads `wgsl:LINE:COLUMN`.

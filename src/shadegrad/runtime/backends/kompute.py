@@ -16,6 +16,7 @@ import numpy as np
 from shadegrad.core.errors import DeviceError, DeviceLostError, NoDeviceError, OutOfMemoryError
 from shadegrad.core.limits import Limits
 from shadegrad.runtime.backends.base import MAX_PARAMS_BYTES, Adapter, Backend, Dispatch
+from shadegrad.runtime.backends.failures import AFTER_A_LOSS
 from shadegrad.runtime.backends.mesa import without_wayland_noise
 from shadegrad.runtime.backends.vulkan.api import text
 from shadegrad.runtime.backends.vulkan.discovery import describe, physical_devices, usable
@@ -60,6 +61,7 @@ def _adapter(device: PhysicalDevice, index: int) -> Adapter:
         buffer_bytes=whole,
         storage_buffers=real.storage_buffers - 1,
         subgroup_size=0,
+        matrix_unit=None,
     )
     return replace(adapter, limits=limits, open=partial(KomputeBackend, device, index))
 
@@ -148,7 +150,7 @@ class KomputeBackend(Backend):
             self._update_host(buffer)
             np.frombuffer(into, np.uint8)[:] = buffer.window(offset, into.nbytes)
 
-    def compile(self, code: bytes | str, writable: Sequence[bool], params_bytes: int) -> _Program:
+    def compile(self, code: bytes | str, writable: Sequence[bool]) -> _Program:
         """kp makes a pipeline only together with its buffers, so that waits for `submit`."""
         assert isinstance(code, bytes)
         return _Program(code, writable)
@@ -207,10 +209,7 @@ class KomputeBackend(Backend):
 
     def _refuse_if_lost(self) -> None:
         if self._lost:
-            raise DeviceLostError(
-                f"{self._lost}. The driver reset the device. Its tensors are gone: restart the process, and "
-                "use smaller inputs or a newer driver."
-            )
+            raise DeviceLostError(f"{self._lost}. {AFTER_A_LOSS}")
 
     @contextmanager
     def _typed_errors(self, action: str) -> Iterator[None]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from shadegrad.core.errors import DeviceError, DeviceLostError, NoDeviceError, OutOfMemoryError
+from shadegrad.runtime.backends.failures import AFTER_A_LOSS
 
 Handle = Any
 Struct = Any
@@ -109,10 +110,7 @@ def check(result: int, action: str) -> None:
         return
     message = f"Vulkan could not {action}: {ffi.string(ffi.cast('VkResult', result))}"
     if result == VK.ERROR_DEVICE_LOST:
-        raise DeviceLostError(
-            f"{message}. The driver reset the device, usually because work outlasted its watchdog or memory "
-            "ran out. Its tensors are gone: restart the process, and use smaller inputs or a newer driver."
-        )
+        raise DeviceLostError(f"{message}. {AFTER_A_LOSS}")
     if result in (
         VK.ERROR_OUT_OF_DEVICE_MEMORY,
         VK.ERROR_OUT_OF_HOST_MEMORY,

@@ -7,7 +7,9 @@ from itertools import takewhile
 
 from shadegrad.core.errors import DeviceError
 from shadegrad.core.limits import Limits
-from shadegrad.runtime.backends.base import DISCARDED, MAX_IN_FLIGHT, MAX_PARAMS_BYTES, Backend, Dispatch
+from shadegrad.runtime.backends.base import MAX_IN_FLIGHT, MAX_PARAMS_BYTES, UPLOAD_BYTES, Backend, Dispatch
+from shadegrad.runtime.backends.bindings import BindingCache
+from shadegrad.runtime.backends.failures import DISCARDED, NEVER_TIMED
 from shadegrad.runtime.backends.lifetime import close_with, finish_at_exit
 from shadegrad.runtime.backends.params import PARAMS_BYTES, pack_params
 from shadegrad.runtime.backends.vulkan.api import NULL, VK, ffi, struct
@@ -22,9 +24,9 @@ from shadegrad.runtime.backends.vulkan.commands import (
 from shadegrad.runtime.backends.vulkan.device import Device
 from shadegrad.runtime.backends.vulkan.memory import Allocator, Buffer
 from shadegrad.runtime.backends.vulkan.physical import PhysicalDevice
-from shadegrad.runtime.backends.vulkan.pipelines import DescriptorCache, Layout, Pipeline, create_pipeline
+from shadegrad.runtime.backends.vulkan.pipelines import Layout, Pipeline, create_pipeline
 from shadegrad.runtime.backends.vulkan.recording import Recording
-from shadegrad.runtime.backends.vulkan.ring import SLOTS, UPLOAD_BYTES, Ring
+from shadegrad.runtime.backends.vulkan.ring import SLOTS, Ring
 
 DOWNLOAD_BYTES = 4 << 20
 TENSOR_USAGE = (
@@ -47,7 +49,7 @@ class VulkanBackend(Backend):
         # A region for each slot, so that no parameters wait for earlier dispatches to read theirs.
         self._params = self._allocator.allocate(SLOTS * PARAMS_BYTES, PARAMS_USAGE)
         self._layouts: dict[int, Layout] = {}
-        self._descriptors = DescriptorCache()
+        self._bindings = BindingCache(self._params)
         self._queries = NULL
         if "timestamps" in limits.features:
             info = struct("QueryPoolCreateInfo", queryType=VK.QUERY_TYPE_TIMESTAMP, queryCount=2 * SLOTS)
@@ -68,7 +70,7 @@ class VulkanBackend(Backend):
             self._ring.block(running=0)
         slot = self._ring.open_slot()
         slot.uploads = [upload for upload in slot.uploads if upload[0] is not buffer]
-        self._descriptors.forget(buffer)
+        self._bindings.forget(buffer)
         self._allocator.free(buffer)
 
     def write(self, buffer: Buffer, offset: int, data: memoryview) -> None:
@@ -103,11 +105,11 @@ class VulkanBackend(Backend):
         barrier(slot.commands, *BEFORE_HOST_READ)
         ring.submit(slot)
 
-    def compile(self, code: bytes | str, writable: Sequence[bool], params_bytes: int) -> Pipeline:
+    def compile(self, code: bytes | str, writable: Sequence[bool]) -> Pipeline:
         self._device.raise_if_lost()
         count = len(writable)
         if count not in self._layouts:
-            self._layouts[count] = Layout(self._device, count, self._params)
+            self._layouts[count] = Layout(self._device, count)
         return create_pipeline(self._device, code, self._layouts[count], writable)
 
     def submit(self, dispatches: Sequence[Dispatch], timed: bool = False) -> None:
@@ -128,7 +130,7 @@ class VulkanBackend(Backend):
             vk.CmdResetQueryPool(commands, self._queries, query, 2)
             # At the top of the pipe, the clock would start while earlier work is still running.
             vk.CmdWriteTimestamp(commands, VK.PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, self._queries, query)
-        encode(self._device, commands, dispatches, offsets, self._descriptors.get)
+        encode(self._device, commands, dispatches, offsets, self._bindings)
         if query is not None:
             vk.CmdWriteTimestamp(commands, VK.PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, self._queries, query + 1)
         ring.submit(slot)
@@ -185,7 +187,7 @@ class VulkanBackend(Backend):
         device = self._device
         device.raise_if_lost()
         if self._last_query is None:
-            raise DeviceError("No submission has been timed on this device")
+            raise DeviceError(NEVER_TIMED)
         ticks = ffi.new("uint64_t[2]")
         flags = VK.QUERY_RESULT_64_BIT | VK.QUERY_RESULT_WAIT_BIT
         result = device.vk.GetQueryPoolResults(

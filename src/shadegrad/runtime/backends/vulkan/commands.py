@@ -1,13 +1,13 @@
 """Command buffers, and the barriers and dispatches that go into them."""
 
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Sequence, Set
 from typing import NamedTuple
 
 from shadegrad.runtime.backends.base import Dispatch
+from shadegrad.runtime.backends.bindings import BindingCache
 from shadegrad.runtime.backends.vulkan.api import NULL, VK, Handle, ffi, struct
 from shadegrad.runtime.backends.vulkan.device import Device
 from shadegrad.runtime.backends.vulkan.memory import Buffer
-from shadegrad.runtime.backends.vulkan.pipelines import Bindings, Layout
 
 COMPUTE = VK.PIPELINE_STAGE_COMPUTE_SHADER_BIT
 TRANSFER = VK.PIPELINE_STAGE_TRANSFER_BIT
@@ -67,11 +67,11 @@ def encode(
     commands: Handle,
     dispatches: Sequence[Dispatch],
     params_offsets: list[int],
-    descriptor_set: Callable[[Layout, Bindings], Handle],
+    sets: BindingCache,
 ) -> None:
     vk, compute, bound = device.vk, VK.PIPELINE_BIND_POINT_COMPUTE, None
     barrier, bind_set, launch = vk.CmdPipelineBarrier, vk.CmdBindDescriptorSets, vk.CmdDispatch
-    offsets = ffi.new("uint32_t[]", params_offsets)
+    offsets, descriptor_set = ffi.new("uint32_t[]", params_offsets), sets.get
     for index, (pipeline, bindings, _, groups, conflicts) in enumerate(dispatches):
         if conflicts:
             barrier(commands, *BETWEEN_DISPATCHES)

@@ -3,7 +3,7 @@
 from shadegrad.core.errors import DeviceLostError
 from shadegrad.core.limits import Limits
 from shadegrad.runtime.backends.vulkan.api import NULL, Functions, Handle, Struct, check, ffi, strings, struct
-from shadegrad.runtime.backends.vulkan.physical import NEEDS, SIZE_CONTROL, PhysicalDevice
+from shadegrad.runtime.backends.vulkan.physical import NEEDS, SIZE_CONTROL, PhysicalDevice, Subgroups
 
 PORTABILITY_SUBSET = "VK_KHR_portability_subset"
 
@@ -13,14 +13,14 @@ class Device:
         self.physical = physical
         self.lost = ""
         """Why the device cannot be used any more."""
-        self.pinned_subgroup_size = (
-            physical.pinnable_subgroup_size(limits.invocations) if "subgroups" in limits.features else 0
-        )
+        self.subgroups = physical.subgroups() if "subgroups" in limits.features else Subgroups()
         # The specification demands this extension of any device that lists it, as MoltenVK does.
         extensions = [PORTABILITY_SUBSET] if PORTABILITY_SUBSET in physical.extensions else []
         wanted = [item for feature in NEEDS if feature in limits.features for item in NEEDS[feature].items()]
-        if self.pinned_subgroup_size:
+        if self.subgroups.pinnable:
             wanted.append((SIZE_CONTROL, ("SubgroupSizeControlFeatures", "subgroupSizeControl")))
+        if self.subgroups.fillable:
+            wanted.append((SIZE_CONTROL, ("SubgroupSizeControlFeatures", "computeFullSubgroups")))
         extensions += dict(wanted)
         switches: dict[str, dict[str, bool]] = {}
         for _, (name, *names) in wanted:

@@ -1,10 +1,10 @@
 """Buffers and the memory behind them."""
 
 from bisect import bisect
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
 from shadegrad.core.errors import OutOfMemoryError
+from shadegrad.runtime.backends.failures import check_buffer_size
 from shadegrad.runtime.backends.vulkan.api import NULL, VK, WHOLE_SIZE, Handle, Struct, ffi, struct
 from shadegrad.runtime.backends.vulkan.device import Device
 
@@ -59,8 +59,6 @@ class Buffer:
     block: Block
     offset: int
     footprint: int
-    descriptor_keys: set[Any] = field(default_factory=set)
-    """The cached descriptor sets that refer to it."""
 
 
 @dataclass(eq=False, slots=True)
@@ -141,10 +139,7 @@ class Allocator:
         return HostBuffer(handle, memoryview(ffi.buffer(address[0], nbytes)), None if coherent else whole)
 
     def _unbound_buffer(self, nbytes: int, usage: int) -> tuple[Handle, Struct]:
-        if nbytes > self._largest_buffer:
-            raise OutOfMemoryError(
-                f"A buffer of {nbytes:,} bytes exceeds the device's largest, {self._largest_buffer:,} bytes"
-            )
+        check_buffer_size(nbytes, self._largest_buffer)
         device = self._device
         handle = device.create("Buffer", struct("BufferCreateInfo", size=nbytes, usage=usage))
         needs = ffi.new("VkMemoryRequirements *")

@@ -1,13 +1,13 @@
 """What the driver says about one physical device."""
 
 import math
+from typing import NamedTuple
 
 from shadegrad.core.limits import BASELINE_FEATURES, Limits, MatrixUnit
-from shadegrad.runtime.backends.base import Kind
+from shadegrad.runtime.backends.base import AMD, INTEL, Kind
 from shadegrad.runtime.backends.vulkan.api import NULL, VK, Handle, Struct, listed, struct, text
 from shadegrad.runtime.backends.vulkan.instance import Instance, extension_names
 
-_AMD, _INTEL = 0x1002, 0x8086
 SIZE_CONTROL = "VK_EXT_subgroup_size_control"
 NEEDS: dict[str, dict[str, tuple[str, ...]]] = {
     "matrices": {
@@ -40,6 +40,23 @@ SUBGROUP_OPERATIONS = (
 )
 
 
+class Subgroups(NamedTuple):
+    """How far a pipeline can decide on its subgroups."""
+
+    size: int = 0
+    pinnable: int = 0
+    """The largest workgroup that can be held to that size."""
+    fillable: bool = False
+    """It can ask that no lane of a subgroup is left out."""
+
+    def demands(self, workgroup: int) -> tuple[int, bool]:
+        """The size to ask for, or 0, and whether to ask for full subgroups."""
+        pinned = workgroup <= self.pinnable
+        # Unpinned, full subgroups have the size that the device reports, which may not be the one chosen.
+        full = self.fillable and (pinned or not self.pinnable) and workgroup % self.size == 0
+        return self.size * pinned, full
+
+
 class PhysicalDevice:
     def __init__(self, instance: Instance, handle: Handle) -> None:
         self.instance = instance
@@ -69,7 +86,7 @@ class PhysicalDevice:
 
     def limits(self) -> Limits:
         reported = self.properties.limits
-        subgroups = self._query("PhysicalDeviceSubgroupProperties")
+        subgroups, lanes = self._query("PhysicalDeviceSubgroupProperties"), self.subgroups().size
         features = set(BASELINE_FEATURES)
         if (
             subgroups.supportedStages & VK.SHADER_STAGE_COMPUTE_BIT
@@ -78,7 +95,7 @@ class PhysicalDevice:
             features.add("subgroups")
         if self.timestamp_bits and reported.timestampPeriod > 0:
             features.add("timestamps")
-        unit = self._matrix_unit(subgroups.subgroupSize) if "subgroups" in features else None
+        unit = self._matrix_unit(lanes) if "subgroups" in features else None
         if unit:
             features.add("matrices")
         if self._offers("packed_dots"):
@@ -98,7 +115,7 @@ class PhysicalDevice:
                 reported.maxDescriptorSetStorageBuffers,
                 reported.maxPerStageResources - 1,
             ),
-            subgroup_size=subgroups.subgroupSize,
+            subgroup_size=lanes,
             features=frozenset(features),
             software=self.kind == "software",
             matrix_unit=unit,
@@ -113,10 +130,10 @@ class PhysicalDevice:
 
     def _imitates_matrices(self) -> bool:
         """AMD's own drivers report them on every GPU, and Intel's are slower than floats before Xe2."""
-        if self.properties.vendorID == _INTEL:
+        if self.properties.vendorID == INTEL:
             # Xe2 is the first without subgroups of 8.
             return bool(self._query("PhysicalDeviceSubgroupSizeControlProperties").minSubgroupSize < 16)
-        if self.properties.vendorID != _AMD or self.driver().startswith("Mesa"):
+        if self.properties.vendorID != AMD or self.driver().startswith("Mesa"):
             return False
         # Dot products of mixed signedness came with RDNA 3, as its matrix units did.
         dots = self._offers("packed_dots") and self._query("PhysicalDeviceShaderIntegerDotProductProperties")
@@ -161,23 +178,24 @@ class PhysicalDevice:
         details = text(driver.driverInfo)
         return details if details.startswith("Mesa") else f"{text(driver.driverName)} {details}".strip()
 
-    def pinnable_subgroup_size(self, invocations: int) -> int:
-        """The size that every pipeline can be held to, or 0.
-
-        Left alone, Intel's compilers pick 8, 16 or 32 lanes for each shader, so that a size measured
-        with one shader says nothing about the next.
-        """
-        if SIZE_CONTROL not in self.extensions:
-            return 0
-        control = self._query("PhysicalDeviceSubgroupSizeControlProperties")
+    def subgroups(self) -> Subgroups:
+        """Left alone, a driver may pick a size for each shader, and then a probe says nothing of the next."""
         size: int = self._query("PhysicalDeviceSubgroupProperties").subgroupSize
-        usable = (
-            self._features("SubgroupSizeControlFeatures").subgroupSizeControl
+        if SIZE_CONTROL not in self.extensions:
+            return Subgroups(size)
+        offered = self._features("SubgroupSizeControlFeatures")
+        control = self._query("PhysicalDeviceSubgroupSizeControlProperties")
+        fillable = bool(offered.computeFullSubgroups)
+        if not (
+            offered.subgroupSizeControl
             and control.requiredSubgroupSizeStages & VK.SHADER_STAGE_COMPUTE_BIT
             and control.minSubgroupSize <= size <= control.maxSubgroupSize
-            and invocations <= size * control.maxComputeWorkgroupSubgroups
-        )
-        return size if usable else 0
+        ):
+            return Subgroups(size, 0, fillable)
+        if self.properties.vendorID == INTEL:
+            # It reports 32, but lanes share a thread's registers, and a tile of sums fits only at the least.
+            size = control.minSubgroupSize
+        return Subgroups(size, size * control.maxComputeWorkgroupSubgroups, fillable)
 
     def _features(self, name: str) -> Struct:
         features = struct(f"PhysicalDevice{name}")

@@ -1,29 +1,24 @@
-"""Pipelines, their layouts and the cache of descriptor sets."""
+"""Pipelines, their layouts and their descriptor sets."""
 
-from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from shadegrad.core.errors import DeviceError, DeviceLostError, OutOfMemoryError, ShaderError
-from shadegrad.runtime.backends.base import MAX_PARAMS_BYTES
+from shadegrad.core.errors import DeviceError
+from shadegrad.runtime.backends.base import MAX_PARAMS_BYTES, Bindings
+from shadegrad.runtime.backends.failures import blaming_the_shader
+from shadegrad.runtime.backends.vulkan import spirv
 from shadegrad.runtime.backends.vulkan.api import NULL, VK, Handle, ffi, struct
 from shadegrad.runtime.backends.vulkan.device import Device
 from shadegrad.runtime.backends.vulkan.memory import Buffer
 
-# Far more than can be in flight, so the least recently used set is never one that the device is reading.
-CACHED_SETS = 16384
 SETS_PER_POOL = 128
-SPIRV_MAGIC = (0x07230203).to_bytes(4, "little")
-_MATRICES = b"SPV_KHR_cooperative_matrix"
-
-Bindings = tuple[tuple[Buffer, int, int], ...]
 
 
 class Layout:
     """What all pipelines with one number of storage bindings share."""
 
-    def __init__(self, device: Device, storage_count: int, params: Buffer) -> None:
-        self._device, self._params = device, params
+    def __init__(self, device: Device, storage_count: int) -> None:
+        self._device = device
         storage, uniform = VK.DESCRIPTOR_TYPE_STORAGE_BUFFER, VK.DESCRIPTOR_TYPE_UNIFORM_BUFFER_DYNAMIC
         self._types = [storage] * storage_count + [uniform]
         count = len(self._types)
@@ -44,7 +39,7 @@ class Layout:
                 pSetLayouts=ffi.new("VkDescriptorSetLayout *", self._set_layout),
             ),
         )
-        self.spare_sets: list[Handle] = []
+        self._spare_sets: list[Handle] = []
         """Sets are rewritten, never freed, so that pools cannot fragment."""
         self._ranges = ffi.new("VkDescriptorBufferInfo[]", count)
         self._writes = ffi.new("VkWriteDescriptorSet[]", count)
@@ -56,19 +51,22 @@ class Layout:
             write.descriptorType = self._types[index]
             write.pBufferInfo = self._ranges + index
 
-    def describe(self, bindings: Bindings, params: Buffer | None = None) -> Handle:
-        """A pointer to a descriptor set with these bindings, and the ring's parameters unless given."""
-        if not self.spare_sets:
+    def bind(self, bindings: Bindings, params: Buffer) -> Handle:
+        """A pointer to a descriptor set."""
+        if not self._spare_sets:
             self._add_pool()
-        pointer = self.spare_sets.pop()
+        pointer = self._spare_sets.pop()
         for index, (buffer, offset, nbytes) in enumerate(bindings):
             self._ranges[index] = (buffer.handle, offset, nbytes)
-        self._ranges[len(bindings)] = ((params or self._params).handle, 0, MAX_PARAMS_BYTES)
+        self._ranges[len(bindings)] = (params.handle, 0, MAX_PARAMS_BYTES)
         handle = pointer[0]
         for write in self._each_write:
             write.dstSet = handle
         self._device.vk.UpdateDescriptorSets(self._device.handle, len(self._types), self._writes, 0, NULL)
         return pointer
+
+    def release(self, group: Handle) -> None:
+        self._spare_sets.append(group)
 
     def _add_pool(self) -> None:
         device = self._device
@@ -94,7 +92,7 @@ class Layout:
         except DeviceError:
             device.destroy("DescriptorPool", pool)
             raise
-        self.spare_sets += [ffi.new("VkDescriptorSet *", handle) for handle in sets]
+        self._spare_sets += [ffi.new("VkDescriptorSet *", handle) for handle in sets]
 
 
 @dataclass(eq=False, slots=True)
@@ -105,69 +103,34 @@ class Pipeline:
     """The bindings that it may write."""
 
 
-def create_pipeline(device: Device, spirv: bytes | str, layout: Layout, writable: Sequence[bool]) -> Pipeline:
-    # Drivers trust their input, and crash on a truncated or foreign file.
-    if not isinstance(spirv, bytes) or len(spirv) < 20 or len(spirv) % 4 or spirv[:4] != SPIRV_MAGIC:
-        raise ShaderError("The code given to the Vulkan backend is not a SPIR-V module")
-    words = ffi.new("uint32_t[]", len(spirv) // 4)
-    ffi.memmove(words, spirv, len(spirv))
-    pin, entry_point = NULL, ffi.new("char[]", b"main")
-    if size := device.pinned_subgroup_size:
+def create_pipeline(device: Device, code: bytes | str, layout: Layout, writable: Sequence[bool]) -> Pipeline:
+    workgroup, subgroups = spirv.needs(code)
+    words = ffi.new("uint32_t[]", len(code) // 4)
+    ffi.memmove(words, code, len(code))
+    # Other shaders are left to the driver, which knows the width at which their registers fit.
+    size, full = device.subgroups.demands(workgroup) if subgroups else (0, False)
+    pin = NULL
+    if size:
         pin = struct("PipelineShaderStageRequiredSubgroupSizeCreateInfo", requiredSubgroupSize=size)
     handle = ffi.new("VkPipeline *")
-    try:
+    with blaming_the_shader():
         module = device.create(
-            "ShaderModule", struct("ShaderModuleCreateInfo", codeSize=len(spirv), pCode=words)
+            "ShaderModule", struct("ShaderModuleCreateInfo", codeSize=len(code), pCode=words)
         )
         stage = struct(
             "PipelineShaderStageCreateInfo",
             pNext=pin,
-            # Matrices need it, and it holds subgroups to the size that the device reports.
-            flags=VK.PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT * (_MATRICES in spirv),
+            flags=VK.PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT * full,
             stage=VK.SHADER_STAGE_COMPUTE_BIT,
             module=module,
-            pName=entry_point,
+            pName=ffi.new("char[]", b"main"),
         )
         info = struct("ComputePipelineCreateInfo", stage=stage[0], layout=layout.handle)
         result = device.vk.CreateComputePipelines(device.handle, NULL, 1, info, NULL, handle)
         device.destroy("ShaderModule", module)
         device.check(result, "compile a shader")
-    except (OutOfMemoryError, DeviceLostError):
-        raise
-    except DeviceError as error:
-        raise ShaderError(str(error)) from None
+        if result or not handle[0]:
+            # Adreno's drivers report a failure as VK_INCOMPLETE, and crash when the pipeline is bound.
+            raise DeviceError("Vulkan could not compile a shader: the driver made no pipeline")
     outputs = tuple(index for index, written in enumerate(writable) if written)
     return Pipeline(device.own("Pipeline", handle[0]), layout, outputs)
-
-
-class DescriptorCache:
-    """Descriptor sets by their bindings, whose number already decides the layout."""
-
-    def __init__(self) -> None:
-        self._sets: OrderedDict[Bindings, tuple[Handle, Layout]] = OrderedDict()
-
-    def __len__(self) -> int:
-        return len(self._sets)
-
-    def get(self, layout: Layout, bindings: Bindings) -> Handle:
-        entry = self._sets.get(bindings)
-        if entry is not None:
-            self._sets.move_to_end(bindings)
-            return entry[0]
-        if len(self._sets) >= CACHED_SETS:
-            self._drop(next(iter(self._sets)))
-        pointer = layout.describe(bindings)
-        for buffer, _, _ in bindings:
-            buffer.descriptor_keys.add(bindings)
-        self._sets[bindings] = pointer, layout
-        return pointer
-
-    def forget(self, buffer: Buffer) -> None:
-        for bindings in list(buffer.descriptor_keys):
-            self._drop(bindings)
-
-    def _drop(self, bindings: Bindings) -> None:
-        for buffer, _, _ in bindings:
-            buffer.descriptor_keys.discard(bindings)
-        pointer, layout = self._sets.pop(bindings)
-        layout.spare_sets.append(pointer)

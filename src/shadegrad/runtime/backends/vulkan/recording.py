@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from shadegrad.runtime.backends.base import Dispatch
-from shadegrad.runtime.backends.vulkan.api import NULL, VK, Handle, struct
+from shadegrad.runtime.backends.bindings import BindingCache
+from shadegrad.runtime.backends.vulkan.api import NULL, VK, struct
 from shadegrad.runtime.backends.vulkan.commands import (
     DISPATCHES_AFTER_ALL,
     Footprint,
@@ -13,16 +14,15 @@ from shadegrad.runtime.backends.vulkan.commands import (
 )
 from shadegrad.runtime.backends.vulkan.device import Device
 from shadegrad.runtime.backends.vulkan.memory import Buffer
-from shadegrad.runtime.backends.vulkan.pipelines import Bindings, Layout
 
 
 class Recording:
-    """Its descriptor sets are its own: rewriting one, as the cache does, would void the command buffer."""
+    """Its descriptor sets are its own: rewriting one, as a full cache does, would void the command buffer."""
 
     def __init__(self, device: Device, params: Buffer) -> None:
         self._device = device
         self._pool = self.commands = NULL
-        self._sets: dict[Bindings, tuple[Handle, Layout]] = {}
+        self._sets = BindingCache(params, bounded=False)
         self.params: Buffer | None = params
         """None once it is discarded."""
         self.footprint = Footprint()
@@ -36,18 +36,11 @@ class Recording:
         info = struct("CommandBufferBeginInfo", flags=VK.COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT)
         device.check(vk.BeginCommandBuffer(self.commands, info), "record commands")
         vk.CmdPipelineBarrier(self.commands, *DISPATCHES_AFTER_ALL)
-        encode(device, self.commands, dispatches, params_offsets, self._descriptor_set)
+        encode(device, self.commands, dispatches, params_offsets, self._sets)
         device.check(vk.EndCommandBuffer(self.commands), "record commands")
-
-    def _descriptor_set(self, layout: Layout, bindings: Bindings) -> Handle:
-        if bindings not in self._sets:
-            self._sets[bindings] = layout.describe(bindings, self.params), layout
-        return self._sets[bindings][0]
 
     def release(self) -> None:
         """Gives back the command buffer and the descriptor sets. The device is idle."""
         if self._pool:
             self._device.destroy("CommandPool", self._pool)
-        while self._sets:
-            pointer, layout = self._sets.popitem()[1]
-            layout.spare_sets.append(pointer)
+        self._sets.clear()

@@ -3,7 +3,7 @@
 import time
 from itertools import starmap
 
-from shadegrad.runtime.backends.base import MAX_IN_FLIGHT
+from shadegrad.runtime.backends.base import MAX_IN_FLIGHT, UPLOAD_BYTES
 from shadegrad.runtime.backends.params import PARAMS_BYTES
 from shadegrad.runtime.backends.vulkan.api import VK, Handle, ffi, struct
 from shadegrad.runtime.backends.vulkan.commands import (
@@ -18,8 +18,6 @@ from shadegrad.runtime.backends.vulkan.memory import Allocator, Buffer
 
 SLOTS = MAX_IN_FLIGHT + 1
 """One more than can run, so that a write always has a slot to fill without waiting."""
-UPLOAD_BYTES = 4 << 20
-"""What one submission can upload, besides its parameters."""
 UPLOAD_COPIES = 4096
 SLOT_BYTES = UPLOAD_BYTES + PARAMS_BYTES
 WAIT_SLICE = 0.05

@@ -2,31 +2,24 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from shadegrad.core.errors import DeviceError, OutOfMemoryError
+from shadegrad.core.errors import DeviceError
 from shadegrad.core.limits import Limits
-from shadegrad.runtime.backends.base import DISCARDED, MAX_IN_FLIGHT, MAX_PARAMS_BYTES, Backend, Dispatch
+from shadegrad.runtime.backends.base import MAX_IN_FLIGHT, MAX_PARAMS_BYTES, UPLOAD_BYTES, Backend, Dispatch
+from shadegrad.runtime.backends.bindings import BindingCache
+from shadegrad.runtime.backends.failures import DISCARDED, NEVER_TIMED, check_buffer_size
 from shadegrad.runtime.backends.lifetime import close_with, finish_at_exit
 from shadegrad.runtime.backends.params import PARAMS_BYTES, pack_params
 from shadegrad.runtime.backends.webgpu.device import Device
 from shadegrad.runtime.backends.webgpu.native import Handle, Native
-from shadegrad.runtime.backends.webgpu.pipelines import (
-    BindGroupCache,
-    Bindings,
-    Buffer,
-    Layout,
-    Pipeline,
-    create_pipeline,
-)
+from shadegrad.runtime.backends.webgpu.pipelines import Buffer, Layout, Pipeline, create_pipeline
 
-UPLOAD_BYTES = 4 << 20
-"""What one submission uploads at most. wgpu holds a copy of each write until its submission ends."""
 SMALLEST_UPLOAD = 4096
-"""What a write counts as at least, since each gets a staging buffer of its own."""
+"""What a write counts as at least, since each gets a staging buffer of its own until its submission ends."""
 DOWNLOAD_BYTES = 8 << 20
 
 Step = tuple[Pipeline, Handle, Any, int]
@@ -37,9 +30,8 @@ Step = tuple[Pipeline, Handle, Any, int]
 class Recording:
     """WebGPU submits a command buffer only once, so this keeps all that encoding a new one takes."""
 
-    params: Buffer | None
+    groups: BindingCache | None
     """None once it is discarded."""
-    groups: dict[tuple[Layout, Bindings], Handle] = field(default_factory=dict)
     steps: list[Step] = field(default_factory=list)
 
 
@@ -52,10 +44,10 @@ class WebGPUBackend(Backend):
         self._device = device = Device(native, adapter, limits.features)
         self._close = close_with(self, device)
         self._layouts: dict[tuple[bool, ...], Layout] = {}
-        self._groups = BindGroupCache(device)
         self._staged = 0
 
-        self._params = self._new_buffer(PARAMS_BYTES, "Uniform", "CopyDst")
+        self._params = Buffer(self._new_buffer(PARAMS_BYTES, "Uniform", "CopyDst"))
+        self._bindings = BindingCache(self._params)
         self._offset_type = ffi.typeof("uint32_t *")
 
         self._map_results: list[tuple[int, str]] = []
@@ -87,18 +79,14 @@ class WebGPUBackend(Backend):
 
     def allocate(self, nbytes: int) -> Buffer:
         self._device.check()
-        if nbytes > self._device.largest_buffer:
-            raise OutOfMemoryError(
-                f"A buffer of {nbytes:,} bytes exceeds the device's largest, "
-                f"{self._device.largest_buffer:,} bytes"
-            )
+        check_buffer_size(nbytes, self._limits.buffer_bytes)
         return Buffer(self._new_buffer(nbytes, "Storage", "CopySrc", "CopyDst"))
 
     def free(self, buffer: Buffer) -> None:
         # The garbage collector closes the device before it finalises tensors of the same cycle.
         if not self._close.alive:
             return
-        self._groups.forget(buffer)
+        self._bindings.forget(buffer)
         # The last reference frees the memory. Destroying would too, but a submit that met it would abort.
         self._device.release("Buffer", buffer.handle)
 
@@ -149,11 +137,11 @@ class WebGPUBackend(Backend):
         self._ffi.memmove(into, lib.wgpuBufferGetConstMappedRange(download, 0, nbytes), nbytes)
         lib.wgpuBufferUnmap(download)
 
-    def compile(self, code: bytes | str, writable: Sequence[bool], params_bytes: int) -> Pipeline:
+    def compile(self, code: bytes | str, writable: Sequence[bool]) -> Pipeline:
         self._device.check()
         pattern = tuple(writable)
         if pattern not in self._layouts:
-            self._layouts[pattern] = Layout(self._device, pattern, self._params)
+            self._layouts[pattern] = Layout(self._device, pattern)
         unbounded_loops = "unbounded_loops" in self._limits.features
         return create_pipeline(self._device, code, self._layouts[pattern], unbounded_loops)
 
@@ -161,24 +149,19 @@ class WebGPUBackend(Backend):
         device = self._device
         device.check()
         params, offsets = pack_params(dispatches)
-        steps = self._steps(dispatches, offsets, self._groups.get)
+        steps = self._steps(dispatches, offsets, self._bindings)
         if params:
-            self._lib.wgpuQueueWriteBuffer(device.queue, self._params, 0, params, len(params))
+            self._lib.wgpuQueueWriteBuffer(device.queue, self._params.handle, 0, params, len(params))
         self._start(steps, timed and bool(self._timed_pass))
 
     def record(self, dispatches: Sequence[Dispatch]) -> Recording:
         self._device.check()
         params, offsets = pack_params(dispatches)
         buffer = Buffer(self._new_buffer(len(params) + MAX_PARAMS_BYTES, "Uniform", "CopyDst"))
-        recording = Recording(buffer)
-
-        def bind_group(layout: Layout, bindings: Bindings) -> Handle:
-            if (layout, bindings) not in recording.groups:
-                recording.groups[layout, bindings] = layout.bind(bindings, buffer.handle)
-            return recording.groups[layout, bindings]
-
+        groups = BindingCache(buffer, bounded=False)
+        recording = Recording(groups)
         try:
-            recording.steps = self._steps(dispatches, offsets, bind_group)
+            recording.steps = self._steps(dispatches, offsets, groups)
             self.write(buffer, 0, memoryview(params))
         except BaseException:
             self.discard(recording)
@@ -187,24 +170,18 @@ class WebGPUBackend(Backend):
 
     def replay(self, recording: Recording) -> None:
         self._device.check()
-        if recording.params is None:
+        if recording.groups is None:
             raise DeviceError(DISCARDED)
         self._start(recording.steps, timed=False)
 
     def discard(self, recording: Recording) -> None:
-        params, recording.params = recording.params, None
-        if params and self._close.alive:
-            while recording.groups:
-                self._device.release("BindGroup", recording.groups.popitem()[1])
-            self.free(params)
+        groups, recording.groups = recording.groups, None
+        if groups is not None and self._close.alive:
+            groups.clear()
+            self.free(groups.params)
 
-    def _steps(
-        self,
-        dispatches: Sequence[Dispatch],
-        offsets: list[int],
-        bind_group: Callable[[Layout, Bindings], Handle],
-    ) -> list[Step]:
-        new = self._ffi.new
+    def _steps(self, dispatches: Sequence[Dispatch], offsets: list[int], cache: BindingCache) -> list[Step]:
+        new, bind_group = self._ffi.new, cache.get
         return [
             (pipeline, bind_group(pipeline.layout, bindings), new(self._offset_type, offset), groups)
             for (pipeline, bindings, _, groups, _), offset in zip(dispatches, offsets, strict=True)
@@ -248,7 +225,7 @@ class WebGPUBackend(Backend):
         device, lib = self._device, self._lib
         device.check()
         if not self._was_timed:
-            raise DeviceError("No submission has been timed on this device")
+            raise DeviceError(NEVER_TIMED)
         # Resolved only now: in the submission of the pass itself, Metal may not have the values yet.
         resolve = lib.wgpuCommandEncoderResolveQuerySet
         device.submit(lambda encoder: resolve(encoder, self._queries, 0, 2, self._ticks.handle, 0))

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from shadegrad.core.errors import DeviceError, DeviceLostError, OutOfMemoryError
+from shadegrad.runtime.backends.failures import AFTER_A_LOSS
 from shadegrad.runtime.backends.webgpu.native import Handle, Native
 
 SPIN_SECONDS = 300e-6
@@ -47,7 +48,6 @@ class Device:
         ffi, lib = self.native.ffi, self.native.lib
         limits = ffi.new("WGPULimits *")
         lib.wgpuAdapterGetLimits(adapter, limits)
-        self.largest_buffer: int = limits.maxBufferSize
         codes = [code for name, code in optional_features(self.native).items() if name in features]
         required = ffi.new("WGPUFeatureName[]", codes)
         descriptor = ffi.new("WGPUDeviceDescriptor *")
@@ -92,11 +92,7 @@ class Device:
             self._errors.append(_error_for(text, kind == self.native.lib.WGPUErrorType_OutOfMemory))
 
     def _lose(self, message: str) -> None:
-        self.lost = self.lost or (
-            f"WebGPU lost the device ({' '.join(message.split())}). Drivers do this when work outlasts their "
-            "watchdog or memory runs out. Its tensors are gone: restart the process, and use smaller inputs "
-            "or a newer driver."
-        )
+        self.lost = self.lost or f"WebGPU lost the device ({' '.join(message.split())}). {AFTER_A_LOSS}"
 
     def _on_work_done(self, status: int, message: Any, serial: Any, _: Any) -> None:
         self._finished = max(self._finished, int(self.native.ffi.cast("uintptr_t", serial)))

@@ -1,33 +1,27 @@
-"""Pipelines, their layouts and the cache of bind groups."""
+"""Pipelines, their layouts and their bind groups."""
 
-from collections import OrderedDict
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
-from shadegrad.core.errors import DeviceError, DeviceLostError, OutOfMemoryError, ShaderError
-from shadegrad.runtime.backends.base import MAX_PARAMS_BYTES
+from shadegrad.runtime.backends.base import MAX_PARAMS_BYTES, Bindings
+from shadegrad.runtime.backends.failures import blaming_the_shader
 from shadegrad.runtime.backends.webgpu.device import Device
 from shadegrad.runtime.backends.webgpu.native import Handle
 
-CACHED_GROUPS = 16384
 KEEP_BOUNDS_CHECKS = 1
 
 
 @dataclass(eq=False, slots=True)
 class Buffer:
+    """wgpu gives a freed handle's address to later buffers, so a handle alone is no identity."""
+
     handle: Handle
-    group_keys: set[Any] = field(default_factory=set)
-    """The cached bind groups that refer to it."""
-
-
-Bindings = tuple[tuple[Buffer, int, int], ...]
 
 
 class Layout:
     """What all pipelines with one pattern of writable bindings share."""
 
-    def __init__(self, device: Device, writable: tuple[bool, ...], params: Handle) -> None:
-        self._device, self._params = device, params
+    def __init__(self, device: Device, writable: tuple[bool, ...]) -> None:
+        self._device = device
         ffi, lib = device.native.ffi, device.native.lib
         kinds = [
             {"type": lib.WGPUBufferBindingType_Storage if item else lib.WGPUBufferBindingType_ReadOnlyStorage}
@@ -67,15 +61,17 @@ class Layout:
             {"layout": self._group_layout, "entryCount": len(kinds), "entries": self._entries},
         )
 
-    def bind(self, bindings: Bindings, params: Handle | None = None) -> Handle:
-        """A bind group with these bindings, and the parameters of batches unless others are given."""
+    def bind(self, bindings: Bindings, params: Buffer) -> Handle:
         device, null = self._device, self._device.native.ffi.NULL
         for index, (buffer, offset, nbytes) in enumerate(bindings):
             self._entries[index] = (null, index, buffer.handle, offset, nbytes)
-        self._entries[len(bindings)] = (null, len(bindings), params or self._params, 0, MAX_PARAMS_BYTES)
+        self._entries[len(bindings)] = (null, len(bindings), params.handle, 0, MAX_PARAMS_BYTES)
         return device.checked(
             "BindGroup", device.native.lib.wgpuDeviceCreateBindGroup(device.handle, self._descriptor)
         )
+
+    def release(self, group: Handle) -> None:
+        self._device.release("BindGroup", group)
 
 
 @dataclass(eq=False, slots=True)
@@ -93,7 +89,7 @@ def create_pipeline(device: Device, wgsl: bytes | str, layout: Layout, unbounded
         {"chain": {"sType": lib.WGPUSType_ShaderSourceWGSL}, "code": (code, len(encoded))},
     )
     descriptor = ffi.new("WGPUShaderModuleDescriptor *", {"nextInChain": ffi.addressof(source.chain)})
-    try:
+    with blaming_the_shader():
         if unbounded_loops:
             module = lib.wgpuDeviceCreateShaderModuleTrusted(device.handle, descriptor, KEEP_BOUNDS_CHECKS)
         else:
@@ -106,38 +102,3 @@ def create_pipeline(device: Device, wgsl: bytes | str, layout: Layout, unbounded
         )
         device.release("ShaderModule", module)
         return Pipeline(device.checked("ComputePipeline", handle), layout)
-    except (OutOfMemoryError, DeviceLostError):
-        raise
-    except DeviceError as error:
-        raise ShaderError(str(error)) from None
-
-
-class BindGroupCache:
-    def __init__(self, device: Device) -> None:
-        self._device = device
-        self._groups: OrderedDict[tuple[Layout, Bindings], Handle] = OrderedDict()
-
-    def __len__(self) -> int:
-        return len(self._groups)
-
-    def get(self, layout: Layout, bindings: Bindings) -> Handle:
-        key = layout, bindings
-        group = self._groups.get(key)
-        if group is not None:
-            self._groups.move_to_end(key)
-            return group
-        if len(self._groups) >= CACHED_GROUPS:
-            self._drop(next(iter(self._groups)))
-        group = self._groups[key] = layout.bind(bindings)
-        for buffer, _, _ in bindings:
-            buffer.group_keys.add(key)
-        return group
-
-    def forget(self, buffer: Buffer) -> None:
-        for key in list(buffer.group_keys):
-            self._drop(key)
-
-    def _drop(self, key: tuple[Layout, Bindings]) -> None:
-        for buffer, _, _ in key[1]:
-            buffer.group_keys.discard(key)
-        self._device.release("BindGroup", self._groups.pop(key))
