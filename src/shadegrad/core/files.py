@@ -1,5 +1,6 @@
 """Writes a file so that it is either whole or not there, whenever the process or the machine stops."""
 
+import errno
 import os
 import secrets
 from collections.abc import Iterator
@@ -13,6 +14,9 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` if the block ends without an error."""
     # Through a link, not over it.
     path = path.resolve()
+    if path.exists() and not (path.is_file() or path.is_dir()):
+        # The rename would remove a pipe or a device for everyone.
+        raise OSError(errno.EINVAL, "Not a regular file", str(path))
     draft = path.with_name(f".{secrets.token_hex(8)}.partial")
     try:
         with draft.open("xb") as file:
