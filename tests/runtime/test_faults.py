@@ -42,13 +42,13 @@ def test_a_forked_child_gets_an_error_and_the_parent_goes_on(python, device):
     assert (result.returncode, result.stdout.split()) == (0, ["True"] * 4 + ["0", "4.0"])
 
 
-def test_a_fork_before_any_device_is_harmless(python, device):
-    script = f"""
+def test_a_fork_before_any_device_is_harmless(python):
+    script = """
         import os
         child = os.fork()
         if child:
             os.wait()
-        print((sg.tensor([1.0], device="{device.spec}") + 1).item())
+        print((sg.tensor([1.0]) + 1).item())
     """
     assert python(script).stdout.split() == ["2.0", "2.0"]
 
@@ -82,7 +82,8 @@ def test_exit_with_live_tensors_and_running_work(python, device):
     assert (result.returncode, result.stderr) == (0, "")
 
 
-def test_memory_is_flat_over_100_000_calls(device):
+@pytest.mark.parametrize("many", [10_000, pytest.param(100_000, marks=pytest.mark.heavy)])
+def test_memory_is_flat_over_many_calls(device, many):
     x = sg.tensor(np.ones(64), device=device)
 
     def state_after(calls):
@@ -95,7 +96,7 @@ def test_memory_is_flat_over_100_000_calls(device):
         memory = device.memory()
         return memory.in_use + memory.pooled, sys.getallocatedblocks()
 
-    (device_before, host_before), (device_after, host_after) = state_after(2000), state_after(100_000)
+    (device_before, host_before), (device_after, host_after) = state_after(2000), state_after(many)
     assert device_after == device_before
     assert host_after - host_before < 2000
 
