@@ -13,7 +13,7 @@ X = np.arange(1.0, 25.0, dtype=np.float32).reshape(3, 8)
 
 @pytest.mark.parametrize("clock", ["device", "host"])
 def test_eager_calls_and_replays_are_counted_per_kernel(device, clock, monkeypatch, tmp_path):
-    monkeypatch.setattr(device._connection.queue, "_timestamps", clock == "device")
+    monkeypatch.setattr(device._connection.queue, "clock", clock)
     x = sg.tensor(X, device=device)
     plan, before = sg.capture(lambda: x * x + x), x + x
     with sg.profile() as outer:

@@ -129,6 +129,7 @@ def test_copies_are_independent_and_pickling_is_refused(device):
     twins = [copy.deepcopy(tensor), sg.tensor(tensor), sg.tensor(tensor, device="webgpu")]
     tensor.copy_(5)
     assert [twin.item() for twin in twins] == [1, 1, 1]
+    assert copy.deepcopy({"on": device})["on"] is copy.copy(device) is device
     with pytest.raises(sg.Error, match="numpy"):
         pickle.dumps(tensor)
 
@@ -147,7 +148,9 @@ def test_copies_are_independent_and_pickling_is_refused(device):
         (lambda t: t.permute(0, -2), ValueError, "each of the 2 axes once"),
         (lambda t: t.broadcast_to(3), ValueError, "does not broadcast"),
         (lambda t: t[0].broadcast_to(2, 3).copy_(t), ValueError, "cannot be written"),
-        (lambda t: t.sum(dim=0), TypeError, "sum: "),
+        (lambda t: t.sum(dim=0), TypeError, "sum: got the argument dim; it takes axis"),
+        (lambda t: np.add.at(t, 0, 1), TypeError, "NumPy cannot write"),
+        (lambda t: sg.tensor(t, requires_grad="no"), TypeError, "True or False"),
         (lambda t: t.item(), ValueError, "one element"),
         (lambda t: t.astype("q8_0"), ValueError, "multiple of 32"),
         (lambda t: t.copy_(np.ones(2)), ValueError, "broadcast"),
@@ -225,3 +228,4 @@ def test_methods_run_on_the_device_and_numpys_functions_on_the_host():
     assert [each.numpy().tolist() for each in results] == [2, [[2, -1]], [0, 0], [1, 4], [1, 16]]
     on_host = [np.sum(tensor), np.mean(tensor, dtype=np.float64), np.argmax(tensor)]
     assert (on_host, [type(each) for each in on_host]) == ([2, 0.5, 2], [np.float32, np.float64, np.intp])
+    assert np.add(tensor, 1, out=np.zeros((2, 2)), where=tensor > 2).tolist() == [[0, 0], [4, 0]]

@@ -44,12 +44,15 @@ def test_a_rule_without_saves_is_checked_for_the_inputs_it_covers(monkeypatch):
     assert first(OPS["mul"], sg.device(), "grad").status == "ok"
     monkeypatch.setattr(OPS["mul"], "gradient", lambda grad, a, b: {"a": grad * a})
     assert "the gradient of a" in first(OPS["mul"], sg.device(), "grad").reason
+    monkeypatch.setattr(OPS["mul"], "gradient", lambda grad, a, b: {})
+    assert "no float input" in first(OPS["mul"], sg.device(), "grad").reason
 
 
-@pytest.mark.parametrize(("without", "clock"), [((), "device"), (("timestamps",), "host")])
-def test_perf_relates_its_figures(device, held, without, clock):
+@pytest.mark.parametrize("clock", ["device", "host"])
+def test_perf_relates_its_figures(device, monkeypatch, clock):
+    monkeypatch.setattr(device._connection.queue, "clock", clock)
     job = replace(next(runner.jobs("perf", [OPS["add"]])), case=Case(a=Input((4096,)), b=Input((4096,))))
-    result = runner.run("perf", job, held(device, *without))
+    result = runner.run("perf", job, device)
     assert (result.status, result.clock) == ("ok", clock)
     assert result.gflops * result.microseconds == pytest.approx(4.096)
     assert result.gbps == pytest.approx(12 * result.gflops)

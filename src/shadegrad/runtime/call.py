@@ -10,12 +10,13 @@ import numpy as np
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError, GradientError
 from shadegrad.core.planner import Target
 from shadegrad.runtime import discovery
-from shadegrad.runtime.device import Device, Prepared
+from shadegrad.runtime.device import Device
+from shadegrad.runtime.execution.connection import Prepared
 from shadegrad.runtime.execution.storage import Storage
 from shadegrad.runtime.settings import current_precision, current_schedule
 from shadegrad.runtime.tape.graph import current_block, record, recording
 from shadegrad.runtime.tape.in_place import check_writable
-from shadegrad.runtime.tensor import Tensor, upload
+from shadegrad.runtime.tensor import Tensor, upload_operand
 from shadegrad.runtime.trace import capturing, set_version, version_of
 
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ def call(op: Op, inputs: Mapping[str, Any], options: dict[str, Any]) -> Any:
         value = inputs.get(name)
         if type(value) is not Tensor and isinstance(value, _NUMBERS):
             options[name], inputs = value, {**inputs, name: None}
+            # 0.0 and -0.0 are equal, but as operands they give different results.
             spelled += repr(value)
     device, on_host, tracked = None, False, False
     tensors = {}
@@ -51,7 +53,7 @@ def call(op: Op, inputs: Mapping[str, Any], options: dict[str, Any]) -> Any:
     if on_host:
         for name, value in tensors.items():
             if not isinstance(value, Tensor):
-                tensors[name] = upload(value, None, device, f"{op.name}: {name}")
+                tensors[name] = upload_operand(value, None, device, f"{op.name}: {name}")
     if tracked and recording.get():
         return _record(op, device, tensors, options, spelled)
     return _launch(op, device, tensors, options, spelled)
@@ -97,7 +99,7 @@ def _launch(
 ) -> Any:
     parts, storages = [op, current_precision.get(), current_schedule.get(), spelled], []
     for name, value in options.items():
-        # 1, 1.0 and True are equal, and so are 0.0 and -0.0, but they make different plans.
+        # 1, 1.0 and True are equal, but they make different plans.
         parts += name, value, type(value)
     for name, tensor in tensors.items():
         parts += name, tensor._view
@@ -139,12 +141,20 @@ def _prepare(
     target = Target(device.limits, current_precision.get(), current_schedule.get(), device._tuning)
     plan = op.make_plan(target, {name: tensor._view for name, tensor in tensors.items()}, plain)
     for name, value in plain.items():
-        if not isinstance(value, int | float | str | tuple | None):
+        if not _is_option(value):
             raise ArgumentTypeError(
                 f"{op.name}: {name} is {type(value).__name__}; an option is a number, a string, "
                 "None or a tuple of those, and arrays are inputs"
             )
-    return device._prepare(plan, len(tensors), key, op.name)
+    prepared = device._connection.prepare(plan, len(tensors), op.name, hash(repr(key)))
+    device._keep(key, prepared)
+    return prepared
+
+
+def _is_option(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_option, value))
+    return isinstance(value, int | float | str | np.generic | None)
 
 
 def _execute_in_block(device: Device, prepared: Prepared, storages: list[Storage], start: int) -> None:

@@ -4,11 +4,12 @@ from typing import Any
 
 import numpy as np
 
+from shadegrad.core.arguments import integer
 from shadegrad.core.dtypes import CACHE_TYPES, QUANTIZED, WRITABLE, DType, as_dtype
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError
 from shadegrad.runtime import discovery, dlpack, host, nbits
 from shadegrad.runtime.device import Device
-from shadegrad.runtime.tensor import Tensor, from_bytes, integer, upload
+from shadegrad.runtime.tensor import Tensor, from_bytes, upload
 
 
 def tensor(
@@ -20,7 +21,7 @@ def tensor(
         result = _copy(array.detach(), stored, array.device if device is None else discovery.device(device))
     else:
         result = upload(array, stored, discovery.device(device), "tensor: array")
-    return result.requires_grad_() if requires_grad else result
+    return result.requires_grad_(requires_grad)
 
 
 def from_dlpack(x: Any, *, device: Device | str | None = None, requires_grad: bool = False) -> Tensor:
@@ -28,7 +29,7 @@ def from_dlpack(x: Any, *, device: Device | str | None = None, requires_grad: bo
     if isinstance(x, Tensor):
         return tensor(x, None, device, requires_grad)
     result = upload(dlpack.borrow(x), None, discovery.device(device), "from_dlpack: x")
-    return result.requires_grad_() if requires_grad else result
+    return result.requires_grad_(requires_grad)
 
 
 def _copy(source: Tensor, dtype: DType | None, device: Device) -> Tensor:

@@ -1,23 +1,18 @@
 """A device: an adapter under a set of limits, on which plans run."""
 
 import threading
-from collections.abc import Callable, Hashable, Mapping, Sequence, Set
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
-
-import numpy as np
+from typing import Any
 
 from shadegrad.core.cases import Array
-from shadegrad.core.errors import ArgumentTypeError, CaptureError, OutOfRangeError
+from shadegrad.core.errors import ArgumentTypeError, CaptureError
 from shadegrad.core.limits import Limits
-from shadegrad.core.planner import Plan, Slot
-from shadegrad.core.view import View, buffer_sizes
 from shadegrad.runtime import tuning
 from shadegrad.runtime.backends.base import Adapter
-from shadegrad.runtime.execution.connection import Connection
+from shadegrad.runtime.execution.alarms import Alarms
+from shadegrad.runtime.execution.connection import Connection, Prepared
 from shadegrad.runtime.execution.pool import Memory
-from shadegrad.runtime.execution.queue import Step
 from shadegrad.runtime.execution.storage import Storage, tick
 from shadegrad.runtime.process import refuse_if_forked
 from shadegrad.runtime.trace import capturing
@@ -27,28 +22,16 @@ _DERIVED_PER_STORAGE = 8
 _opening = threading.RLock()
 
 
-class Prepared(NamedTuple):
-    """A plan with its pipelines."""
-
-    slots: tuple[tuple[Slot, list[int]], ...]
-    """The plan's own storages, with the sizes of their buffers."""
-    stages: tuple[tuple[frozenset[int], list[Step]], ...]
-    """The slots that each stage writes, and its steps."""
-    steps: list[Step]
-    """Those of all stages."""
-    changed_inputs: tuple[int, ...]
-    outputs: tuple[tuple[int, View | None], ...]
-    """Each result's slot, and its view as a tensor has it."""
-    fingerprint: int
-    """Of the call's key as text, since Python gives -1 and -2 one hash."""
-
-    def steps_without(self, reused: Set[int]) -> list[Step]:
-        """Less those that write slots whose values are there already."""
-        return [step for written, own in self.stages if written.isdisjoint(reused) for step in own]
-
-
 class Device:
     """Get one from `shadegrad.device`."""
+
+    spec: str
+    """What `shadegrad.device` takes to give this one, such as "vulkan:0"."""
+    backend: str
+    name: str
+    kind: str
+    """One of "discrete", "integrated", "virtual", "software" and "other"."""
+    driver: str
 
     def __init__(
         self, spec: str, adapter: Adapter, base: "Device | None" = None, held_to: Limits | None = None
@@ -59,13 +42,15 @@ class Device:
         self._adapter, self._base, self._held_to = adapter, base, held_to
         self._opened: Connection | None = None
         self._plans: dict[Hashable, Prepared] = {}
-        self._alarms: dict[tuple[threading.Thread, str, Storage | None], Storage] = {}
-        """By caller and message, and by itself for an alarm that a captured plan owns."""
-        self._overheard: WeakKeyDictionary[threading.Thread, list[str]] = WeakKeyDictionary()
-        """Problems of a thread's own calls that another thread's read-back found."""
 
     def __repr__(self) -> str:
         return f"<shadegrad device {self.spec}: {self.name}>"
+
+    def __copy__(self) -> "Device":
+        return self
+
+    def __deepcopy__(self, memo: Any) -> "Device":
+        return self
 
     def __reduce__(self) -> Any:
         raise ArgumentTypeError("a device and its tensors cannot be pickled; send device.spec and x.numpy()")
@@ -87,30 +72,17 @@ class Device:
                 "capture: fn reads a tensor back or waits for the device, which a plan cannot repeat; return "
                 "the tensor and read it after the replay, and choose with where() in place of an if"
             )
-        queue, thread = self._connection.queue, threading.current_thread()
+        queue = self._connection.queue
         with queue.lock:
             queue.finish()
-            problems = self._overheard.pop(thread, [])
-            raised = set()
-            for (caller, message, _), alarm in self._alarms.items():
-                flag, value = alarm.download(queue, 0, 8).view(np.int32)
-                if flag:
-                    raised.add(alarm)
-                    problems.append(message.format(value))
-                    # Either thread may be the one that uses the result, so both are told.
-                    if caller is not thread:
-                        self._overheard.setdefault(caller, []).append(problems[-1])
-            for alarm in raised:
-                alarm.upload(queue, np.zeros(8, np.uint8))
-            self._alarms.clear()
-            if problems:
-                raise OutOfRangeError("; ".join(problems))
+            self._alarms.check()
 
     def memory(self) -> Memory:
         """Bytes that tensors hold now and at most, and that idle in the pool."""
         return self._connection.pool.memory()
 
     def reset_peak_memory(self) -> None:
+        """Lowers the peak to what is in use."""
         self._connection.pool.reset_peak()
 
     def empty_pool(self) -> None:
@@ -126,6 +98,11 @@ class Device:
             self._opened = self._opened or Connection(self._adapter, self.spec)
         return self._opened
 
+    @cached_property
+    def _alarms(self) -> Alarms:
+        """Only under the queue's lock, so that there is never a second."""
+        return Alarms(self._connection)
+
     def _hold_to(self, label: str, limits: Limits) -> "Device":
         """Another device on the same connection, under stricter limits."""
         base = self._base or self
@@ -139,36 +116,13 @@ class Device:
 
     def _upload(self, sizes: Sequence[int], data: Array) -> Storage:
         trace = capturing.trace
-        return trace.upload(self, sizes, data) if trace else self._store(sizes, data)
+        return trace.upload(self, sizes, data) if trace else self._connection.store(sizes, data)
 
-    def _store(self, sizes: Sequence[int], data: Array) -> Storage:
-        connection = self._connection
-        with connection.queue.lock:
-            storage = Storage(connection.pool, sizes)
-            storage.upload(connection.queue, data)
-        return storage
-
-    def _prepare(self, plan: Plan, inputs: int, key: Hashable = None, op: str = "") -> Prepared:
-        stages = []
-        for stage in plan.stages:
-            pairs = zip(stage.views, stage.shader.bindings, strict=True)
-            written = frozenset(view.slot for view, binding in pairs if binding.access != "read")
-            stages.append((written, self._connection.steps(stage, op)))
-        changed = tuple({slot for written, _ in stages for slot in written if slot < inputs})
-        prepared = Prepared(
-            tuple((slot, buffer_sizes(slot.view)) for slot in plan.slots),
-            tuple(stages),
-            [step for _, steps in stages for step in steps],
-            changed,
-            tuple((view.slot, view._replace(slot=-1)) if view else (-1, None) for view in plan.outputs),
-            hash(repr(key)),
-        )
-        if key is not None:
-            with self._connection.queue.lock:
-                if len(self._plans) >= _CACHED_PLANS:
-                    del self._plans[next(iter(self._plans))]
-                self._plans[key] = prepared
-        return prepared
+    def _keep(self, key: Hashable, prepared: Prepared) -> None:
+        with self._connection.queue.lock:
+            if len(self._plans) >= _CACHED_PLANS:
+                del self._plans[next(iter(self._plans))]
+            self._plans[key] = prepared
 
     def _execute(
         self, prepared: Prepared, storages: list[Storage], allocate: Callable[[int], Storage] | None = None
@@ -186,7 +140,7 @@ class Device:
             fresh = []
             for (view, source, key, alarm, shares), sizes in prepared.slots:
                 if alarm:
-                    storage = self._arm(alarm)
+                    storage = self._alarms.arm(alarm)
                 elif shares >= 0 and not allocate:
                     storage = storages[shares]
                 elif key and key in storages[source].derived:
@@ -207,16 +161,3 @@ class Device:
                 if len(derived) >= _DERIVED_PER_STORAGE:
                     del derived[next(iter(derived))]
                 derived[key] = storage
-
-    def _arm(self, message: str) -> Storage:
-        key = threading.current_thread(), message, None
-        if key not in self._alarms:
-            self._alarms[key] = self._new_alarm()
-        return self._alarms[key]
-
-    def _new_alarm(self) -> Storage:
-        return self._store([8], np.zeros(8, np.uint8))
-
-    def _watch(self, message: str, alarm: Storage) -> None:
-        """Has the next read-back check, and reset, an alarm that outlives it."""
-        self._alarms[threading.current_thread(), message, alarm] = alarm

@@ -92,4 +92,4 @@ def decode(data: Array, view: View) -> Array:
     strides = [stride * flat.itemsize for stride in view.strides]
     values: Array = np.ndarray(view.shape, flat.dtype, flat.view(np.uint8), first * flat.itemsize, strides)
     # An axis of one element may have any stride, and PyTorch refuses a negative one.
-    return np.ascontiguousarray(values).reshape(-1).reshape(view.shape)
+    return values.ravel().reshape(view.shape)

@@ -113,7 +113,8 @@ class Op(ABC):
                 try:
                     inspect.signature(self.plan).bind(planner, **views, **options)
                 except TypeError as error:
-                    raise ArgumentTypeError(f"{self.name}: {error}; a tensor cannot be None") from None
+                    hint = "; a tensor cannot be None" if str(error).startswith("missing") else ""
+                    raise ArgumentTypeError(f"{self.name}: {error}{hint}") from None
                 raise
 
 

@@ -2,8 +2,9 @@
 
 import json
 import os
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from shadegrad.core.errors import ArgumentError
 from shadegrad.runtime.execution.queue import Timing, listeners
@@ -11,7 +12,8 @@ from shadegrad.runtime.execution.queue import Timing, listeners
 _CLOCKS = {"device": "device timestamps", "host": "the host clock, which includes submitting and waiting"}
 
 
-class Row(NamedTuple):
+@dataclass(frozen=True)
+class Row:
     """All dispatches of one op's kernel on one device."""
 
     op: str
@@ -55,6 +57,7 @@ class profile:
         return sorted(rows, key=lambda row: -row.seconds)
 
     def table(self) -> str:
+        """The rows as text, with a table for each device."""
         rows = self.rows
         if not rows:
             return "no kernel ran"

@@ -1,20 +1,22 @@
 """Tensors: a view of storage on a device."""
 
 import math
-import operator
 import zlib
 from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
+from shadegrad.core.arguments import as_shape, axis_index, integer  # noqa: F401
 from shadegrad.core.cases import Array
 from shadegrad.core.dtypes import BOOL, F32, FLOATS, I32, DType, as_dtype
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError, GradientError
 from shadegrad.core.view import MAX_AXES, Shape, View, broadcast_shapes, buffer_sizes, fresh_view, repeats
-from shadegrad.runtime import dlpack, host
+from shadegrad.runtime import host
 from shadegrad.runtime.device import Device
 from shadegrad.runtime.execution.storage import Storage
+from shadegrad.runtime.protocols import HostProtocols
 from shadegrad.runtime.registry import BUILT_IN
 from shadegrad.runtime.tape.backward import run_backward
 from shadegrad.runtime.tape.graph import Leaf, Node, current_block, edge, recording
@@ -23,32 +25,6 @@ from shadegrad.runtime.trace import capturing, held_grad, put_grad, undo_after_c
 
 _SPARSE_BYTES = 1 << 20
 """A view with more than this between its elements is gathered on the device before a read-back."""
-_REFLECTED = {
-    "add": "__radd__",
-    "subtract": "__rsub__",
-    "multiply": "__rmul__",
-    "divide": "__rtruediv__",
-    "matmul": "__rmatmul__",
-}
-
-
-def integer(value: Any, what: str) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer):
-        raise ArgumentTypeError(f"{what} is {value!r}; give an integer")
-    return operator.index(value)
-
-
-def axis_index(axis: Any, ndim: int, what: str) -> int:
-    if not -ndim <= integer(axis, what) < ndim:
-        raise ArgumentError(f"{what} is {axis}, but the tensor has {ndim} axes")
-    return int(axis) % ndim
-
-
-def as_shape(given: Any, op: str) -> Shape:
-    lengths = given if isinstance(given, tuple | list) else (given,)
-    if len(lengths) > MAX_AXES:
-        raise ArgumentError(f"{op}: got {len(lengths)} axes; the limit is {MAX_AXES}")
-    return tuple([integer(length, f"{op}: a length") for length in lengths])
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[["Tensor", Any], "Tensor"]:
@@ -67,17 +43,6 @@ def _relation(name: str) -> Any:
     return apply
 
 
-def _reduction(name: str) -> Any:
-    def apply(self: "Tensor", axis: Any = None, keepdims: bool = False, **keywords: Any) -> Any:
-        if "out" in keywords:
-            # `np.sum(tensor)` comes here, always with `out`, and means NumPy's own.
-            return getattr(self.numpy(), name)(axis=axis, keepdims=keepdims, **keywords)
-        axes = tuple(axis) if isinstance(axis, list) else axis
-        return BUILT_IN[name].run({"x": self}, axis=axes, keepdims=keepdims, **keywords)
-
-    return apply
-
-
 def _in_place(name: str) -> Any:
     def apply(self: "Tensor", other: Any) -> "Tensor":
         return self._update(name, BUILT_IN[name].run({"a": self, "b": other}))
@@ -85,7 +50,7 @@ def _in_place(name: str) -> Any:
     return apply
 
 
-class Tensor:
+class Tensor(HostProtocols):
     """An array on a device. Make one with `shadegrad.tensor`."""
 
     __slots__ = ("__weakref__", "_base", "_device", "_grad", "_node", "_storage", "_view")
@@ -208,48 +173,11 @@ class Tensor:
             return self.detach().clone().numpy()
         return host.decode(self._storage.download(self._device._connection.queue, start, end), view)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        if copy is False:
-            raise ArgumentError("a tensor lives on a device, so NumPy can only have a copy of it")
-        return np.asarray(self.numpy(), dtype)
-
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
-        """`array + tensor` and its kin run on the device. The rest, `array += tensor` too, is NumPy's."""
-        if method == "__call__" and not keywords and ufunc.__name__ in _REFLECTED and inputs[1] is self:
-            return getattr(self, _REFLECTED[ufunc.__name__])(inputs[0])
-        if any(isinstance(each, Tensor) for each in keywords.get("out", ())):
-            raise ArgumentTypeError(f"{ufunc.__name__}: out is a tensor, which NumPy cannot write; use copy_")
-        return getattr(ufunc, method)(
-            *(x.numpy() if isinstance(x, Tensor) else x for x in inputs), **keywords
-        )
-
-    def __dlpack__(
-        self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
-    ) -> Any:
-        """A DLPack capsule of what `numpy()` gives."""
-        dlpack.check_request(stream, dl_device, copy)
-        return dlpack.export(self.numpy(), max_version)
-
-    def __dlpack_device__(self) -> tuple[int, int]:
-        """The host, where the capsule's memory lies."""
-        return dlpack.HOST
-
-    def __format__(self, spec: str) -> str:
-        return format(self.item(), spec) if spec else repr(self)
-
     def item(self) -> Any:
+        """The one element as a Python number. Waits for the device."""
         if self.size != 1:
             raise ArgumentError(f"item: the tensor has shape {self.shape}; it must hold one element")
         return self.numpy().item()
-
-    def __float__(self) -> float:
-        return float(self.item())
-
-    def __int__(self) -> int:
-        return int(self.item())
-
-    def __bool__(self) -> bool:
-        return bool(self.item())
 
     def __len__(self) -> int:
         if not self.shape:
@@ -309,6 +237,7 @@ class Tensor:
 
     @property
     def mT(self) -> "Tensor":
+        """A view with the last two axes swapped."""
         return self.transpose(-2, -1)
 
     def astype(self, dtype: Any) -> "Tensor":
@@ -330,9 +259,8 @@ class Tensor:
     def copy_(self, other: Any) -> "Tensor":
         """Stores `other`, broadcast and converted, in this view."""
         if not isinstance(other, Tensor):
-            other = upload(
-                other, F32 if self.dtype.quantized else self.dtype, self._device, "copy: the source"
-            )
+            stored = F32 if self.dtype.quantized else self.dtype
+            other = upload_operand(other, stored, self._device, "copy: the source")
         return self._store("copy", other)
 
     def _store(self, op: str, source: "Tensor", updating: bool = False) -> "Tensor":
@@ -359,6 +287,29 @@ class Tensor:
     def zero_(self) -> "Tensor":
         return self.fill_(0)
 
+    def _reduce(self, name: str, axis: Any, keepdims: bool, from_numpy: dict[str, Any]) -> "Tensor":
+        # `np.sum(tensor)` calls the method, always with `out`, and means NumPy's own.
+        if "out" in from_numpy:
+            result: Tensor = getattr(self.numpy(), name)(axis=axis, keepdims=keepdims, **from_numpy)
+        elif from_numpy:
+            raise ArgumentTypeError(f"{name}: got the argument {min(from_numpy)}; it takes axis and keepdims")
+        else:
+            axes = tuple(axis) if isinstance(axis, list) else axis
+            result = BUILT_IN[name].run({"x": self}, axis=axes, keepdims=keepdims)
+        return result
+
+    def sum(self, axis: Any = None, keepdims: bool = False, **from_numpy: Any) -> "Tensor":
+        """As `shadegrad.sum`."""
+        return self._reduce("sum", axis, keepdims, from_numpy)
+
+    def mean(self, axis: Any = None, keepdims: bool = False, **from_numpy: Any) -> "Tensor":
+        """As `shadegrad.mean`."""
+        return self._reduce("mean", axis, keepdims, from_numpy)
+
+    def argmax(self, axis: Any = None, keepdims: bool = False, **from_numpy: Any) -> "Tensor":
+        """As `shadegrad.argmax`."""
+        return self._reduce("argmax", axis, keepdims, from_numpy)
+
     def __abs__(self) -> "Tensor":
         result: Tensor = BUILT_IN["abs"].run({"x": self})
         return result
@@ -374,7 +325,6 @@ class Tensor:
         result: Tensor = self * -1
         return result
 
-    sum, mean, argmax = map(_reduction, ("sum", "mean", "argmax"))
     __add__, __radd__, __iadd__ = _operator("add"), _operator("add", True), _in_place("add")
     __sub__, __rsub__, __isub__ = _operator("sub"), _operator("sub", True), _in_place("sub")
     __mul__, __rmul__, __imul__ = _operator("mul"), _operator("mul", True), _in_place("mul")
@@ -394,3 +344,24 @@ def from_bytes(device: Device, shape: Shape, dtype: DType, data: Array) -> Tenso
 def upload(values: Any, dtype: DType | None, device: Device, what: str) -> Tensor:
     array = host.as_array(values, what)
     return from_bytes(device, array.shape, *host.encode(array, dtype, what))
+
+
+def upload_operand(values: Any, dtype: DType | None, device: Device, what: str) -> Tensor:
+    """For an input of a call, whose gradient must not be lost on the way through the host."""
+    if isinstance(values, list | tuple) and recording.get() and any(map(edge, tensors_in(values))):
+        raise GradientError(
+            f"{what} is a {type(values).__name__} with a tensor that requires a gradient, which would be "
+            "lost; join the tensors with concatenate, or detach() them"
+        )
+    return upload(values, dtype, device, what)
+
+
+def tensors_in(values: list[Any] | tuple[Any, ...]) -> Iterator[Tensor]:
+    """The tensors in nested lists and tuples."""
+    level = values
+    # Looking at the types alone keeps a long list of numbers quick.
+    for _ in range(MAX_AXES):
+        if not any(issubclass(kind, Tensor | list | tuple) for kind in set(map(type, level))):
+            return
+        yield from (each for each in level if isinstance(each, Tensor))
+        level = [*chain.from_iterable(each for each in level if isinstance(each, list | tuple))]

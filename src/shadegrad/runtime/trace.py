@@ -17,12 +17,14 @@ from shadegrad.core.errors import CaptureError
 from shadegrad.core.planner import Target
 from shadegrad.core.view import View
 from shadegrad.runtime.backends.base import Buffer
+from shadegrad.runtime.execution.alarms import new_alarm
+from shadegrad.runtime.execution.connection import Prepared
 from shadegrad.runtime.execution.queue import Step
 from shadegrad.runtime.execution.storage import Storage, tick
 from shadegrad.runtime.registry import BUILT_IN
 
 if TYPE_CHECKING:
-    from shadegrad.runtime.device import Device, Prepared
+    from shadegrad.runtime.device import Device
     from shadegrad.runtime.tensor import Tensor
 
 
@@ -112,7 +114,7 @@ class Trace:
         self.stay_on(device)
         key = *sizes, hashlib.sha256(np.ascontiguousarray(data).data).digest()
         if key not in self.constants:
-            self.constants[key] = device._store(sizes, data)
+            self.constants[key] = device._connection.store(sizes, data)
         self.places[storage := Virtual(sizes)] = self._locate(self.constants[key])
         return storage
 
@@ -133,7 +135,7 @@ class Trace:
                 words = View(I32, (-(-copy.size // 16) * 4,), (1,))
                 views = {"source": words, "into": words}
                 plan = BUILT_IN["copy"].make_plan(Target(self.device.limits), views, {})
-                self._append(self.device._prepare(plan, 2, op="copy").steps, [[source], [copy]])
+                self._append(self.device._connection.prepare(plan, 2, "copy").steps, [[source], [copy]])
         return self.places[storage]
 
     def change(self, storage: Storage) -> None:
@@ -156,7 +158,7 @@ class Trace:
         for slot, sizes in prepared.slots:
             if slot.alarm:
                 if slot.alarm not in self.alarms:
-                    self.alarms[slot.alarm] = slot.alarm, device._new_alarm()
+                    self.alarms[slot.alarm] = slot.alarm, new_alarm(device._connection)
                 storages.append(self.alarms[slot.alarm][1])
                 continue
             known = self._derived[storages[slot.derived_from]] if slot.key else {}

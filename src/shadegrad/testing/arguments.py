@@ -17,9 +17,14 @@ from shadegrad.runtime.op import Op
 from shadegrad.runtime.tensor import Tensor, from_bytes
 
 
+def plan_for(op: Op, case: Case, target: Target) -> Plan:
+    views = {name: each.view(target.limits) for name, each in case.inputs.items()}
+    return op.make_plan(target, views, case.options)
+
+
 def plan_case(op: Op, case: Case, limits: Limits, schedule: str | None) -> Plan:
-    views = {name: each.view(limits) for name, each in case.inputs.items()}
-    return op.make_plan(Target(limits, precision_for(schedule), schedule), views, case.options)
+    """Untuned, at the precision that the schedule needs."""
+    return plan_for(op, case, Target(limits, precision_for(schedule), schedule))
 
 
 def precision_for(schedule: str | None) -> str:

@@ -1,6 +1,8 @@
 """Measures how far results are from their references."""
 
 import math
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,6 +11,18 @@ from shadegrad.core.cases import Array
 _HUGE = 1e30
 ROUNDING_TOLERANCE = {"matrix": 2e-5, "packed": 5e-4}
 """The NMSE that a schedule may add by rounding its operands, under fast precision."""
+
+
+class Deviation(NamedTuple):
+    subject: str
+    nmse: float
+    tolerance: float
+
+
+def complaint(deviations: Iterable[Deviation]) -> str:
+    """Names those that pass their tolerance; empty if none does."""
+    wrong = [each for each in deviations if not each.nmse <= each.tolerance]
+    return "; ".join(f"{subject} has NMSE {error:.1e}, above {most:.0e}" for subject, error, most in wrong)
 
 
 def error_energy(got: Array, want: Array) -> tuple[float, float]:

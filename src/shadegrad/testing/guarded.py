@@ -13,7 +13,8 @@ from shadegrad.core.view import buffer_sizes
 from shadegrad.runtime.call import wrap_outputs
 from shadegrad.runtime.device import Device
 from shadegrad.runtime.execution.storage import Storage
-from shadegrad.testing.arguments import Arguments, widen
+from shadegrad.testing.arguments import Arguments, as_stored, widen
+from shadegrad.testing.compare import Deviation, nmse
 
 GUARD_BYTES = 1024
 POISON = 0xFF
@@ -50,17 +51,10 @@ def run_guarded(device: Device, plan: Plan, arguments: Arguments) -> list[Output
         # Drivers drop stores past a binding's end, and would so hide them.
         if window.slot not in guarded:
             return window
-        return window._replace(
-            size=min(
-                window.size + GUARD_BYTES,
-                guarded[window.slot][window.buffer] - window.offset,
-                max(room, window.size),
-            )
-            // 16
-            * 16
-        )
+        left = guarded[window.slot][window.buffer] - window.offset
+        return window._replace(size=min(window.size + GUARD_BYTES, left, max(room, window.size)) // 16 * 16)
 
-    prepared = device._prepare(_map_windows(plan, reach_guard), len(storages))
+    prepared = device._connection.prepare(_map_windows(plan, reach_guard), len(storages))
     device._execute(prepared, storages, lambda slot: poisoned(device, guarded[slot]))
     device.synchronize()
 
@@ -79,6 +73,32 @@ def run_guarded(device: Device, plan: Plan, arguments: Arguments) -> list[Output
     return [
         None if each is None else Output(each.numpy(), each.dtype)
         for each in wrap_outputs(device, prepared, storages)
+    ]
+
+
+def run_beside_reference(device: Device, plan: Plan, arguments: Arguments) -> list[tuple[int, Output, Array]]:
+    """Each result with its position and what it should be."""
+    outputs, expected = run_guarded(device, plan, arguments), arguments.expected()
+    if [output is None for output in outputs] != [want is None for want in expected]:
+        raise Fault(
+            f"the op gives {len(outputs)} results and its reference {len(expected)}, or not the same ones"
+        )
+    pairs = []
+    for index, (output, want) in enumerate(zip(outputs, expected, strict=True)):
+        if output is not None:
+            if output.values.shape != np.shape(want):
+                raise Fault(
+                    f"result {index} has shape {output.values.shape}, and the reference {np.shape(want)}"
+                )
+            pairs.append((index, output, as_stored(want, output.dtype) if output.dtype.quantized else want))
+    return pairs
+
+
+def deviations(device: Device, plan: Plan, arguments: Arguments, rounding: float) -> list[Deviation]:
+    """Of each result. `rounding` is the NMSE that the schedule may add."""
+    return [
+        Deviation(f"result {index}", nmse(got.values, want), arguments.op.tolerance(got.dtype) + rounding)
+        for index, got, want in run_beside_reference(device, plan, arguments)
     ]
 
 

@@ -2,7 +2,6 @@
 
 import re
 import statistics
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -10,7 +9,7 @@ from typing import Literal
 
 import numpy as np
 
-from shadegrad.core.cases import Array, Case
+from shadegrad.core.cases import Case
 from shadegrad.core.dtypes import FLOATS
 from shadegrad.core.errors import Error, LimitError
 from shadegrad.core.planner import Plan
@@ -20,8 +19,8 @@ from shadegrad.runtime.device import Device
 from shadegrad.runtime.op import TOLERANCE, Op
 from shadegrad.runtime.registry import OPS
 from shadegrad.testing.arguments import Arguments, as_stored, plan_case, precision_for
-from shadegrad.testing.compare import ROUNDING_TOLERANCE, nmse
-from shadegrad.testing.guarded import Fault, Output, run_guarded
+from shadegrad.testing.compare import ROUNDING_TOLERANCE, Deviation, complaint, nmse
+from shadegrad.testing.guarded import Fault, deviations
 
 GRADIENT_TOLERANCE = 1e-8
 _STEP = 1e-5
@@ -89,45 +88,14 @@ def run(mode: str, job: Job, device: Device) -> Result:
         return replace(result, status="fail", reason=str(error))
 
 
-def pair_with_reference(
-    outputs: Sequence[Output | None], arguments: Arguments
-) -> list[tuple[int, Output, Array]]:
-    """Each result with its position and what it should be."""
-    expected = arguments.expected()
-    if [output is None for output in outputs] != [want is None for want in expected]:
-        raise Fault(
-            f"the op gives {len(outputs)} results and its reference {len(expected)}, or not the same ones"
-        )
-    pairs = []
-    for index, (output, want) in enumerate(zip(outputs, expected, strict=True)):
-        if output is not None:
-            if output.values.shape != np.shape(want):
-                raise Fault(
-                    f"result {index} has shape {output.values.shape}, and the reference {np.shape(want)}"
-                )
-            pairs.append((index, output, as_stored(want, output.dtype) if output.dtype.quantized else want))
-    return pairs
-
-
-def _judge(result: Result, errors: Sequence[tuple[str, float, float]]) -> Result:
-    """`errors` has a name, an NMSE and a tolerance for each result."""
-    result = replace(result, nmse=max(error for _, error, _ in errors))
-    wrong = [
-        f"{name} has NMSE {error:.1e}, above {most:.0e}" for name, error, most in errors if not error <= most
-    ]
-    return replace(result, status="fail", reason="; ".join(wrong)) if wrong else result
+def _judge(result: Result, errors: Sequence[Deviation]) -> Result:
+    result = replace(result, nmse=max(each.nmse for each in errors))
+    problem = complaint(errors)
+    return replace(result, status="fail", reason=problem) if problem else result
 
 
 def _test(job: Job, device: Device, plan: Plan, result: Result) -> Result:
-    arguments = Arguments(job.op, job.case)
-    pairs = pair_with_reference(run_guarded(device, plan, arguments), arguments)
-    return _judge(
-        result,
-        [
-            (f"result {i}", nmse(got.values, want), job.op.tolerance(got.dtype) + job.rounding)
-            for i, got, want in pairs
-        ],
-    )
+    return _judge(result, deviations(device, plan, Arguments(job.op, job.case), job.rounding))
 
 
 def _grad(job: Job, device: Device, plan: Plan, result: Result) -> Result:
@@ -144,6 +112,8 @@ def _grad(job: Job, device: Device, plan: Plan, result: Result) -> Result:
     leaves = {
         n: each.requires_grad_() for n, each in tensors.items() if n in covered and each.dtype in FLOATS
     }
+    if not leaves:
+        raise Fault("the case has no float input that the op gives a gradient for")
     outputs = job.op.run(tensors, **job.case.options)
     (outputs[0] if isinstance(outputs, tuple) else outputs).backward(grad)
     errors = []
@@ -156,7 +126,7 @@ def _grad(job: Job, device: Device, plan: Plan, result: Result) -> Result:
             above, below = (arguments.expected({name: values + sign * step})[0] for sign in (1, -1))
             differences[index] = ((above - below) * upstream).sum() / (2 * _STEP)
         most = max(GRADIENT_TOLERANCE, TOLERANCE[leaf.dtype], TOLERANCE[first.dtype]) + job.rounding
-        errors.append((f"the gradient of {name}", nmse(np.asarray(leaf.grad), differences), most))
+        errors.append(Deviation(f"the gradient of {name}", nmse(np.asarray(leaf.grad), differences), most))
     return _judge(result, errors)
 
 
@@ -166,19 +136,14 @@ def _perf(job: Job, device: Device, plan: Plan, result: Result) -> Result:
     if result.status != "ok":
         return result
     tensors = Arguments(job.op, job.case).tensors(device)
-    on_device = "timestamps" in device.limits.features
+    queue = device._connection.queue
 
     def seconds_each(calls: int) -> float:
         def burst() -> None:
             for _ in range(calls):
                 job.op.run(tensors, **job.case.options)
 
-        if on_device:
-            return device._connection.queue.device_seconds(burst) / calls
-        start = time.perf_counter()
-        burst()
-        device.synchronize()
-        return (time.perf_counter() - start) / calls
+        return queue.seconds(burst) / calls
 
     first = max(seconds_each(1), 1e-7)
     calls = min(max(1, round(_TIMING_SECONDS / 5 / first)), 256)
@@ -189,7 +154,7 @@ def _perf(job: Job, device: Device, plan: Plan, result: Result) -> Result:
         microseconds=seconds * 1e6,
         gflops=sum(stage.kernel.flops for stage in plan.stages) / seconds / 1e9,
         gbps=sum(view.dtype.nbytes(view.size) for view in views) / seconds / 1e9,
-        clock="device" if on_device else "host",
+        clock=queue.clock,
     )
 
 

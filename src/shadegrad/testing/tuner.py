@@ -1,7 +1,6 @@
 """Finds, for each choice that an op's plan makes, the fastest option whose result is right."""
 
 import math
-import time
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property, partial
 from statistics import median
@@ -15,11 +14,10 @@ from shadegrad.runtime.execution.storage import Storage
 from shadegrad.runtime.op import Op
 from shadegrad.runtime.settings import PRECISIONS
 from shadegrad.runtime.tuning import TuningFile
-from shadegrad.testing.arguments import Arguments
-from shadegrad.testing.compare import ROUNDING_TOLERANCE, nmse
-from shadegrad.testing.guarded import Fault, run_guarded
+from shadegrad.testing.arguments import Arguments, plan_for
+from shadegrad.testing.compare import ROUNDING_TOLERANCE, complaint
+from shadegrad.testing.guarded import Fault, deviations
 from shadegrad.testing.race import Timer, race, time_ratio
-from shadegrad.testing.runner import pair_with_reference
 
 
 class Verdict(NamedTuple):
@@ -50,22 +48,13 @@ def _rejection(subject: str, error: Exception) -> Rejection:
 
 
 def seconds_taken(device: Device, plan: Plan, inputs: list[Storage]) -> Timer:
-    prepared = device._prepare(plan, len(inputs))
+    prepared = device._connection.prepare(plan, len(inputs))
 
     def burst(calls: int) -> None:
         for _ in range(calls):
             device._execute(prepared, list(inputs))
 
-    def timer(calls: int) -> float:
-        if "timestamps" in device.limits.features:
-            return device._connection.queue.device_seconds(partial(burst, calls))
-        device.synchronize()
-        start = time.perf_counter()
-        burst(calls)
-        device.synchronize()
-        return time.perf_counter() - start
-
-    return timer
+    return lambda calls: device._connection.queue.seconds(partial(burst, calls))
 
 
 class _Remembering(Arguments):
@@ -94,18 +83,13 @@ class _Call:
         return [tensor._storage for tensor in self.arguments.tensors(self.device).values()]
 
     def plan(self, precision: str, tuning: Mapping[str, str]) -> Plan:
-        limits = self.device.limits
-        views = {name: each.view(limits) for name, each in self.case.inputs.items()}
-        return self.op.make_plan(Target(limits, precision, None, tuning), views, self.case.options)
+        return plan_for(self.op, self.case, Target(self.device.limits, precision, None, tuning))
 
     def check(self, plan: Plan, precision: str) -> None:
         own = [ROUNDING_TOLERANCE[name] for name in self.op.schedules if name in ROUNDING_TOLERANCE]
         rounding = max(own or ROUNDING_TOLERANCE.values()) if precision == "fast" else 0.0
-        outputs = run_guarded(self.device, plan, self.arguments)
-        for index, got, want in pair_with_reference(outputs, self.arguments):
-            error, most = nmse(got.values, want), self.op.tolerance(got.dtype) + rounding
-            if not error <= most:
-                raise Fault(f"result {index} has NMSE {error:.1e}, above {most:.0e}")
+        if problem := complaint(deviations(self.device, plan, self.arguments, rounding)):
+            raise Fault(problem)
 
 
 class Tuner:

@@ -286,6 +286,13 @@ def test_attention_runs_forward_once(calls):
     assert v.grad.sum().item() == pytest.approx(result.size)
 
 
+def test_a_list_of_tensors_is_an_operand_where_no_gradient_is_lost():
+    x = leaf()
+    assert_array_equal(x * [x[0].detach()], VALUES * VALUES[0])
+    with sg.no_grad():
+        assert_array_equal(x * [x[0]], VALUES * VALUES[0])
+
+
 def changed_unrecorded(x):
     h = x * 2
     h.detach().zero_()
@@ -304,6 +311,10 @@ def changed_unrecorded(x):
         (lambda x: x.requires_grad_("no"), TypeError, "True or False"),
         (lambda x: x[0].requires_grad_(False), GradientError, "detach"),
         (lambda x: x.detach().broadcast_to(2, 3, 8).requires_grad_(), ValueError, "broadcast"),
+        (lambda x: sg.mean([x, x]), GradientError, "mean: x is a list with a tensor that requires"),
+        (lambda x: x * ([1.0] * 8, [*x[0]], VALUES[0]), GradientError, "mul: b is a tuple with a tensor"),
+        (lambda x: sg.zeros((1, 8)).copy_([x[0]]), GradientError, "the source is a list with a tensor"),
+        (lambda x: sg.concatenate([x, [x[0]]]), GradientError, "is a list with a tensor"),
         (lambda x: x.__iadd__(1), GradientError, "add: the destination is a leaf"),
         (lambda x: x[0].zero_(), GradientError, "fill: the destination is a leaf"),
         (changed_unrecorded, GradientError, "overwritten in place under no_grad"),

@@ -14,7 +14,7 @@ from shadegrad.runtime.device import Device
 from shadegrad.runtime.execution.storage import Storage
 from shadegrad.runtime.tape.graph import Leaf, Node, current_block, recording
 from shadegrad.runtime.tape.in_place import check_writable
-from shadegrad.runtime.tensor import Tensor, from_bytes
+from shadegrad.runtime.tensor import Tensor, from_bytes, tensors_in
 from shadegrad.runtime.trace import GradHistory, Trace, WrongGuess, capturing
 
 Homes = Mapping[Storage, Storage]
@@ -54,7 +54,7 @@ def _as_input(value: Any, what: str) -> tuple[Any, Shape, DType]:
         if value.dtype.quantized and value._view.raw() is None:
             raise ArgumentError(f"{what} cuts through blocks of {value.dtype}; let fn close over it")
         return value, value.shape, value.dtype
-    if isinstance(value, tuple | list) and any(isinstance(item, Tensor) for item in value):
+    if isinstance(value, tuple | list) and next(tensors_in(value), None) is not None:
         raise ArgumentTypeError(f"{what} is a {type(value).__name__} of tensors; give each as an input")
     array = host.as_array(value, what)
     return array, array.shape, as_dtype(array.dtype)
@@ -118,18 +118,22 @@ class CapturedPlan:
 
     @property
     def device(self) -> Device:
+        """Where it runs."""
         return self._device
 
     @property
     def dispatches(self) -> int:
+        """Kernel launches in one replay."""
         return len(self._program.dispatches)
 
     @property
     def barriers(self) -> int:
+        """The dispatches that wait for earlier ones."""
         return sum(dispatch.barrier for dispatch in self._program.dispatches)
 
     @property
     def submissions(self) -> int:
+        """Into how many the work budget cuts a replay."""
         return len(self._program.recordings)
 
     @property

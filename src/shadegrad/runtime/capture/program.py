@@ -149,6 +149,6 @@ class Program:
             if storage.derived:
                 storage.derived.clear()
         for message, alarm in self.trace.alarms.values():
-            self._device._watch(message, alarm)
+            self._device._alarms.watch(message, alarm)
         labels = (step.label for step, _ in self.trace.dispatches)
         self._connection.queue.replay(self.recordings, zip(self.dispatches, labels, strict=True))

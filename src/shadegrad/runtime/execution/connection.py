@@ -1,16 +1,20 @@
 """An opened adapter: its queue, its pool and its pipelines, shared by every limits profile on it."""
 
+from collections.abc import Sequence, Set
 from dataclasses import replace
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from shadegrad.core.cases import Array
 from shadegrad.core.dtypes import I32
 from shadegrad.core.errors import ShaderError
 from shadegrad.core.kernel import Kernel, Tiling, write
 from shadegrad.core.launch import Shader, Stage, labels, param_format
 from shadegrad.core.limits import Limits
-from shadegrad.core.planner import Planner, Target
+from shadegrad.core.planner import Plan, Planner, Slot, Target
+from shadegrad.core.view import View, buffer_sizes
 from shadegrad.runtime.backends.base import MAX_PARAMS_BYTES, Adapter, Pipeline
 from shadegrad.runtime.execution.pool import Pool
 from shadegrad.runtime.execution.queue import Queue, Step
@@ -22,6 +26,26 @@ from shadegrad.shaders.assemble import assemble
 from shadegrad.shaders.glslang import compile_glsl, lacking_features
 
 _PROBE_LANES = 128
+
+
+class Prepared(NamedTuple):
+    """A plan with its pipelines."""
+
+    slots: tuple[tuple[Slot, list[int]], ...]
+    """The plan's own storages, with the sizes of their buffers."""
+    stages: tuple[tuple[frozenset[int], list[Step]], ...]
+    """The slots that each stage writes, and its steps."""
+    steps: list[Step]
+    """Those of all stages."""
+    changed_inputs: tuple[int, ...]
+    outputs: tuple[tuple[int, View | None], ...]
+    """Each result's slot, and its view as a tensor has it."""
+    fingerprint: int
+    """Of the call's key as text, since Python gives -1 and -2 one hash."""
+
+    def steps_without(self, reused: Set[int]) -> list[Step]:
+        """Less those that write slots whose values are there already."""
+        return [step for written, own in self.stages if written.isdisjoint(reused) for step in own]
 
 
 class Connection:
@@ -42,7 +66,29 @@ class Connection:
         size = surest_subgroup(adapter, measured)
         self.limits = replace(limits if size >= 4 else limits.without("subgroups"), subgroup_size=size)
 
-    def steps(self, stage: Stage, op: str = "") -> list[Step]:
+    def store(self, sizes: Sequence[int], data: Array) -> Storage:
+        """New storage that holds these bytes."""
+        with self.queue.lock:
+            storage = Storage(self.pool, sizes)
+            storage.upload(self.queue, data)
+        return storage
+
+    def prepare(self, plan: Plan, inputs: int, op: str = "", fingerprint: int = 0) -> Prepared:
+        stages = []
+        for stage in plan.stages:
+            pairs = zip(stage.views, stage.shader.bindings, strict=True)
+            written = frozenset(view.slot for view, binding in pairs if binding.access != "read")
+            stages.append((written, self._steps(stage, op)))
+        return Prepared(
+            tuple((slot, buffer_sizes(slot.view)) for slot in plan.slots),
+            tuple(stages),
+            [step for _, steps in stages for step in steps],
+            tuple({slot for written, _ in stages for slot in written if slot < inputs}),
+            tuple((view.slot, view._replace(slot=-1)) if view else (-1, None) for view in plan.outputs),
+            fingerprint,
+        )
+
+    def _steps(self, stage: Stage, op: str = "") -> list[Step]:
         """A stage's launches, ready to record. Compiles its shader on first use."""
         if not stage.launches:
             return []
@@ -80,7 +126,7 @@ class Connection:
         nbytes = I32.nbytes(report.size)
         with self.queue.lock:
             storage = Storage(self.pool, [nbytes])
-            self.queue.record(self.steps(planner.finish(()).stages[0]), [storage.buffers], limits.work)
+            self.queue.record(self._steps(planner.finish(()).stages[0]), [storage.buffers], limits.work)
             sizes, leaders, places = storage.download(self.queue, 0, nbytes).view(np.int32).reshape(3, -1)
         size, lanes = int(sizes[0]), np.arange(_PROBE_LANES)
         regular = size > 0 and _PROBE_LANES % size == 0 and (sizes == size).all()

@@ -4,8 +4,8 @@ import os
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
 
 from shadegrad.core.errors import OutOfMemoryError
 from shadegrad.core.limits import UNLIMITED
@@ -17,7 +17,8 @@ _SPARE_BYTES = 256 << 20
 """Idle buffers may always take this much, or as much as was ever in use."""
 
 
-class Memory(NamedTuple):
+@dataclass(frozen=True)
+class Memory:
     """Bytes of device memory."""
 
     in_use: int

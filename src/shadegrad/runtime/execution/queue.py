@@ -54,7 +54,9 @@ listeners: list[Callable[[Timing], None]] = []
 
 class Queue:
     def __init__(self, backend: Backend, name: str = "", timestamps: bool = False) -> None:
-        self.backend, self._name, self._timestamps = backend, name, timestamps
+        self.backend, self._name = backend, name
+        self.clock = "device" if timestamps else "host"
+        """The host's also counts recording, submitting and waiting."""
         self._lock = threading.RLock()
         self._batch: list[Dispatch] = []
         self._work = 0.0
@@ -107,14 +109,14 @@ class Queue:
 
     def _time(self, dispatch: Dispatch, label: Label) -> None:
         self.finish()
-        start = time.perf_counter()
-        uninterrupted(self.backend.submit, [dispatch], self._timestamps)
+        start, on_device = time.perf_counter(), self.clock == "device"
+        uninterrupted(self.backend.submit, [dispatch], on_device)
         self._wait(0)
-        seconds = self.backend.elapsed() if self._timestamps else time.perf_counter() - start
+        seconds = self.backend.elapsed() if on_device else time.perf_counter() - start
         if self._seconds is not None:
             self._seconds += seconds
         for listener in listeners[:]:
-            listener(Timing(label, self._name, "device" if self._timestamps else "host", start, seconds))
+            listener(Timing(label, self._name, self.clock, start, seconds))
 
     def make_recordings(self, owner: object, batches: Sequence[Sequence[Dispatch]]) -> list[Recording]:
         """They last while `owner` lives, which must keep their buffers."""
@@ -187,14 +189,14 @@ class Queue:
             self.finish()
             uninterrupted(self.backend.read, buffer, offset, into)
 
-    def device_seconds(self, action: Callable[[], object]) -> float:
-        """How long the device works on what `action` queues, by its own timestamps."""
+    def seconds(self, action: Callable[[], object]) -> float:
+        """How long what `action` queues takes, by `clock`."""
         with self.lock:
             self.finish()
-            self._seconds = 0.0
+            start, self._seconds = time.perf_counter(), 0.0 if self.clock == "device" else None
             try:
                 action()
                 self.finish()
-                return self._seconds
+                return time.perf_counter() - start if self._seconds is None else self._seconds
             finally:
                 self._seconds = None

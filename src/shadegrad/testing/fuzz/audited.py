@@ -76,9 +76,8 @@ def audit(device: Device, plan: Plan, arguments: Arguments) -> None:
         words[GROUPS_WORD] = records[slot][1].groups
         return device._upload([words.nbytes], words.view(np.uint8))
 
-    device._execute(
-        device._prepare(Plan(tuple(slots), tuple(stages), plan.outputs), inputs), storages, allocate
-    )
+    prepared = device._connection.prepare(Plan(tuple(slots), tuple(stages), plan.outputs), inputs)
+    device._execute(prepared, storages, allocate)
     device.synchronize()
     for slot, (stage, launch) in records.items():
         words = storages[slot].download(device._connection.queue, 0, storages[slot].sizes[0]).view(np.uint32)

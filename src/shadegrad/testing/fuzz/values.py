@@ -6,10 +6,9 @@ from shadegrad.core.cases import Array
 from shadegrad.core.planner import Plan
 from shadegrad.runtime.device import Device
 from shadegrad.testing.arguments import Arguments, as_stored
-from shadegrad.testing.compare import error_energy, nmse
+from shadegrad.testing.compare import Deviation, complaint, error_energy, nmse
 from shadegrad.testing.fuzz.picture import coverage
-from shadegrad.testing.guarded import Fault, Output, run_guarded
-from shadegrad.testing.runner import pair_with_reference
+from shadegrad.testing.guarded import Fault, Output, run_beside_reference
 
 _ROUNDINGS = 32
 """How many f32 roundings of its inputs a sound kernel's own may add up to."""
@@ -17,7 +16,7 @@ _ROUNDINGS = 32
 
 def check_values(device: Device, plan: Plan, arguments: Arguments, rounding: float = 0.0) -> None:
     """`rounding` is the NMSE that the schedule may add by rounding its operands."""
-    for index, got, want in pair_with_reference(run_guarded(device, plan, arguments), arguments):
+    for index, got, want in run_beside_reference(device, plan, arguments):
         error, signal = error_energy(got.values, want)
         tolerance = arguments.op.tolerance(got.dtype) + rounding
         if error > tolerance * signal and error > tolerance * signal + _unavoidable(
@@ -26,9 +25,7 @@ def check_values(device: Device, plan: Plan, arguments: Arguments, rounding: flo
             stored = ~np.isnan(got.values.astype(np.float64)) | np.isnan(want)
             axes = [f"axis {axis}" for axis in range(stored.ndim)]
             picture = "" if stored.all() else coverage(stored.astype(np.int8), axes, [1] * stored.ndim)
-            raise Fault(
-                f"result {index} has NMSE {nmse(got.values, want):.1e}, above {tolerance:.0e}", picture
-            )
+            raise Fault(complaint([Deviation(f"result {index}", nmse(got.values, want), tolerance)]), picture)
 
 
 def _unavoidable(arguments: Arguments, index: int, got: Output, want: Array, rounding: float) -> float:
