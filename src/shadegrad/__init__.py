@@ -43,14 +43,17 @@ from shadegrad.ops.select import clip, maximum, minimum, where
 from shadegrad.ops.softmax import softmax, softmax_backward
 from shadegrad.ops.swiglu import swiglu, swiglu_backward, swiglu_oai, swiglu_oai_backward
 from shadegrad.ops.unary import abs, exp, gelu, log, relu, rsqrt, sigmoid, silu, sqrt, tanh
-from shadegrad.runtime.autograd import no_grad, recompute
 from shadegrad.runtime.capture.plan import capture
 from shadegrad.runtime.creation import from_blocks, from_dlpack, from_nbits, quantize, tensor
 from shadegrad.runtime.device import Device
 from shadegrad.runtime.discovery import device, devices
 from shadegrad.runtime.profiler import profile
+from shadegrad.runtime.recompute import recompute
 from shadegrad.runtime.settings import precision, schedule
+from shadegrad.runtime.tape.no_grad import no_grad
 from shadegrad.runtime.tensor import Tensor
+
+__version__ = "0.1.0"
 
 __all__ = [
     "ArgumentError",

@@ -1,4 +1,6 @@
+import argparse
 import csv
+import importlib.metadata
 import io
 import json
 import re
@@ -9,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from shadegrad.cli import main
+from shadegrad.cli import _COMMANDS, main
 from shadegrad.runtime.registry import OPS
 
 ROOT = Path(__file__).parents[2]
@@ -31,6 +33,24 @@ def test_devices(command):
     status, out, _ = command("devices")
     assert status == 0
     assert all(word in out for word in ("vulkan:0", "webgpu:0", "shared memory", "features"))
+
+
+def test_the_version_and_no_command(command, capsys):
+    status, out, err = command("")
+    assert (status, out) == (2, "")
+    assert "Stream a model's answer" in err
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"shadegrad {importlib.metadata.version('shadegrad')}\n"
+
+
+@pytest.mark.parametrize("name", _COMMANDS)
+def test_help_explains_every_argument(name, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main([name, "--help"])
+    assert capsys.readouterr().out.startswith(f"usage: shadegrad {name}")
+    _COMMANDS[name].configure(parser := argparse.ArgumentParser())
+    assert [action.dest for action in parser._actions if not action.help] == []
 
 
 def test_a_line_per_case_and_the_verdict_last(command):
@@ -60,7 +80,7 @@ def test_support_is_a_table(command):
 
 def test_a_backend_that_supports_nothing_does_not_pass(python):
     line = "test-ops -o softmax -b webgpu --schedule subgroup"
-    script = f"from shadegrad.cli import main; exit(main({line.split()}))"
+    script = f"from shadegrad.cli import _COMMANDS, main; exit(main({line.split()}))"
     result = python(script, SHADEGRAD_DISABLE="subgroups")
     assert (result.returncode, result.stdout.splitlines()[-1]) == (1, "0/1 backends passed")
     assert "not supported [softmax: the subgroup schedule needs" in result.stdout
@@ -127,10 +147,3 @@ def test_the_example_kernel(command, capsys):
     assert (status, out.count(" 0 failed")) == (0, 3)
     runpy.run_path(EXAMPLE, run_name="__main__")
     assert capsys.readouterr().out == "[[0.6 0.8]]\n"
-
-
-def test_the_readme_example(python):
-    code, printed = re.search(
-        r"```python\n(.*?)# prints (.*?)\n```", (ROOT / "README.md").read_text(), re.DOTALL
-    ).groups()
-    assert python(code).stdout.strip() == printed

@@ -173,7 +173,7 @@ def test_a_folder_that_cannot_be_written_is_found_first(add, command, file):
 
 @pytest.mark.parametrize(
     ("options", "problem"),
-    [("-o add", "nothing to tune"), ("--reset -o add", "leave out -o"), ("--schedule portable", "compares")],
+    [("-o add", "nothing to tune"), ("--reset -o add", "leave out -o")],
 )
 def test_options_that_make_no_sense(command, options, problem):
     status, _, err = command(f"tune {options}")

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import nullcontext
 
+from shadegrad import __version__
 from shadegrad.cli import devices, emit, finetune, fuzz, generate, quantize, test_ops, tune
 from shadegrad.core.errors import Error
 from shadegrad.runtime import tuning
@@ -24,14 +25,28 @@ _REPRODUCIBLE = (test_ops.run, fuzz.run)
 """What these report must happen on another machine too, whatever has been tuned here."""
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="shadegrad", description="Compute shaders on Vulkan and WebGPU.")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+def make_parser() -> argparse.ArgumentParser:
+    # An abbreviation that works today would break with the next flag that starts the same.
+    parser = argparse.ArgumentParser(
+        prog="shadegrad", description="Compute shaders on Vulkan and WebGPU.", allow_abbrev=False
+    )
+    parser.add_argument("--version", action="version", version=f"shadegrad {__version__}")
+    commands = parser.add_subparsers(metavar="COMMAND")
     for name, module in _COMMANDS.items():
-        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        command = commands.add_parser(
+            name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
+        )
         module.configure(command)
         command.set_defaults(run=module.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = make_parser()
     arguments = parser.parse_args(argv)
+    if "run" not in arguments:
+        parser.print_help(sys.stderr)
+        return 2
     try:
         with tuning.ignored() if arguments.run in _REPRODUCIBLE else nullcontext():
             return 0 if arguments.run(arguments) else 1

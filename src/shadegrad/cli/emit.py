@@ -19,7 +19,7 @@ _SUFFIXES = {"glsl": "comp", "wgsl": "wgsl", "spirv": "spv"}
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("op", metavar="OP", help="our name or ggml's, in any case")
-    parser.add_argument("--lang", choices=list(_SUFFIXES), required=True)
+    parser.add_argument("--lang", choices=list(_SUFFIXES), required=True, help="spirv needs glslang")
     parser.add_argument(
         "-o",
         "--output",
@@ -28,6 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="write every variant that the op's test cases use; without it, its main shader is printed",
     )
     selection.add_kernel_options(parser)
+    selection.add_schedule_option(parser)
 
 
 def _code(shader: Shader, language: str) -> bytes:

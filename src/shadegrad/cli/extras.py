@@ -24,4 +24,9 @@ def add_model_argument(parser: argparse.ArgumentParser) -> None:
 def add_model_options(parser: argparse.ArgumentParser) -> None:
     add_model_argument(parser)
     parser.add_argument("--quantize", metavar="TYPE", help="quantise float weights on loading, as to q8_0")
-    parser.add_argument("--device", "--backend", help="a backend or a device, such as vulkan or webgpu:1")
+    parser.add_argument(
+        "--device",
+        "--backend",
+        metavar="SPEC",
+        help="such as vulkan or webgpu:1 (default: SHADEGRAD_DEVICE, else the best)",
+    )

@@ -4,34 +4,45 @@ import argparse
 
 from shadegrad.cli import extras
 
-_OPTIONS = (
-    ("--lora-rank", int, "(default: 8)"),
-    ("--lora-alpha", float, "the adapter is scaled by alpha / rank (default: 16)"),
-    (
-        "--lora-modules",
-        str,
-        "of attn_q,attn_k,attn_v,attn_o (the default), ffn_gate, ffn_up, ffn_down and all",
+_GROUPS = {
+    "the adapter": (
+        ("--lora-rank", "N", "the inner size of its matrices (default: 8)"),
+        ("--lora-alpha", "X", "it is scaled by alpha / rank (default: 16)"),
+        (
+            "--lora-modules",
+            "LIST",
+            "attn_q,attn_k,attn_v,attn_o (the default), ffn_gate, ffn_up, ffn_down, all",
+        ),
+        ("--lora", "FILE", "go on from this adapter: a GGUF file, a PEFT folder or a checkpoint"),
+        ("--lora-seed", "N", "for its start and the order of the data (default: 0)"),
     ),
-    ("--lora", str, "go on from this adapter, a GGUF file or a PEFT folder"),
-    ("--lora-seed", int, "for the adapter's start and the order of the data (default: 0)"),
-    ("--num-epochs", int, "(default: 1)"),
-    ("--learning-rate", float, "(default: 2e-4)"),
-    ("--weight-decay", float, "(default: 0.01)"),
-    ("--lr-scheduler", str, "constant (the default), cosine or linear"),
-    ("--lr-min", float, "where cosine and linear end (default: 0)"),
-    ("--warmup-ratio", float, "the share of the steps in which the rate rises (default: 0)"),
-    ("--warmup-steps", int, "the same as a count (default: 0)"),
-    ("--max-grad-norm", float, "gradients are clipped to this (default: 1)"),
-    ("--chat-template", str, "a Jinja file to use in place of the model's template"),
-    ("-c --context", int, "tokens in a row (default: 512)"),
-    ("-b --batch", int, "rows in a step (default: 1)"),
-    ("--micro-batch", int, "rows that go through the model together (default: 1)"),
-    ("--val-split", float, "the share of the examples that is held out (default: 0.05)"),
-    ("--recompute", str, "auto (the default), on or off: compute layers again to save memory"),
-    ("--checkpoint-save-steps", int, "0 saves only on Ctrl-C (default: 100)"),
-    ("--checkpoint-save-dir", str, "(default: NAME-checkpoints beside the adapter)"),
-    ("--resume-from", str, "a checkpoint, or a folder of them"),
-)
+    "the data": (
+        ("--assistant-loss-only", None, "learn only what the assistant says"),
+        ("--chat-template", "FILE", "a Jinja file to use in place of the model's template"),
+        ("--val-split", "X", "the share of the examples that is held out (default: 0.05)"),
+        ("--num-epochs", "N", "passes over it (default: 1)"),
+        ("-c --context", "N", "tokens in a row (default: 512)"),
+        ("-b --batch", "N", "rows in a step, on each rank under torchrun (default: 1)"),
+        ("--micro-batch", "N", "rows that go through the model together (default: 1)"),
+        ("--recompute", "WHEN", "auto (the default), on or off: compute layers again to save memory"),
+    ),
+    "the optimiser": (
+        ("--learning-rate", "X", "at its peak (default: 2e-4)"),
+        ("--weight-decay", "X", "as AdamW has it (default: 0.01)"),
+        ("--lr-scheduler", "NAME", "constant (the default), cosine or linear"),
+        ("--lr-min", "X", "where cosine and linear end (default: 0)"),
+        ("--warmup-ratio", "X", "the share of the steps in which the rate rises (default: 0)"),
+        ("--warmup-steps", "N", "the same as a count (default: 0)"),
+        ("--max-grad-norm", "X", "gradients are clipped to this (default: 1)"),
+    ),
+    "checkpoints": (
+        ("--checkpoint-save-steps", "N", "steps between them; 0 saves only on Ctrl-C (default: 100)"),
+        ("--checkpoint-save-dir", "DIR", "(default: NAME-checkpoints beside the adapter)"),
+        ("--resume-from", "PATH", "a checkpoint, or a folder of them"),
+        ("--auto-resume", None, "go on from the latest checkpoint, if any"),
+    ),
+}
+_TYPES = {"N": int, "X": float}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -40,12 +51,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--output-adapter", metavar="FILE.gguf", required=True, help="a PEFT folder goes beside it"
     )
-    for flags, kind, meaning in _OPTIONS:
-        parser.add_argument(*flags.split(), type=kind, metavar={int: "N", float: "X"}.get(kind), help=meaning)
-    parser.add_argument(
-        "--assistant-loss-only", action="store_true", help="learn only what the assistant says"
-    )
-    parser.add_argument("--auto-resume", action="store_true", help="go on from the latest checkpoint, if any")
+    for title, options in _GROUPS.items():
+        group = parser.add_argument_group(title)
+        for flags, value, meaning in options:
+            if value is None:
+                group.add_argument(flags, action="store_true", help=meaning)
+            else:
+                group.add_argument(*flags.split(), type=_TYPES.get(value, str), metavar=value, help=meaning)
 
 
 def run(arguments: argparse.Namespace) -> bool:

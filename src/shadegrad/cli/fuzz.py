@@ -33,15 +33,22 @@ def _natural(text: str) -> int:
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--seed", type=_natural, default=0, metavar="N")
+    parser.add_argument(
+        "--seed",
+        type=_natural,
+        default=0,
+        metavar="N",
+        help="the same seed draws the same cases (default: 0)",
+    )
     parser.add_argument(
         "--cases",
         type=_natural,
         default=60,
         metavar="N",
-        help=f"cases per device, shared among ops and schedules; {_PLANS_PER_CASE} times as many plans",
+        help=f"on each device, shared among ops, with {_PLANS_PER_CASE} plans for each (default: 60)",
     )
     selection.add_options(parser)
+    selection.add_schedule_option(parser)
     parser.add_argument("--plans-only", action="store_true", help="use no device")
     parser.add_argument("--replay", metavar="CHOICES", help="run one case again, as a failure prints it")
 

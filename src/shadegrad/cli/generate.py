@@ -10,24 +10,46 @@ from shadegrad.core.errors import ArgumentError
 
 def configure(parser: argparse.ArgumentParser) -> None:
     extras.add_model_options(parser)
-    parser.add_argument("-p", "--prompt", metavar="TEXT", required=True)
-    parser.add_argument("-n", "--tokens", type=int, help="at most this many (default: until the model stops)")
+    parser.add_argument("-p", "--prompt", metavar="TEXT", required=True, help="what the user says")
+    parser.add_argument(
+        "-n", "--tokens", type=int, metavar="N", help="at most this many (default: until the model stops)"
+    )
     parser.add_argument("--raw", action="store_true", help="continue the text, without the chat template")
     parser.add_argument(
         "--lora", metavar="FILE", help="an adapter: a GGUF file or a PEFT folder, or a checkpoint"
     )
     parser.add_argument("--chat-template", metavar="FILE", type=Path, help="a Jinja file to use instead")
     parser.add_argument("--system", metavar="TEXT", help="a system message")
-    parser.add_argument("--temp", type=float, default=0.8, help="0 is greedy (default: %(default)s)")
-    parser.add_argument("--top-k", type=int, default=40, help="0 keeps all tokens (default: %(default)s)")
-    parser.add_argument("--top-p", type=float, default=0.95, help="(default: %(default)s)")
-    parser.add_argument("--seed", type=int, help="(default: a new one each time)")
-    parser.add_argument("--stop", metavar="TEXT", action="append", default=[], help="end before this text")
-    parser.add_argument("-c", "--context", type=int, help="tokens in the cache (default: up to 4096)")
     parser.add_argument(
-        "--chunks", type=int, nargs="+", default=(16, 64, 256), help="lengths of the prefill plans"
+        "--temp", type=float, metavar="X", default=0.8, help="0 is greedy (default: %(default)s)"
     )
-    parser.add_argument("--cache-type", default="f16", help="f16, q8_0 or f32 (default: %(default)s)")
+    parser.add_argument(
+        "--top-k", type=int, metavar="N", default=40, help="0 keeps all tokens (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--top-p", type=float, metavar="X", default=0.95, help="1 keeps all tokens (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--seed",
+        type=int,
+        metavar="N",
+        help="the same seed gives the same text (default: a new one each time)",
+    )
+    parser.add_argument("--stop", metavar="TEXT", action="append", default=[], help="end before this text")
+    parser.add_argument(
+        "-c", "--context", type=int, metavar="N", help="tokens in the cache (default: up to 4096)"
+    )
+    parser.add_argument(
+        "--chunks",
+        type=int,
+        metavar="N",
+        nargs="+",
+        default=(16, 64, 256),
+        help="tokens of the prompt read at once (default: 16 64 256)",
+    )
+    parser.add_argument(
+        "--cache-type", metavar="TYPE", default="f16", help="f16, q8_0 or f32 (default: %(default)s)"
+    )
 
 
 def run(arguments: argparse.Namespace) -> bool:

@@ -21,7 +21,6 @@ from shadegrad.runtime.registry import OPS
 
 def add_kernel_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--limits", metavar="NAME", help=f"hold to a device's limits: {', '.join(PROFILES)}")
-    parser.add_argument("--schedule", choices=ALL_SCHEDULES, help="only this schedule")
     parser.add_argument(
         "--load",
         metavar="FILE",
@@ -32,11 +31,21 @@ def add_kernel_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_schedule_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--schedule", choices=ALL_SCHEDULES, help="only this schedule")
+
+
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-o", "--ops", metavar="OP,...", action="append", help="our names or ggml's, in any case"
     )
-    parser.add_argument("-b", "--backend", help="a backend or a device, such as vulkan or webgpu:1")
+    parser.add_argument(
+        "-b",
+        "--backend",
+        "--device",
+        metavar="SPEC",
+        help="such as vulkan or webgpu:1 (default: SHADEGRAD_DEVICE, else the best device of each backend)",
+    )
     add_kernel_options(parser)
 
 

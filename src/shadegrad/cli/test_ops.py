@@ -12,10 +12,19 @@ from shadegrad.testing import runner
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("mode", nargs="?", choices=list(runner.MODES), default="test")
+    parser.add_argument(
+        "mode",
+        nargs="?",
+        choices=list(runner.MODES),
+        default="test",
+        help="check values (the default), check gradients, time, or only plan",
+    )
     selection.add_options(parser)
+    selection.add_schedule_option(parser)
     parser.add_argument("-p", "--params", metavar="REGEX", help="only cases whose line matches")
-    parser.add_argument("--output", choices=list(reports.FORMATS), default="console")
+    parser.add_argument(
+        "--output", choices=list(reports.FORMATS), default="console", help="(default: console)"
+    )
 
 
 def run(arguments: argparse.Namespace) -> bool:

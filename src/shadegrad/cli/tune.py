@@ -67,8 +67,6 @@ def _tune(device: Device, file: tuning.TuningFile, cases: Sequence[tuple[Op, Cas
 
 
 def run(arguments: argparse.Namespace) -> bool:
-    if arguments.schedule:
-        raise ArgumentError("tune: it compares the schedules, so leave out --schedule")
     if arguments.reset and (arguments.ops or arguments.load):
         raise ArgumentError("tune: --reset forgets all of a device's results, so leave out -o and --load")
     ops = selection.ops(arguments.ops, arguments.load)
