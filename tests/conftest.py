@@ -16,6 +16,8 @@ hypothesis.settings.load_profile("seeded")
 os.environ["SHADEGRAD_TUNING"] = "0"
 # The test processes share the cores, and PyTorch's threads would spin while they wait for one.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Most shaders here run once, and lavapipe compiles them in half the time without LLVM's optimiser.
+os.environ.setdefault("GALLIVM_PERF", "nopt")
 
 
 @pytest.fixture(params=["vulkan", "webgpu"])
