@@ -13,8 +13,8 @@ from shadegrad.core.errors import ArgumentError, ArgumentTypeError
 from shadegrad.ops import adamw, checks
 from shadegrad.ops.fill import zeros
 from shadegrad.ops.unary import sqrt
-from shadegrad.runtime.autograd import no_grad
 from shadegrad.runtime.tape.graph import Leaf
+from shadegrad.runtime.tape.no_grad import no_grad
 from shadegrad.runtime.tensor import Tensor
 
 __all__ = ["AdamW"]

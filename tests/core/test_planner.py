@@ -62,6 +62,8 @@ def test_operands_that_disagree_on_an_axis_are_refused():
     [
         (Tiling(64, {}), {"count": 2**31}, "the parameter count is"),
         (Tiling(64, {}), {"gain": 1e39}, "the parameter gain is"),
+        (Tiling(64, {"cols": 0}), {}, "the tiling has 0 for cols"),
+        (Tiling(128 / 2, {}), {}, "the tiling has 64.0 for the workgroup"),
         (Tiling(64, {}, {"tile": ("f16", 4)}), {}, "the shared array tile is f16"),
     ],
 )
@@ -69,6 +71,13 @@ def test_values_that_no_shader_can_hold_are_refused(tiling, params, problem):
     planner = Planner(Target(WEBGPU), inputs=0)
     with pytest.raises(sg.ShaderError, match=problem):
         planner.add(Kernel("any", tiling, {"y": write(planner.new([4], "F16"), "cols")}, params=params))
+
+
+def test_a_form_in_parts_needs_a_reduced_axis():
+    with pytest.raises(sg.ShaderError, match="has a Reduction"):
+        Planner(Target(WEBGPU), 0).add_reduction(
+            Kernel("any", Tiling(64, {}), {}), list, shortest=1, state_bytes=4
+        )
 
 
 def test_an_output_without_a_parallel_axis_is_refused():

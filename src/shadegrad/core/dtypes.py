@@ -146,7 +146,8 @@ def as_dtype(given: Any, op: str = "dtype") -> DType:
         numpy = np.dtype(object if short else given.lower() if isinstance(given, str) else given)
     except (TypeError, ValueError):
         numpy = np.dtype(object)
-    if numpy.name == BFLOAT16:
+    # NumPy works out a name in Python code, which every upload would pay for.
+    if numpy.itemsize == 2 and numpy.name == BFLOAT16:
         return BF16
     if numpy.kind == "f":
         return F16 if numpy.itemsize == 2 else F32

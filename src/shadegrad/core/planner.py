@@ -6,7 +6,7 @@ from types import MappingProxyType
 from typing import NamedTuple, TypeVar
 
 from shadegrad.core.dtypes import F32, I32, DType, as_dtype
-from shadegrad.core.errors import LimitError
+from shadegrad.core.errors import LimitError, ShaderError
 from shadegrad.core.kernel import Kernel
 from shadegrad.core.launch import Stage
 from shadegrad.core.lifetimes import Life, share_memory
@@ -154,7 +154,8 @@ class Planner:
         Those keep `n` partial states, each over a share of at least `shortest` elements, and then merge
         them. `state_bytes` is what the merge reads of each part for one result.
         """
-        assert whole.reduction is not None
+        if whole.reduction is None:
+            raise ShaderError(f"{whole.template}: add_reduction needs a kernel that has a Reduction")
         space = self._resolve(whole)
         length = min(space.length(whole.reduction.axis), whole.reduction.reach)
         parts = self.parts(space.groups, length, shortest, state_bytes)

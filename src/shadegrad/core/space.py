@@ -75,6 +75,11 @@ def _check_values(kernel: Kernel) -> None:
             raise ShaderError(
                 f"{kernel.template}: the parameter {name} is {value!r}; give a 32-bit int or float"
             )
+    for name, length in (("the workgroup", kernel.tiling.workgroup), *kernel.tiling.tile.items()):
+        if not isinstance(length, int) or length < 1:
+            raise ShaderError(
+                f"{kernel.template}: the tiling has {length!r} for {name}; give an int from 1 on"
+            )
     for name, (kind, _) in kernel.tiling.shared.items():
         if kind not in SHARED_TYPE_BYTES:
             raise ShaderError(

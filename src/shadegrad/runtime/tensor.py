@@ -288,14 +288,15 @@ class Tensor(HostProtocols):
         return self.fill_(0)
 
     def _reduce(self, name: str, axis: Any, keepdims: bool, from_numpy: dict[str, Any]) -> "Tensor":
-        # `np.sum(tensor)` calls the method, always with `out`, and means NumPy's own.
-        if "out" in from_numpy:
-            result: Tensor = getattr(self.numpy(), name)(axis=axis, keepdims=keepdims, **from_numpy)
-        elif from_numpy:
-            raise ArgumentTypeError(f"{name}: got the argument {min(from_numpy)}; it takes axis and keepdims")
-        else:
+        result: Tensor
+        if not from_numpy:
             axes = tuple(axis) if isinstance(axis, list) else axis
             result = BUILT_IN[name].run({"x": self}, axis=axes, keepdims=keepdims)
+        elif "out" in from_numpy:
+            # `np.sum(tensor)` calls the method, always with `out`, and means NumPy's own.
+            result = getattr(self.numpy(), name)(axis=axis, keepdims=keepdims, **from_numpy)
+        else:
+            raise ArgumentTypeError(f"{name}: got the argument {min(from_numpy)}; it takes axis and keepdims")
         return result
 
     def sum(self, axis: Any = None, keepdims: bool = False, **from_numpy: Any) -> "Tensor":

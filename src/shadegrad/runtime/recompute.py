@@ -1,10 +1,8 @@
-"""What users say about the tape: record nothing, or keep nothing and compute it again."""
+"""Keeps none of a function's intermediates, and computes them again when backward needs them."""
 
 import contextvars
-import functools
-import inspect
 import weakref
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, ParamSpec, TypeVar
 
@@ -15,49 +13,6 @@ from shadegrad.runtime.tensor import Tensor
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
-
-
-class no_grad:
-    """Inside `with no_grad():`, or a function under `@no_grad()`, this thread or task records nothing."""
-
-    def __init__(self) -> None:
-        self._tokens: list[contextvars.Token[bool]] = []
-
-    def __enter__(self) -> None:
-        self._tokens.append(recording.set(False))
-
-    def __exit__(self, *exception: object) -> None:
-        recording.reset(self._tokens.pop())
-
-    def __call__(self, function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-        body: Any = function
-
-        def plain(*args: Any, **kwargs: Any) -> Any:
-            with no_grad():
-                return body(*args, **kwargs)
-
-        async def coroutine(*args: Any, **kwargs: Any) -> Any:
-            with no_grad():
-                return await body(*args, **kwargs)
-
-        def generator(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
-            # A generator shares its caller's context, which must go on recording between the steps.
-            steps = body(*args, **kwargs)
-            resume, value = steps.send, None
-            while True:
-                try:
-                    with no_grad():
-                        item = resume(value)
-                except StopIteration as end:
-                    return end.value
-                try:
-                    resume, value = steps.send, (yield item)
-                except BaseException as thrown:
-                    resume, value = steps.throw, thrown
-
-        other = coroutine if inspect.iscoroutinefunction(body) else plain
-        wrapper: Any = generator if inspect.isgeneratorfunction(body) else other
-        return functools.wraps(function)(wrapper)
 
 
 class _Restored(BaseException):
