@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from shadegrad.core.cases import Array
-from shadegrad.core.dtypes import F32, I32
+from shadegrad.core.dtypes import F32, I32, Array
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError
 from shadegrad.ops import adamw, checks
 from shadegrad.ops.fill import zeros

@@ -5,13 +5,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
-from shadegrad.core.dtypes import FLOATS, as_dtype
+from shadegrad.core.dtypes import FLOATS, Array, as_dtype
 from shadegrad.core.limits import Limits
 from shadegrad.core.view import Shape, View, fresh_view
 
-Array = NDArray[Any]
 Fill = Callable[[np.random.Generator, Shape], Array]
 T = TypeVar("T")
 

@@ -6,8 +6,12 @@ from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shadegrad.core.errors import ArgumentTypeError
+from shadegrad.core.integers import ceil_div
+
+Array = NDArray[Any]
 
 BFLOAT16 = "bfloat16"
 F32_MAX = float(np.finfo(np.float32).max)
@@ -85,7 +89,7 @@ class DType(str):
         return len(self.scales) > 1 or bool(self.nbits and self.nbits.zero)
 
     def nbytes(self, elements: int) -> int:
-        return -(-elements // self.block) * self.block_bytes
+        return ceil_div(elements, self.block) * self.block_bytes
 
 
 F32 = DType("f32", 1, 4, "float32")

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from shadegrad.core.integers import ceil_div, round_up
 from shadegrad.core.limits import UNLIMITED, MatrixUnit
 from shadegrad.core.view import View
 
@@ -27,18 +28,6 @@ SHARED_TYPE_BYTES = {
 }
 
 
-def ceil_div(count: int, size: int) -> int:
-    return (count + size - 1) // size
-
-
-def ceil_pow2(count: int) -> int:
-    return 1 << max(count - 1, 0).bit_length()
-
-
-def floor_pow2(count: int) -> int:
-    return 1 << max(count, 1).bit_length() - 1
-
-
 @dataclass(frozen=True)
 class Tiling:
     """The one source of a shader's sizes and of its launches' grids."""
@@ -51,7 +40,7 @@ class Tiling:
 
     @property
     def shared_bytes(self) -> int:
-        return sum(ceil_div(SHARED_TYPE_BYTES[kind] * n, 16) * 16 for kind, n in self.shared.values())
+        return sum(round_up(SHARED_TYPE_BYTES[kind] * n, 16) for kind, n in self.shared.values())
 
     def count(self, axis: str, length: int) -> int:
         """How many tiles cover a stretch of an axis. Batch axes have a tile per index."""

@@ -5,6 +5,8 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from operator import attrgetter
 from typing import NamedTuple, TypeVar
 
+from shadegrad.core.integers import round_up
+
 Key = TypeVar("Key", bound=Hashable)
 
 _MOST_WASTE = 4
@@ -77,7 +79,7 @@ class Room:
             if start >= offset + span.size:
                 break
             if end > offset and alive & span.alive:
-                offset = -(-end // alignment) * alignment
+                offset = round_up(end, alignment)
                 if offset + span.size > self.size:
                     return None
         return offset

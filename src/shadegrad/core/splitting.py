@@ -3,7 +3,8 @@
 import math
 
 from shadegrad.core.errors import LimitError
-from shadegrad.core.kernel import LOOKED_UP, ceil_div
+from shadegrad.core.integers import ceil_div, round_up
+from shadegrad.core.kernel import LOOKED_UP
 from shadegrad.core.launch import Box, Launch, Stage, Window, param_format
 from shadegrad.core.limits import Limits
 from shadegrad.core.space import Space
@@ -147,7 +148,7 @@ class Splitter:
                     return self._cut_at_buffer(operand, box, (buffer + 1) * cut - low, high - low)
                 first, low, high = first - buffer * cut, low - buffer * cut, high - buffer * cut
             start = low - low % operand.grain
-            size = ceil_div(ceil_div(high + 1 - start, operand.block) * operand.block_bytes, 16) * 16
+            size = round_up(ceil_div(high + 1 - start, operand.block) * operand.block_bytes, 16)
             if size > limits.binding_bytes or high - start >= MAX_INDEX:
                 return self._shrink(operand, box, f"the binding limit of {limits.binding_bytes} bytes")
             windows.append(

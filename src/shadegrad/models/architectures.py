@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from shadegrad.core.cases import Array
+from shadegrad.core.dtypes import Array
 from shadegrad.models.decoder_description import Activation
 
 QKV = ("attn_q", "attn_k", "attn_v")

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import shadegrad as sg
-from shadegrad.core.cases import Array
+from shadegrad.core.dtypes import Array
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError
 from shadegrad.models.adapters.files import read_adapter
 from shadegrad.models.adapters.lora import Lora

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import shadegrad as sg
-from shadegrad.core.cases import Array
+from shadegrad.core.dtypes import Array
 from shadegrad.core.errors import ArgumentError, ModelError
 from shadegrad.models.cache import Cache
 from shadegrad.models.decoder import Decoder

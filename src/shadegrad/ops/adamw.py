@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from shadegrad.core.cases import Array, Case, Draw, Input, integers, normal, uniform
-from shadegrad.core.dtypes import F32, F32_MAX, FLOATS, I32
+from shadegrad.core.cases import Case, Draw, Input, integers, normal, uniform
+from shadegrad.core.dtypes import F32, F32_MAX, FLOATS, I32, Array
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError
-from shadegrad.core.kernel import Kernel, Reduction, Tiling, ceil_div, read, update, write
+from shadegrad.core.integers import ceil_div
+from shadegrad.core.kernel import Kernel, Reduction, Tiling, read, update, write
 from shadegrad.core.planner import Planner
 from shadegrad.core.view import View
 from shadegrad.ops import checks

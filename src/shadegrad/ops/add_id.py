@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from shadegrad.core.cases import Array, Case, Draw, Input
-from shadegrad.core.dtypes import I32
+from shadegrad.core.cases import Case, Draw, Input
+from shadegrad.core.dtypes import I32, Array
 from shadegrad.core.planner import Planner
 from shadegrad.core.view import View
 from shadegrad.ops import checks

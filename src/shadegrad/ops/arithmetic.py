@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from shadegrad.core.cases import Array, Case, Draw, Input, integers, normal, uniform
-from shadegrad.core.dtypes import BOOL, F32, FLOATS, I32, PLAIN, QUANTIZED
+from shadegrad.core.cases import Case, Draw, Input, integers, normal, uniform
+from shadegrad.core.dtypes import BOOL, F32, FLOATS, I32, PLAIN, QUANTIZED, Array
 from shadegrad.core.errors import ArgumentTypeError
 from shadegrad.core.planner import Planner
 from shadegrad.core.view import View

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from shadegrad.core.arguments import integer
 from shadegrad.core.dtypes import F32_MAX, FLOATS
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError
 from shadegrad.core.view import Shape, View, broadcast_shapes
-from shadegrad.runtime.tensor import integer
 
 I32_MAX = 2**31 - 1
 

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from shadegrad.core.cases import Array, Case, Draw, Input, normal
-from shadegrad.core.dtypes import PLAIN, Q8_0
+from shadegrad.core.arguments import axis_index
+from shadegrad.core.cases import Case, Draw, Input, normal
+from shadegrad.core.dtypes import PLAIN, Q8_0, Array
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError
 from shadegrad.core.planner import Planner
 from shadegrad.core.view import View
@@ -15,7 +16,7 @@ from shadegrad.ops import checks
 from shadegrad.ops.copy import add_copy, reshaped
 from shadegrad.ops.promotion import common_type
 from shadegrad.runtime.op import Op, register
-from shadegrad.runtime.tensor import Tensor, axis_index
+from shadegrad.runtime.tensor import Tensor
 
 
 def concatenate(tensors: Sequence[Any], axis: int | None = 0) -> Tensor:

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from shadegrad.core.cases import LAYOUTS, Array, Case, Draw, Input, normal
-from shadegrad.core.dtypes import BOOL, CACHE_TYPES, DTYPES, F32, I32, PLAIN, RAW16, DType, as_dtype
+from shadegrad.core.cases import LAYOUTS, Case, Draw, Input, normal
+from shadegrad.core.dtypes import BOOL, CACHE_TYPES, DTYPES, F32, I32, PLAIN, RAW16, Array, DType, as_dtype
 from shadegrad.core.errors import ArgumentError
 from shadegrad.core.kernel import Kernel
 from shadegrad.core.planner import Planner

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from shadegrad.core.cases import Array, Case, Draw, Fill, Input, normal, uniform
-from shadegrad.core.dtypes import FLOATS, I32
+from shadegrad.core.cases import Case, Draw, Fill, Input, normal, uniform
+from shadegrad.core.dtypes import FLOATS, I32, Array
 from shadegrad.core.planner import SCHEDULES, Planner
 from shadegrad.core.view import Shape, View
 from shadegrad.ops import checks

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from shadegrad.core.cases import Array, Case, Draw, Input, integers
-from shadegrad.core.dtypes import I32, WEIGHTS
+from shadegrad.core.cases import Case, Draw, Input, integers
+from shadegrad.core.dtypes import I32, WEIGHTS, Array
 from shadegrad.core.planner import Planner
 from shadegrad.core.view import Shape, View
 from shadegrad.ops import checks

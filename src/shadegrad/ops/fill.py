@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from shadegrad.core.cases import LAYOUTS, Array, Case, Draw, Input
-from shadegrad.core.dtypes import BOOL, CACHE_TYPES, I32, PLAIN, as_dtype
+from shadegrad.core.arguments import as_shape
+from shadegrad.core.cases import LAYOUTS, Case, Draw, Input
+from shadegrad.core.dtypes import BOOL, CACHE_TYPES, I32, PLAIN, Array, as_dtype
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError, LimitError
 from shadegrad.core.planner import Planner
 from shadegrad.core.view import View, buffer_sizes, fresh_view
@@ -19,7 +20,7 @@ from shadegrad.runtime import discovery
 from shadegrad.runtime.device import Device
 from shadegrad.runtime.host import check_blocks
 from shadegrad.runtime.op import Op, register
-from shadegrad.runtime.tensor import Tensor, as_shape
+from shadegrad.runtime.tensor import Tensor
 
 _TYPES = (*PLAIN, *CACHE_TYPES)
 _MOST_ELEMENTS = 1 << 40

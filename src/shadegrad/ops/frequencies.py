@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from shadegrad.core.cases import Array
+from shadegrad.core.dtypes import Array
 from shadegrad.core.errors import ArgumentError
 from shadegrad.ops import checks
 

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shadegrad.core.cases import Array, Case, Draw, Input, normal, uniform
-from shadegrad.core.dtypes import BOOL, F32, FLOATS, I32, WEIGHTS
+from shadegrad.core.cases import Case, Draw, Input, normal, uniform
+from shadegrad.core.dtypes import BOOL, F32, FLOATS, I32, WEIGHTS, Array
 from shadegrad.core.errors import ArgumentError, LimitError
-from shadegrad.core.kernel import ceil_div, floor_pow2
+from shadegrad.core.integers import ceil_div, floor_pow2
 from shadegrad.core.planner import SCHEDULES, Planner
 from shadegrad.core.view import View
 from shadegrad.ops import checks

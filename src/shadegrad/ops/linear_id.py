@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from shadegrad.core.cases import Array, Case, Draw, Input, integers
-from shadegrad.core.dtypes import I32, WEIGHTS
+from shadegrad.core.cases import Case, Draw, Input, integers
+from shadegrad.core.dtypes import I32, WEIGHTS, Array
 from shadegrad.core.errors import ArgumentError
-from shadegrad.core.kernel import ceil_pow2
+from shadegrad.core.integers import ceil_pow2
 from shadegrad.core.planner import ALL_SCHEDULES, SCHEDULES, Planner
 from shadegrad.core.view import View
 from shadegrad.ops import checks

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from shadegrad.core.cases import Array, Case, Draw, Input, uniform
-from shadegrad.core.dtypes import F32, QUANTIZED, WEIGHTS, DType, promote
+from shadegrad.core.cases import Case, Draw, Input, uniform
+from shadegrad.core.dtypes import F32, QUANTIZED, WEIGHTS, Array, DType, promote
 from shadegrad.core.errors import ArgumentError
 from shadegrad.core.planner import ALL_SCHEDULES, SCHEDULES, Planner
 from shadegrad.core.view import Shape, View, broadcast_shapes, merge_axes

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from shadegrad.core.cases import Array, Case, Draw, Input, normal
-from shadegrad.core.dtypes import FLOATS
-from shadegrad.core.kernel import Kernel, Reduction, Tiling, ceil_div, read, update
+from shadegrad.core.cases import Case, Draw, Input, normal
+from shadegrad.core.dtypes import FLOATS, Array
+from shadegrad.core.integers import ceil_div
+from shadegrad.core.kernel import Kernel, Reduction, Tiling, read, update
 from shadegrad.core.planner import SCHEDULES, Planner
 from shadegrad.core.view import Shape, View
 from shadegrad.ops import checks

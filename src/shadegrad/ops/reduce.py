@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from shadegrad.core.cases import Array, Case, Draw, Input, integers, normal
-from shadegrad.core.dtypes import BOOL, F32, FLOATS, I32, PLAIN, Q8_0
+from shadegrad.core.arguments import axis_index
+from shadegrad.core.cases import Case, Draw, Input, integers, normal
+from shadegrad.core.dtypes import BOOL, F32, FLOATS, I32, PLAIN, Q8_0, Array
 from shadegrad.core.errors import ArgumentError
 from shadegrad.core.planner import SCHEDULES, Planner
 from shadegrad.core.view import Shape, View
@@ -17,7 +18,7 @@ from shadegrad.ops.fill import add_fill
 from shadegrad.ops.frames.rows import Rows
 from shadegrad.ops.frames.sums import add_sum
 from shadegrad.runtime.op import Op, register
-from shadegrad.runtime.tensor import Tensor, axis_index
+from shadegrad.runtime.tensor import Tensor
 
 Axes = int | Sequence[int] | None
 

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from shadegrad.core.cases import Array, Case, Draw, Fill, Input, integers
-from shadegrad.core.dtypes import I32
+from shadegrad.core.cases import Case, Draw, Fill, Input, integers
+from shadegrad.core.dtypes import I32, Array
 from shadegrad.core.errors import ArgumentError
-from shadegrad.core.kernel import Kernel, Reduction, Tiling, ceil_div, read, write
+from shadegrad.core.integers import ceil_div
+from shadegrad.core.kernel import Kernel, Reduction, Tiling, read, write
 from shadegrad.core.planner import Planner
 from shadegrad.core.view import Shape, View
 from shadegrad.ops import checks

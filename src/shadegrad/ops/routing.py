@@ -6,20 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from shadegrad.core.cases import Array, Case, Draw, Input, integers, normal
-from shadegrad.core.dtypes import BOOL, F32, FLOATS, I32, PLAIN, Q8_0
-from shadegrad.core.kernel import (
-    LOOKED_UP,
-    Kernel,
-    Operand,
-    Reduction,
-    Tiling,
-    ceil_div,
-    ceil_pow2,
-    read,
-    scatter,
-    write,
-)
+from shadegrad.core.cases import Case, Draw, Input, integers, normal
+from shadegrad.core.dtypes import BOOL, F32, FLOATS, I32, PLAIN, Q8_0, Array
+from shadegrad.core.integers import ceil_div, ceil_pow2
+from shadegrad.core.kernel import LOOKED_UP, Kernel, Operand, Reduction, Tiling, read, scatter, write
 from shadegrad.core.limits import Limits
 from shadegrad.core.planner import Planner
 from shadegrad.core.view import Shape, View, merge_axes

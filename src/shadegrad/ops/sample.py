@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from shadegrad.core.cases import Array, Case, Draw, Input, integers, normal, uniform
-from shadegrad.core.dtypes import F32, FLOATS, I32
+from shadegrad.core.cases import Case, Draw, Input, integers, normal, uniform
+from shadegrad.core.dtypes import F32, FLOATS, I32, Array
 from shadegrad.core.errors import ArgumentError
-from shadegrad.core.kernel import Kernel, Reduction, Tiling, ceil_div, read, write
+from shadegrad.core.integers import ceil_div
+from shadegrad.core.kernel import Kernel, Reduction, Tiling, read, write
 from shadegrad.core.planner import Planner
 from shadegrad.core.view import View
 from shadegrad.ops import checks

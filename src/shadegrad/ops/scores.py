@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from shadegrad.core.cases import Array, Draw, Input
-from shadegrad.core.dtypes import BOOL, F32_MAX, FLOATS
+from shadegrad.core.cases import Draw, Input
+from shadegrad.core.dtypes import BOOL, F32_MAX, FLOATS, Array
 from shadegrad.core.errors import ArgumentError
-from shadegrad.core.kernel import floor_pow2
+from shadegrad.core.integers import floor_pow2
 from shadegrad.core.view import Shape, View
 from shadegrad.ops import checks
 

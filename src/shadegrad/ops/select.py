@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from shadegrad.core.cases import Array, Case, Draw, Input, integers, normal
-from shadegrad.core.dtypes import FLOATS, PLAIN, Q8_0, DType
+from shadegrad.core.cases import Case, Draw, Input, integers, normal
+from shadegrad.core.dtypes import FLOATS, PLAIN, Q8_0, Array, DType
 from shadegrad.core.planner import Planner
 from shadegrad.core.view import Shape, View
 from shadegrad.ops import checks

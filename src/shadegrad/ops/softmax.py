@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from shadegrad.core.cases import Array, Case, Draw, Input, normal, uniform
-from shadegrad.core.dtypes import FLOATS
+from shadegrad.core.arguments import axis_index
+from shadegrad.core.cases import Case, Draw, Input, normal, uniform
+from shadegrad.core.dtypes import FLOATS, Array
 from shadegrad.core.errors import ArgumentError
-from shadegrad.core.kernel import Kernel, Tiling, floor_pow2, write
+from shadegrad.core.integers import floor_pow2
+from shadegrad.core.kernel import Kernel, Tiling, write
 from shadegrad.core.planner import SCHEDULES, Planner
 from shadegrad.core.view import View
 from shadegrad.ops import checks
@@ -23,7 +25,7 @@ from shadegrad.ops.scores import (
     normalise,
 )
 from shadegrad.runtime.op import Op, register
-from shadegrad.runtime.tensor import Tensor, axis_index
+from shadegrad.runtime.tensor import Tensor
 
 
 def softmax(

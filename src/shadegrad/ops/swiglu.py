@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from shadegrad.core.cases import Array, Input, normal
-from shadegrad.core.dtypes import F32_MAX
+from shadegrad.core.cases import Input, normal
+from shadegrad.core.dtypes import F32_MAX, Array
 from shadegrad.ops import checks
 from shadegrad.ops.frames.gated import Factor, Gated, GatedBackward, Settings, Unit, logistic
 from shadegrad.runtime.op import register

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shadegrad.core.cases import Array, Case, Draw, Fill, Input, integers, normal, uniform
-from shadegrad.core.dtypes import BOOL, F32, FLOATS, I32, PLAIN, Q8_0, DType
+from shadegrad.core.cases import Case, Draw, Fill, Input, integers, normal, uniform
+from shadegrad.core.dtypes import BOOL, F32, FLOATS, I32, PLAIN, Q8_0, Array, DType
 from shadegrad.core.errors import ArgumentError
 from shadegrad.core.planner import Planner
 from shadegrad.core.view import View

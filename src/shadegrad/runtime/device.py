@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from shadegrad.core.cases import Array
+from shadegrad.core.dtypes import Array
 from shadegrad.core.errors import ArgumentTypeError, CaptureError
 from shadegrad.core.limits import Limits
 from shadegrad.runtime import tuning

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from shadegrad.core.cases import Array
-from shadegrad.core.dtypes import BF16, BFLOAT16
+from shadegrad.core.dtypes import BF16, BFLOAT16, Array
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError, DLPackError
 
 HOST = (1, 0)

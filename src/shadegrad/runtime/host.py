@@ -5,8 +5,7 @@ from typing import Any
 import gguf
 import numpy as np
 
-from shadegrad.core.cases import Array
-from shadegrad.core.dtypes import BFLOAT16, I32, WRITABLE, DType, as_dtype
+from shadegrad.core.dtypes import BFLOAT16, I32, WRITABLE, Array, DType, as_dtype
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError
 from shadegrad.core.view import MAX_AXES, View
 from shadegrad.runtime import nbits

@@ -5,10 +5,9 @@ Of four-bit codes, each word holds eight: byte j has the elements j and j + 4.
 
 import numpy as np
 
-from shadegrad.core.cases import Array
-from shadegrad.core.dtypes import NBITS, NBITS_BLOCKS, DType, NBits, as_dtype
+from shadegrad.core.dtypes import NBITS, NBITS_BLOCKS, Array, DType, NBits, as_dtype
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError
-from shadegrad.core.kernel import ceil_div
+from shadegrad.core.integers import ceil_div
 
 FIELD_TYPES = {"u8": np.uint8, "f16": np.float16, "f32": np.float32}
 

@@ -5,8 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
-from shadegrad.core.cases import Array, Case, Draw
-from shadegrad.core.dtypes import as_dtype
+from shadegrad.core.cases import Case, Draw
+from shadegrad.core.dtypes import Array, as_dtype
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError, LimitError, ShaderError
 from shadegrad.core.planner import Plan, Planner, Target
 from shadegrad.core.splitting import LayoutError

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from shadegrad.core.cases import Array
+from shadegrad.core.dtypes import Array
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError
 from shadegrad.runtime import dlpack
 
@@ -45,6 +45,12 @@ class HostProtocols:
 
         # NumPy would hand a tensor in `where` back to this method.
         return getattr(ufunc, method)(*map(on_host, inputs), **{k: on_host(v) for k, v in keywords.items()})
+
+    def _reduce_on_host(self, name: str, axis: Any, keepdims: bool, others: dict[str, Any]) -> Any:
+        """`np.sum(tensor)` calls the tensor's method, always with `out`, and means NumPy's own."""
+        if "out" not in others:
+            raise ArgumentTypeError(f"{name}: got the argument {min(others)}; it takes axis and keepdims")
+        return getattr(self.numpy(), name)(axis=axis, keepdims=keepdims, **others)
 
     def __dlpack__(
         self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None

@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from shadegrad.core.arguments import as_shape, axis_index, integer  # noqa: F401
-from shadegrad.core.cases import Array
-from shadegrad.core.dtypes import BOOL, F32, FLOATS, I32, DType, as_dtype
+from shadegrad.core.arguments import as_shape, axis_index
+from shadegrad.core.dtypes import BOOL, F32, FLOATS, I32, Array, DType, as_dtype
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError, GradientError
 from shadegrad.core.view import MAX_AXES, Shape, View, broadcast_shapes, buffer_sizes, fresh_view, repeats
 from shadegrad.runtime import host
@@ -288,15 +287,11 @@ class Tensor(HostProtocols):
         return self.fill_(0)
 
     def _reduce(self, name: str, axis: Any, keepdims: bool, from_numpy: dict[str, Any]) -> "Tensor":
-        result: Tensor
-        if not from_numpy:
-            axes = tuple(axis) if isinstance(axis, list) else axis
-            result = BUILT_IN[name].run({"x": self}, axis=axes, keepdims=keepdims)
-        elif "out" in from_numpy:
-            # `np.sum(tensor)` calls the method, always with `out`, and means NumPy's own.
-            result = getattr(self.numpy(), name)(axis=axis, keepdims=keepdims, **from_numpy)
-        else:
-            raise ArgumentTypeError(f"{name}: got the argument {min(from_numpy)}; it takes axis and keepdims")
+        if from_numpy:
+            on_host: Tensor = self._reduce_on_host(name, axis, keepdims, from_numpy)
+            return on_host
+        axes = tuple(axis) if isinstance(axis, list) else axis
+        result: Tensor = BUILT_IN[name].run({"x": self}, axis=axes, keepdims=keepdims)
         return result
 
     def sum(self, axis: Any = None, keepdims: bool = False, **from_numpy: Any) -> "Tensor":

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from shadegrad.core.cases import Array
-from shadegrad.core.dtypes import I32
+from shadegrad.core.dtypes import I32, Array
 from shadegrad.core.errors import CaptureError
+from shadegrad.core.integers import ceil_div
 from shadegrad.core.planner import Target
 from shadegrad.core.view import View
 from shadegrad.runtime.backends.base import Buffer
@@ -132,7 +132,7 @@ class Trace:
             assert self.device
             self.places[storage] = [Temporary(size) for size in storage.sizes]
             for source, copy in zip(places, self.places[storage], strict=True):
-                words = View(I32, (-(-copy.size // 16) * 4,), (1,))
+                words = View(I32, (ceil_div(copy.size, 16) * 4,), (1,))
                 views = {"source": words, "into": words}
                 plan = BUILT_IN["copy"].make_plan(Target(self.device.limits), views, {})
                 self._append(self.device._connection.prepare(plan, 2, "copy").steps, [[source], [copy]])

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from shadegrad.core.cases import Array, Case, Input
-from shadegrad.core.dtypes import BOOL, I32, WRITABLE, DType, as_dtype
+from shadegrad.core.cases import Case, Input
+from shadegrad.core.dtypes import BOOL, I32, WRITABLE, Array, DType, as_dtype
 from shadegrad.core.limits import Limits
 from shadegrad.core.planner import ROUNDING_SCHEDULES, Plan, Target
 from shadegrad.core.view import View, dense_strides

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shadegrad.core.cases import Array
+from shadegrad.core.dtypes import Array
 
 _HUGE = 1e30
 ROUNDING_TOLERANCE = {"matrix": 2e-5, "packed": 5e-4}

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shadegrad.core.cases import Array
-from shadegrad.core.dtypes import DType
+from shadegrad.core.dtypes import Array, DType
+from shadegrad.core.integers import round_up
 from shadegrad.core.launch import Window
 from shadegrad.core.planner import Plan
 from shadegrad.core.view import buffer_sizes
@@ -45,7 +45,9 @@ def run_guarded(device: Device, plan: Plan, arguments: Arguments) -> list[Output
     real = device._connection.limits
     room = min(real.binding_bytes, real.buffer_bytes) - GUARD_BYTES - 16
     sizes = {slot.view.slot: buffer_sizes(slot.view) for slot in plan.slots if not slot.alarm}
-    guarded = {slot: [n + -n % 16 + GUARD_BYTES * (n <= room) for n in each] for slot, each in sizes.items()}
+    guarded = {
+        slot: [round_up(n, 16) + GUARD_BYTES * (n <= room) for n in each] for slot, each in sizes.items()
+    }
 
     def reach_guard(window: Window) -> Window:
         # Drivers drop stores past a binding's end, and would so hide them.

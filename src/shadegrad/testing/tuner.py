@@ -6,7 +6,8 @@ from functools import cached_property, partial
 from statistics import median
 from typing import Any, NamedTuple
 
-from shadegrad.core.cases import Array, Case
+from shadegrad.core.cases import Case
+from shadegrad.core.dtypes import Array
 from shadegrad.core.errors import DeviceLostError, LimitError
 from shadegrad.core.planner import Plan, Target
 from shadegrad.runtime.device import Device

@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 
-from shadegrad.core.cases import Array
-from shadegrad.core.dtypes import DType
+from shadegrad.core.dtypes import Array, DType
 from shadegrad.core.errors import ArgumentError, GradientError
 from shadegrad.runtime.device import Device
 from shadegrad.runtime.tensor import Tensor, from_bytes

@@ -8,7 +8,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from shadegrad.core.cases import Array
+from shadegrad.core.dtypes import Array
 from shadegrad.core.errors import ArgumentTypeError, DataError, Error
 from shadegrad.models.chat import read_template
 from shadegrad.models.sandbox import dated

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shadegrad.core.cases import Array
+from shadegrad.core.dtypes import Array
 from shadegrad.core.errors import DataError
 from shadegrad.models.tokenizer import Tokenizer
 from shadegrad.train.packing import Example

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from shadegrad.core.cases import Array
+from shadegrad.core.dtypes import Array
 from shadegrad.core.files import replacing
 
 COLUMNS = ("step", "epoch", "loss", "held_out_loss", "learning_rate", "grad_norm", "tokens", "seconds")

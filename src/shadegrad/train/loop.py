@@ -13,9 +13,9 @@ import numpy as np
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from shadegrad.core.cases import Array
+from shadegrad.core.dtypes import Array
 from shadegrad.core.errors import TrainingError
-from shadegrad.core.kernel import ceil_div
+from shadegrad.core.integers import ceil_div
 from shadegrad.train import checkpoint
 from shadegrad.train.history import History
 from shadegrad.train.outputs import Outputs

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shadegrad.core.cases import Array
+from shadegrad.core.dtypes import Array
 from shadegrad.core.errors import ArgumentError
 
 IGNORED = -100

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import numpy as np
 
 import shadegrad as sg
-from shadegrad.core.cases import Array
+from shadegrad.core.dtypes import Array
 from shadegrad.core.errors import TrainingError
 from shadegrad.runtime.discovery import backend_devices
 

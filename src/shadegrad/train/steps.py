@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import shadegrad as sg
-from shadegrad.core.cases import Array
+from shadegrad.core.dtypes import Array
 from shadegrad.models.adapters.lora import Lora
 from shadegrad.models.decoder import Decoder
 from shadegrad.train.packing import IGNORED, counted, empty_rows

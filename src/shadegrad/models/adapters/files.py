@@ -7,8 +7,7 @@ from pathlib import Path
 import numpy as np
 from gguf import GGUFType, Keys
 
-from shadegrad.core.cases import Array
-from shadegrad.core.dtypes import F32
+from shadegrad.core.dtypes import F32, Array
 from shadegrad.core.errors import ModelError
 from shadegrad.models.adapters import peft_folder
 from shadegrad.models.adapters.fitting import gather, projections

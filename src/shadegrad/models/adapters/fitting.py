@@ -5,8 +5,7 @@ from statistics import mode
 
 import numpy as np
 
-from shadegrad.core.cases import Array
-from shadegrad.core.dtypes import FLOATS
+from shadegrad.core.dtypes import FLOATS, Array
 from shadegrad.core.errors import ModelError
 from shadegrad.core.view import Shape
 from shadegrad.models.adapters.lora import LoraWeights

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 import shadegrad as sg
-from shadegrad.core.cases import Array
+from shadegrad.core.dtypes import Array
 from shadegrad.core.errors import ArgumentError
 from shadegrad.models.formats.tensors import Tensors
 

@@ -9,7 +9,7 @@ from typing import Any
 import safetensors
 import safetensors.numpy
 
-from shadegrad.core.cases import Array
+from shadegrad.core.dtypes import Array
 from shadegrad.core.errors import ModelError
 from shadegrad.core.files import replacing
 

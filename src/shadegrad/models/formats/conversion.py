@@ -8,8 +8,7 @@ import numpy as np
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
 
-from shadegrad.core.cases import Array
-from shadegrad.core.dtypes import F16, F32, Q8_0, DType
+from shadegrad.core.dtypes import F16, F32, Q8_0, Array, DType
 from shadegrad.core.errors import ArgumentError, ModelError
 from shadegrad.models.formats.tensors import Stored, Tensors
 from shadegrad.runtime import host

@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shadegrad.core.cases import Array
-from shadegrad.core.dtypes import DType
+from shadegrad.core.dtypes import Array, DType
 from shadegrad.core.errors import ModelError
 from shadegrad.core.view import Shape
 

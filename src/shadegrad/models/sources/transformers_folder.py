@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shadegrad.core.cases import Array
-from shadegrad.core.dtypes import DTYPES, F32, FLOATS, RAW8, DType
+from shadegrad.core.dtypes import DTYPES, F32, FLOATS, RAW8, Array, DType
 from shadegrad.core.errors import ModelError
 from shadegrad.core.view import Shape
 from shadegrad.models import architectures as names

@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
-from shadegrad.core.cases import Array, Case, Draw, Input
-from shadegrad.core.dtypes import F32
+from shadegrad.core.cases import Case, Draw, Input
+from shadegrad.core.dtypes import F32, Array
 from shadegrad.core.errors import LimitError
-from shadegrad.core.kernel import Operand, ceil_div, read, update, write
+from shadegrad.core.integers import ceil_div
+from shadegrad.core.kernel import Operand, read, update, write
 from shadegrad.core.planner import Planner
 from shadegrad.core.view import View
 from shadegrad.ops import checks

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from shadegrad.core.cases import LAYOUTS, Array, Case, Draw, Input, integers
-from shadegrad.core.dtypes import CACHE_TYPES, F32, FLOATS, I32
+from shadegrad.core.cases import LAYOUTS, Case, Draw, Input, integers
+from shadegrad.core.dtypes import CACHE_TYPES, F32, FLOATS, I32, Array
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError
-from shadegrad.core.kernel import Kernel, Reduction, Tiling, ceil_div, read, scatter
+from shadegrad.core.integers import ceil_div
+from shadegrad.core.kernel import Kernel, Reduction, Tiling, read, scatter
 from shadegrad.core.planner import Planner
 from shadegrad.core.view import View
 from shadegrad.ops import checks

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from shadegrad.core.cases import Array, Case, Draw, Input, integers, normal
-from shadegrad.core.dtypes import CACHE_TYPES, FLOATS, I32
+from shadegrad.core.cases import Case, Draw, Input, integers, normal
+from shadegrad.core.dtypes import CACHE_TYPES, FLOATS, I32, Array
 from shadegrad.ops.attention.reference import lengths_of
 from shadegrad.ops.scores import draw_extras, mask_input
 

@@ -1,7 +1,7 @@
 """Chooses how one of attention's kernels multiplies, and tells the tuner what else would do."""
 
 from shadegrad.core.dtypes import F16
-from shadegrad.core.kernel import ceil_pow2
+from shadegrad.core.integers import ceil_pow2
 from shadegrad.core.planner import SCHEDULES, Planner
 from shadegrad.core.view import View
 from shadegrad.ops.attention.matrices import matrix_schemes

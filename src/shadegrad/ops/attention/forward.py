@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from shadegrad.core.cases import Array, Case, Draw
+from shadegrad.core.cases import Case, Draw
+from shadegrad.core.dtypes import Array
 from shadegrad.core.kernel import Kernel, read, update, write
 from shadegrad.core.planner import Planner
 from shadegrad.core.view import View

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from shadegrad.core.dtypes import I32
-from shadegrad.core.kernel import Kernel, Reduction, Tiling, ceil_div, read, update
+from shadegrad.core.integers import ceil_div
+from shadegrad.core.kernel import Kernel, Reduction, Tiling, read, update
 from shadegrad.core.planner import Planner
 from shadegrad.core.view import View
 

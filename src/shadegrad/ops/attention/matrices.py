@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from shadegrad.core.dtypes import BF16, F16, I32
-from shadegrad.core.kernel import Constant, Operand, ceil_div, read
+from shadegrad.core.integers import ceil_div
+from shadegrad.core.kernel import Constant, Operand, read
 from shadegrad.core.limits import Limits, MatrixUnit
 from shadegrad.core.view import View
 from shadegrad.ops.attention.problem import Problem

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from shadegrad.core.dtypes import I32
 from shadegrad.core.errors import ArgumentError, LimitError
-from shadegrad.core.kernel import floor_pow2
+from shadegrad.core.integers import floor_pow2
 from shadegrad.core.planner import Planner
 from shadegrad.core.view import View
 from shadegrad.ops import checks

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shadegrad.core.cases import Array
+from shadegrad.core.dtypes import Array
 from shadegrad.ops.scores import apply_mask, normalise
 
 

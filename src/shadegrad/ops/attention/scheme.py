@@ -4,7 +4,8 @@ import math
 from abc import ABC, abstractmethod
 from typing import Literal
 
-from shadegrad.core.kernel import Constant, Kernel, Operand, Reduction, Tiling, ceil_div, read
+from shadegrad.core.integers import ceil_div
+from shadegrad.core.kernel import Constant, Kernel, Operand, Reduction, Tiling, read
 from shadegrad.core.limits import UNLIMITED, Limits, MatrixUnit
 from shadegrad.core.planner import Planner
 from shadegrad.ops.attention.mask_tiles import MASK_TILE

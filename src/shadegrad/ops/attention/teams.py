@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from shadegrad.core.kernel import Constant, ceil_div, ceil_pow2, floor_pow2
+from shadegrad.core.integers import ceil_div, ceil_pow2, floor_pow2
+from shadegrad.core.kernel import Constant
 from shadegrad.core.limits import Limits
 from shadegrad.ops.attention.mask_tiles import MASK_TILE
 from shadegrad.ops.attention.problem import Problem

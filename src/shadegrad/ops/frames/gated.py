@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from shadegrad.core.cases import Array, Case, Draw, Input, normal
-from shadegrad.core.dtypes import FLOATS
+from shadegrad.core.cases import Case, Draw, Input, normal
+from shadegrad.core.dtypes import FLOATS, Array
 from shadegrad.core.kernel import Constant
 from shadegrad.core.planner import Planner
 from shadegrad.core.view import View

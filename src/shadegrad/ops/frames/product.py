@@ -4,18 +4,8 @@ import math
 from dataclasses import dataclass, replace
 
 from shadegrad.core.dtypes import F32, I32, NBits
-from shadegrad.core.kernel import (
-    LOOKED_UP,
-    Kernel,
-    Operand,
-    Reduction,
-    Tiling,
-    ceil_div,
-    read,
-    scatter,
-    update,
-    write,
-)
+from shadegrad.core.integers import ceil_div
+from shadegrad.core.kernel import LOOKED_UP, Kernel, Operand, Reduction, Tiling, read, scatter, update, write
 from shadegrad.core.planner import Planner
 from shadegrad.core.splitting import FLOPS_PER_BYTE
 from shadegrad.core.view import View

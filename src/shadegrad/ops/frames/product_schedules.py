@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from shadegrad.core.dtypes import F16, F32, DType
-from shadegrad.core.kernel import Constant, Tiling, ceil_pow2, floor_pow2
+from shadegrad.core.integers import ceil_pow2, floor_pow2
+from shadegrad.core.kernel import Constant, Tiling
 from shadegrad.core.limits import Limits
 from shadegrad.core.planner import Planner
 from shadegrad.core.view import View

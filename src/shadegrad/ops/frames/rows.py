@@ -4,18 +4,8 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from shadegrad.core.kernel import (
-    Constant,
-    Kernel,
-    Operand,
-    Reduction,
-    Tiling,
-    ceil_div,
-    read,
-    scatter,
-    update,
-    write,
-)
+from shadegrad.core.integers import ceil_div
+from shadegrad.core.kernel import Constant, Kernel, Operand, Reduction, Tiling, read, scatter, update, write
 from shadegrad.core.planner import Planner
 from shadegrad.core.view import Shape, View, merge_axes
 

@@ -4,7 +4,8 @@ import math
 from collections.abc import Collection
 
 from shadegrad.core.dtypes import F32, I32
-from shadegrad.core.kernel import Kernel, Operand, Reduction, Tiling, ceil_div, read, update, write
+from shadegrad.core.integers import ceil_div
+from shadegrad.core.kernel import Kernel, Operand, Reduction, Tiling, read, update, write
 from shadegrad.core.planner import Planner
 from shadegrad.core.view import View, merge_axes
 from shadegrad.ops.frames.elementwise import row_tiling

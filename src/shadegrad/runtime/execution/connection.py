@@ -7,8 +7,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from shadegrad.core.cases import Array
-from shadegrad.core.dtypes import I32
+from shadegrad.core.dtypes import I32, Array
 from shadegrad.core.errors import ShaderError
 from shadegrad.core.kernel import Kernel, Tiling, write
 from shadegrad.core.launch import Shader, Stage, labels, param_format

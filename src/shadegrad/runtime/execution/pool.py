@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from shadegrad.core.errors import OutOfMemoryError
+from shadegrad.core.integers import round_up
 from shadegrad.core.limits import UNLIMITED
 from shadegrad.core.view import BUFFER_GRAIN
 from shadegrad.runtime.backends.base import Adapter, Buffer
@@ -37,7 +38,7 @@ def _capacity(adapter: Adapter) -> int:
 def _size_class(size: int, largest: int) -> int:
     """Eight sizes to an octave: little is wasted, and a growing tensor often fits again."""
     grain = max(BUFFER_GRAIN, 1 << max(size.bit_length() - 4, 0))
-    return min(max(-(-size // grain), 1) * grain, largest)
+    return min(round_up(max(size, 1), grain), largest)
 
 
 class Pool:

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from shadegrad.core.cases import Array
+from shadegrad.core.dtypes import Array
+from shadegrad.core.integers import round_up
 from shadegrad.runtime.backends.base import Buffer
 from shadegrad.runtime.execution.pool import Pool
 from shadegrad.runtime.execution.queue import Queue
@@ -54,7 +55,7 @@ class Storage:
             if offset % 4 == 0 and size % 4 == 0:
                 queue.read(buffer, offset, data[at : at + size].data)
             else:
-                words = np.empty((offset % 4 + size + 3) // 4 * 4, np.uint8)
+                words = np.empty(round_up(offset % 4 + size, 4), np.uint8)
                 queue.read(buffer, offset - offset % 4, words.data)
                 data[at : at + size] = words[offset % 4 :][:size]
         return data

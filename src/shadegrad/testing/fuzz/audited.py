@@ -5,8 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from shadegrad.core.cases import Array
-from shadegrad.core.dtypes import I32
+from shadegrad.core.dtypes import I32, Array
 from shadegrad.core.launch import Binding, Launch, Stage, Window
 from shadegrad.core.planner import Plan, Slot
 from shadegrad.core.view import View, buffer_sizes

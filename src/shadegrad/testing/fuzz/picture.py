@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from shadegrad.core.cases import Array
+from shadegrad.core.dtypes import Array
+from shadegrad.core.integers import ceil_div
 
 _MOST_ROWS, _MOST_COLS = 12, 48
 
@@ -18,7 +19,7 @@ def coverage(counts: Array, axes: Sequence[str], tile: Sequence[int], surplus: i
     low, high = counts.min(others), counts.max(others)
     steps = []
     for position, (axis, most) in enumerate(zip(shown, (_MOST_ROWS, _MOST_COLS), strict=True)):
-        steps.append(tile[axis] * -(-counts.shape[axis] // (tile[axis] * most)))
+        steps.append(tile[axis] * ceil_div(counts.shape[axis], tile[axis] * most))
         edges = np.arange(0, counts.shape[axis], steps[-1])
         low, high = np.minimum.reduceat(low, edges, position), np.maximum.reduceat(high, edges, position)
     marks = np.select([high > 1, high == 0, low == 0], ["2", "_", "/"], "#")

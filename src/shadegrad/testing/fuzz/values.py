@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from shadegrad.core.cases import Array
+from shadegrad.core.dtypes import Array
 from shadegrad.core.planner import Plan
 from shadegrad.runtime.device import Device
 from shadegrad.testing.arguments import Arguments, as_stored
