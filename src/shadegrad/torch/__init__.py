@@ -38,4 +38,4 @@ if importlib.util.find_spec("transformers"):
         importlib.import_module("shadegrad.torch.huggingface")
     except ImportError as error:
         # The ops are of use without it.
-        warnings.warn(f'transformers is too old for attn_implementation="shadegrad": {error}', stacklevel=2)
+        warnings.warn(f'transformers gets no attn_implementation="shadegrad": {error}', stacklevel=2)

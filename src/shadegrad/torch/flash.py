@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shadegrad.ops import checks
 from shadegrad.ops.attention.backward import attention_backward
 from shadegrad.ops.attention.forward import attention as device_attention
 from shadegrad.torch import rules
@@ -32,14 +33,15 @@ def attention(
     return_lse: bool = False,
 ) -> Any:
     """`shadegrad.attention`, with gradients for q, k, v and sinks through both the result and `lse`."""
-    options = {"causal": causal, "window": window, "softcap": softcap, "alibi_max_bias": alibi_max_bias}
+    options = {"window": window, "softcap": softcap, "alibi_max_bias": alibi_max_bias}
     if scale is not None:
         options["scale"] = scale
     tensors = {"q": q, "k": k, "v": v, "mask": mask, "sinks": sinks}
-    rules.check("attention", **tensors, **options, kv_length=kv_length, return_lse=return_lse)
+    rules.check("attention", **tensors, **options, kv_length=kv_length)
+    options["causal"] = checks.flag("attention: causal", causal)
     lengths, length = (kv_length, None) if isinstance(kv_length, Tensor) else (None, kv_length)
     out, lse, _ = torch.ops.shadegrad.attention(q, k, v, mask, sinks, lengths, kv_length=length, **options)
-    return (out, lse) if return_lse else out
+    return (out, lse) if checks.flag("attention: return_lse", return_lse) else out
 
 
 def _send(

@@ -19,7 +19,6 @@ _NUMBER = (*_INTEGER, float, np.floating, torch.SymFloat)
 _OPTIONS: dict[str, tuple[tuple[type, ...], str]] = {
     **dict.fromkeys(("scale", "alibi_max_bias", "label_smoothing"), (_NUMBER, "a number")),
     **dict.fromkeys(("axis", "ignore_index"), (_INTEGER, "an integer")),
-    **dict.fromkeys(("causal", "return_lse"), ((bool, np.bool_), "True or False")),
     **dict.fromkeys(("approximate", "reduction"), ((str,), "a string")),
     **dict.fromkeys(("mask", "sinks", "bias"), ((torch.Tensor, NoneType), "a torch.Tensor or None")),
     "softcap": ((*_NUMBER, NoneType), "a number or None"),
@@ -32,7 +31,7 @@ def check(op: str, **arguments: Any) -> None:
     """Refuses what PyTorch's dispatcher would convert or drop unnoticed. The op checks shapes and values."""
     for name, value in arguments.items():
         kinds, wanted = _OPTIONS.get(name, ((torch.Tensor,), "a torch.Tensor"))
-        if not isinstance(value, kinds) or (isinstance(value, bool) and bool not in kinds):
+        if not isinstance(value, kinds) or isinstance(value, bool):
             raise ArgumentTypeError(f"{op}: {name} is {type(value).__name__}; give {wanted}")
         if not isinstance(value, torch.Tensor):
             continue
