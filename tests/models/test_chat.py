@@ -9,7 +9,7 @@ from tokenizers import pre_tokenizers
 import shadegrad as sg
 from shadegrad.core.errors import ModelError
 from shadegrad.models import sandbox
-from shadegrad.models.chat import read_template
+from shadegrad.models.chat import template_text
 from shadegrad.models.tokenizer import from_folder, from_gguf
 from shadegrad.models.vocabulary.common import BYTE_TOKENS
 
@@ -306,12 +306,12 @@ def test_a_path_or_a_name_does_not_take_the_place_of_the_conversation(template):
 def test_a_template_file(tmp_path):
     path = tmp_path / "chat.jinja"
     with pytest.raises(ModelError, match=r"chat\.jinja cannot be read"):
-        read_template(path)
+        template_text(path)
     path.write_text(CHATML, "utf-8-sig", newline="\r\n")
-    assert read_template(path) == CHATML
+    assert template_text(path) == template_text(str(path)) == template_text(CHATML) == CHATML
     path.write_text(CHATML, "utf-16")
     with pytest.raises(ModelError, match=r"chat\.jinja is not UTF-8"):
-        read_template(path)
+        template_text(path)
 
 
 @pytest.mark.heavy

@@ -44,4 +44,6 @@ def test_the_wheel_works_on_its_own(python, tmp_path):
     assert "vulkan  not available: glslang was not found" in devices
     assert "@compute" in command.run("emit", "attention", "--lang", "wgsl").stdout
     assert "#version 450" in command.run("emit", "out_prod", "--lang", "glsl").stdout
+    assert "the `models` extra" in command.run("generate", "a.gguf", "-p", "Hi", status=1).stderr
+    assert "the `torch` extra" in installed.run("-c", "import shadegrad.torch", status=1).stderr
     assert "install glslang" in command.run("emit", "softmax", "--lang", "spirv", status=1).stderr

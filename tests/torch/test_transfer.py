@@ -69,4 +69,4 @@ def test_only_the_bridge_needs_pytorch(python):
         sys.modules["torch"] = None
         import shadegrad.torch
     """)
-    assert "ModuleNotFoundError: shadegrad.torch needs PyTorch, which the `torch` extra has" in result.stderr
+    assert "shadegrad.torch needs torch, which the `torch` extra has" in result.stderr

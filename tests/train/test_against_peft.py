@@ -4,7 +4,7 @@ import importlib
 
 import numpy as np
 import pytest
-from model_judges import PROSE
+from model_judges import PROSE, transformers_model
 
 import shadegrad as sg
 from shadegrad.models.adapters.files import write_peft_adapter
@@ -26,13 +26,6 @@ TEXT = PROSE.read_text()
 @pytest.fixture(scope="module")
 def torch():
     return importlib.import_module("torch")
-
-
-def base_model(torch, folder):
-    transformers = importlib.import_module("transformers")
-    return transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager"
-    )
 
 
 def separate_loss(torch, model, rows):
@@ -60,7 +53,7 @@ def test_smollm2_follows_peft(torch, smollm2, smollm2_gguf, perplexities, dtype,
         records.pop()
     ours = finetune(smollm2_gguf(dtype), records, tmp_path / "adapter.gguf", progress=False, **options)
 
-    base = base_model(torch, smollm2)
+    base = transformers_model(smollm2)
     for name, weight in upload_weights(source, sg.device(), progress=False).items():
         values = deinterleave_rows(weight.numpy(), 64) if is_interleaved("llama", name) else weight.numpy()
         base.get_parameter(transformers_name("llama", name)).data.copy_(torch.from_numpy(values))
@@ -97,7 +90,7 @@ def test_gradients_of_a_tiny_model(torch, tiny, name):
     steps._run(steps._accumulate, rows)
     ours = lora.weights(lora.parameters.grad.numpy()).matrices
 
-    model = base_model(torch, tiny(name))
+    model = transformers_model(tiny(name))
     weights, leaves = {key: each.detach().clone() for key, each in model.named_parameters()}, {}
     for key, pair in start.matrices.items():
         a, b = leaves[key] = [torch.tensor(each, requires_grad=True) for each in pair]

@@ -140,7 +140,7 @@ def test_a_stray_world_size_is_named(monkeypatch, tmp_path):
 def test_several_ranks_without_pytorch_name_the_extra(monkeypatch, tmp_path):
     monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.setitem(sys.modules, "torch", None)
-    with pytest.raises(sg.TrainingError, match="the `torch` extra"):
+    with pytest.raises(sg.Error, match="the `torch` extra"):
         finetune("never opened", RECORDS, tmp_path / "adapter.gguf")
 
 

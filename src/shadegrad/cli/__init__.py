@@ -1,4 +1,7 @@
-"""The `shadegrad` command. Each subcommand is a module with `configure` and `run`."""
+"""The `shadegrad` command. Each subcommand is a module with `configure` and `run`.
+
+Those that need the `models` extra import it as they run, so that the others start without it.
+"""
 
 import argparse
 import os

@@ -1,8 +1,9 @@
 """Train a LoRA adapter for a model, whose own weights stay as they are stored."""
 
 import argparse
+import importlib
 
-from shadegrad.cli import extras
+from shadegrad.cli import model_options
 
 _GROUPS = {
     "the adapter": (
@@ -46,7 +47,7 @@ _TYPES = {"N": int, "X": float}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    extras.add_model_options(parser)
+    model_options.add_all(parser)
     parser.add_argument("-f", "--data", metavar="FILE", required=True, help="plain text, JSON Lines or JSON")
     parser.add_argument(
         "--output-adapter", metavar="FILE.gguf", required=True, help="a PEFT folder goes beside it"
@@ -62,5 +63,5 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> bool:
     given = {name: value for name, value in vars(arguments).items() if value is not None and name != "run"}
-    extras.module("train").finetune(**given)
+    importlib.import_module("shadegrad.train").finetune(**given)
     return True

@@ -1,15 +1,16 @@
 """Stream a model's answer to a prompt."""
 
 import argparse
+import importlib
 import sys
 from pathlib import Path
 
-from shadegrad.cli import extras
+from shadegrad.cli import model_options
 from shadegrad.core.errors import ArgumentError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    extras.add_model_options(parser)
+    model_options.add_all(parser)
     parser.add_argument("-p", "--prompt", metavar="TEXT", required=True, help="what the user says")
     parser.add_argument(
         "-n", "--tokens", type=int, metavar="N", help="at most this many (default: until the model stops)"
@@ -56,8 +57,9 @@ def run(arguments: argparse.Namespace) -> bool:
     if arguments.raw and arguments.system is not None:
         raise ArgumentError("generate: --system needs the chat template, which --raw skips")
     file = arguments.chat_template
-    template = file and extras.module("models.chat").read_template(file)
-    model = extras.module("models").load(
+    # Now, so that a bad file does not wait for the model to load.
+    template = file and importlib.import_module("shadegrad.models.chat").template_text(file)
+    model = importlib.import_module("shadegrad.models").load(
         arguments.model,
         device=arguments.device,
         quantize=arguments.quantize,

@@ -1,8 +1,11 @@
 """Runs language models. It needs the `models` extra; docs/models.md is the guide."""
 
-from shadegrad.models.export import write_gguf
-from shadegrad.models.generation import Generation
-from shadegrad.models.model import Model, load
-from shadegrad.models.tokenizer import Tokenizer
+from shadegrad.core.extras import needs
+
+with needs("models", "working with models"):
+    from shadegrad.models.export import write_gguf
+    from shadegrad.models.generation import Generation
+    from shadegrad.models.model import Model, load
+    from shadegrad.models.tokenizer import Tokenizer
 
 __all__ = ["Generation", "Model", "Tokenizer", "load", "write_gguf"]

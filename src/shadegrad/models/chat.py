@@ -1,5 +1,6 @@
 """Renders conversations with a model's chat template, and finds the assistant's turns in them."""
 
+import os
 import re
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
@@ -30,8 +31,17 @@ def reads_messages(source: str) -> bool:
     return "messages" in source
 
 
-def read_template(path: Path) -> str:
-    source = read_text(path)
+def is_template_text(given: object) -> bool:
+    return isinstance(given, str) and ("{{" in given or "{%" in given)
+
+
+def template_text(given: str | os.PathLike[str]) -> str:
+    """Of a template that is given as its Jinja text, or as a file."""
+    if is_template_text(given):
+        return str(given)
+    if not isinstance(given, str | os.PathLike):
+        raise ArgumentTypeError(f"chat_template is {type(given).__name__}; give Jinja text or a file's path")
+    source = read_text(path := Path(given))
     if not reads_messages(source) or path.suffix.lower() == ".json":
         raise ModelError(f"{path} is not a chat template; give a Jinja file that writes out `messages`")
     return source

@@ -15,6 +15,7 @@ from shadegrad.core.errors import ArgumentError, ArgumentTypeError
 from shadegrad.models.adapters.files import read_adapter
 from shadegrad.models.adapters.lora import Lora
 from shadegrad.models.cache import CACHE_TYPES, MAX_CONTEXT, cache_bytes
+from shadegrad.models.chat import template_text
 from shadegrad.models.decoder import Decoder
 from shadegrad.models.generation import Generation
 from shadegrad.models.plans import GREEDY, Plans
@@ -128,15 +129,16 @@ class Model:
         seed: int | None = None,
         stop: str | int | Iterable[str | int] = (),
         raw: bool = False,
-        chat_template: str | None = None,
+        chat_template: str | os.PathLike[str] | None = None,
     ) -> Generation:
         """Continues a user's message, a list of chat messages, token ids or, with `raw`, plain text.
 
         Temperature 0 is greedy, and top-k 0 keeps all tokens. `stop` has further token ids or strings.
-        `chat_template` is the text of a Jinja template to use in place of the model's.
+        `chat_template` is a Jinja file, or its text, to use in place of the model's.
         """
         with _called("generate"):
-            tokens = self._checked(self._encode(prompt, raw, chat_template))
+            template = None if chat_template is None else template_text(chat_template)
+            tokens = self._checked(self._encode(prompt, raw, template))
             most = self.context + 1 if max_tokens is None else checks.whole("max_tokens", max_tokens, 0)
             greedy = checks.number("temperature", temperature, 0, 1e6) < 1e-6
             top_k = min(checks.whole("top_k", top_k, 0, MOST_KEPT), self._description.vocabulary)

@@ -1,25 +1,17 @@
 """Our kernels as PyTorch ops. Importing this also gives transformers `attn_implementation="shadegrad"`."""
 
-try:
-    import torch  # noqa: F401
-except ModuleNotFoundError as error:
-    if error.name != "torch":
-        raise
-    raise ModuleNotFoundError(
-        'shadegrad.torch needs PyTorch, which the `torch` extra has: pip install "shadegrad[torch]", '
-        'or in a checkout pip install ".[torch]"',
-        name="torch",
-    ) from None
-
 import importlib
 import importlib.util
 import warnings
 
-from shadegrad.torch.flash import attention
-from shadegrad.torch.linear import Linear
-from shadegrad.torch.losses import cross_entropy, linear_cross_entropy
-from shadegrad.torch.rowwise import geglu, softmax
-from shadegrad.torch.transfer import from_torch, set_device, to_torch
+from shadegrad.core.extras import needs
+
+with needs("torch", "shadegrad.torch"):
+    from shadegrad.torch.flash import attention
+    from shadegrad.torch.linear import Linear
+    from shadegrad.torch.losses import cross_entropy, linear_cross_entropy
+    from shadegrad.torch.rowwise import geglu, softmax
+    from shadegrad.torch.transfer import from_torch, set_device, to_torch
 
 __all__ = [
     "Linear",

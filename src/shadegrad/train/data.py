@@ -10,7 +10,7 @@ from typing import Any
 
 from shadegrad.core.dtypes import Array
 from shadegrad.core.errors import ArgumentTypeError, DataError, Error
-from shadegrad.models.chat import read_template
+from shadegrad.models.chat import template_text
 from shadegrad.models.sandbox import dated
 from shadegrad.models.tokenizer import Tokenizer
 from shadegrad.train.data_files import holds_json, json_values, read_text
@@ -34,7 +34,7 @@ def prepare(
     vocabulary: int = 2**31,
 ) -> tuple[Array, Array]:
     """The rows to train on and those held out, as `pack` gives them. `vocabulary` is the embedding's rows."""
-    template = None if chat_template is None else read_template(Path(chat_template))
+    template = None if chat_template is None else template_text(chat_template)
     encoder, context = (
         Encoder(tokenizer, template, settings.assistant_loss_only, vocabulary),
         settings.context,

@@ -15,10 +15,11 @@ from shadegrad.core.errors import ArgumentError, ArgumentTypeError, ModelError, 
 from shadegrad.models.adapters.files import read_adapter
 from shadegrad.models.adapters.lora import Lora, LoraWeights, initial_weights
 from shadegrad.models.adapters.peft_folder import fits_peft
+from shadegrad.models.chat import is_template_text
 from shadegrad.models.decoder import Decoder
 from shadegrad.models.formats.checkpoint_file import digest
 from shadegrad.models.sources.opening import Source, open_model
-from shadegrad.models.weights import upload_weights
+from shadegrad.models.weights import quantized_type, upload_weights
 from shadegrad.train import checkpoint
 from shadegrad.train.data import prepare
 from shadegrad.train.loop import Loop
@@ -62,6 +63,8 @@ def finetune(
     if unknown := options.keys() - {each.name for each in fields(Settings)}:
         raise ArgumentTypeError(f"finetune: there is no option {min(unknown)!r}")
     settings = Settings(**options)
+    # Before any download.
+    quantized_type(quantize)
     outputs = Outputs.beside(
         Path(output_adapter), None if checkpoint_save_dir is None else Path(checkpoint_save_dir)
     )
@@ -71,7 +74,7 @@ def finetune(
         shown = progress and ranks.leads
         console = _console(shown)
         if ranks.leads:
-            inputs = (model, data, chat_template)
+            inputs = (model, data, None if is_template_text(chat_template) else chat_template)
             outputs.check(*(Path(each) for each in inputs if isinstance(each, str | os.PathLike)))
         target, source = ranks.device(device), open_model(model, progress=shown)
         described = source.description

@@ -11,6 +11,7 @@ import numpy as np
 import shadegrad as sg
 from shadegrad.core.dtypes import Array
 from shadegrad.core.errors import TrainingError
+from shadegrad.core.extras import needs
 from shadegrad.runtime.discovery import backend_devices
 
 
@@ -68,12 +69,8 @@ def device_for(local_rank: int, wanted: sg.Device | str | None) -> sg.Device:
 
 class _Group(Ranks):
     def __init__(self) -> None:
-        try:
+        with needs("torch", "training on the several ranks that WORLD_SIZE asks for"):
             self._torch = importlib.import_module("torch")
-        except ModuleNotFoundError:
-            raise TrainingError(
-                "WORLD_SIZE asks for several ranks, which needs PyTorch; install the `torch` extra"
-            ) from None
         self._distributed = distributed = self._torch.distributed
         try:
             if not distributed.is_initialized():

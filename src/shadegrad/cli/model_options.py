@@ -1,0 +1,18 @@
+"""The options by which commands choose a model."""
+
+import argparse
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a GGUF file, a Hugging Face id or a model folder")
+
+
+def add_all(parser: argparse.ArgumentParser) -> None:
+    add_model(parser)
+    parser.add_argument("--quantize", metavar="TYPE", help="quantise float weights on loading, as to q8_0")
+    parser.add_argument(
+        "--device",
+        "--backend",
+        metavar="SPEC",
+        help="such as vulkan or webgpu:1 (default: SHADEGRAD_DEVICE, else the best)",
+    )
