@@ -110,7 +110,8 @@ def test_bad_outputs_are_refused(changed_model, tmp_path):
         (folder, folder / "model.safetensors", "q8_0", "part of the model"),
         (folder, tmp_path, "q8_0", "is not a file"),
         (folder, tmp_path / "absent/m.gguf", "q8_0", "does not exist"),
-        (folder, tmp_path / "k.gguf", "q4_k_m", "q4_k_m"),
+        (folder, tmp_path / "k.gguf", "q4_k_m", "q4_k_m .* run llama-quantize"),
+        (folder, tmp_path / "k.gguf", "int4", "'int4'; use 'q8_0'"),
     ]:
         with pytest.raises(ArgumentError, match=cause):
             write_gguf(model, output, dtype)

@@ -151,6 +151,8 @@ def test_an_adapter_goes_on_learning(run, unbroken):
 
 
 def test_a_step_is_the_same_however_it_is_divided(run, unbroken):
+    with pytest.raises(sg.ArgumentError, match="more than the batch of 2"):
+        run(micro_batch=3)
     np.testing.assert_allclose(run(micro_batch=2).losses, unbroken.losses, rtol=1e-4)
 
 

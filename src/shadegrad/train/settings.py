@@ -46,7 +46,7 @@ class Settings:
             ("warmup_steps", 0, 10**9),
             ("context", 2, MAX_CONTEXT),
             ("batch", 1, 1 << 16),
-            ("micro_batch", 1, self.batch),
+            ("micro_batch", 1, 1 << 16),
             ("checkpoint_save_steps", 0, 10**9),
         ):
             object.__setattr__(self, name, checks.whole(name, getattr(self, name), low, high))
@@ -63,6 +63,10 @@ class Settings:
         checks.flag("assistant_loss_only", self.assistant_loss_only)
         checks.one_of("lr_scheduler", self.lr_scheduler, SCHEDULERS)
         checks.one_of("recompute", self.recompute, RECOMPUTE)
+        if self.micro_batch > self.batch:
+            raise ArgumentError(
+                f"micro_batch is {self.micro_batch}, more than the batch of {self.batch}; raise batch too"
+            )
         if self.warmup_ratio and self.warmup_steps:
             raise ArgumentError("warmup_ratio and warmup_steps are both set; give one")
 
