@@ -65,6 +65,11 @@ def test_known_faults_are_applied_without_a_profile():
     assert surest_subgroup(adapter("Radeon", "discrete", vendor=0x1002), 64) == 32
 
 
+@pytest.mark.parametrize("name", PROFILES)
+def test_a_profile_plans_for_the_subgroups_that_its_device_would_be_trusted_with(name):
+    assert surest_subgroup(adapter(name), PROFILES[name].subgroup_size) == PROFILES[name].subgroup_size
+
+
 def test_precision_nests_and_checks_its_name():
     with sg.precision("fast"):
         with sg.precision("exact"):

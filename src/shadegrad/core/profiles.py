@@ -56,11 +56,11 @@ PROFILES = {
     "webgpu-default": _profile(256, 16, 65535, 128 * MIB, 256, 256 * MIB, 8, 0),
     "webgpu-compat": _profile(128, 16, 65535, 128 * MIB, 256, 256 * MIB, 8, 0),
     "vulkan-minimum": _profile(128, 16, 65535, 128 * MIB, 256, GIB, 8, 0),
-    "adreno-750": _profile(1024, 32, 65535, 128 * MIB, 64, GIB, 524288, 64),
+    "adreno-750": _profile(1024, 32, 65535, 128 * MIB, 64, GIB, 524288, 32),
     "adreno-830": _profile(
-        1024, 32, 65535, 2 * GIB - 1, 64, GIB, 16777216, 64, dispatch_bytes=ADRENO_DISPATCH_BYTES
+        1024, 32, 65535, 2 * GIB - 1, 64, GIB, 16777216, 32, dispatch_bytes=ADRENO_DISPATCH_BYTES
     ).without("vector_loads"),
-    "adreno-turnip": _profile(2048, 32, 65535, 128 * MIB, 4, _U32_MAX, 16777216, 128),
+    "adreno-turnip": _profile(2048, 32, 65535, 128 * MIB, 4, _U32_MAX, 16777216, 32),
     "mali-g715": _profile(1024, 32, _U32_MAX, 256 * MIB, 64, 7_400_000_000, 500000, 16),
     "mali-g78": _profile(512, 32, _U32_MAX, 256 * MIB, 64, 5_800_000_000, 500000, 16),
     "mali-g76": _profile(384, 32, _U32_MAX, 256 * MIB, 64, 5_200_000_000, 35, 8),
