@@ -13,6 +13,8 @@ import pytest
 import shadegrad as sg
 from shadegrad import custom, models, train
 from shadegrad.cli import make_parser
+from shadegrad.core.limits import FEATURES
+from shadegrad.core.profiles import PROFILES
 from shadegrad.train.settings import Settings
 
 PINNED = Path(__file__).with_name("public_interface.txt").read_text().splitlines()
@@ -20,8 +22,9 @@ OPERATOR = re.compile(r"__(?!(init|new|del|repr|setattr|delattr|getnewargs)__)\w
 CONSTRUCTED = {"AdamW", "Case", "Input", "Kernel", "Linear", "Reduction", "Tiling"}
 """Programs get objects of the other classes from functions."""
 FOR_KERNELS = {
-    "Op": "name aliases schedules saves gradient cases draw grad_cases perf_cases tuning_cases forward run",
-    "Planner": "new add add_reduction choose limits",
+    "Op": "name aliases schedules plan reference saves gradient forward run "
+    "cases draw grad_cases perf_cases tuning_cases",
+    "Planner": "new add add_reduction choose use_subgroups limits",
     "View": "shape dtype ndim size transpose index",
     "Limits": "invocations shared_bytes subgroup_size features",
     "Draw": "length choice flag batch shape broadcast tensor",
@@ -69,13 +72,26 @@ def exports(module):
 
 
 def flags():
-    (commands,) = make_parser()._subparsers._group_actions
+    top = make_parser()
+    (commands,) = top._subparsers._group_actions
+    yield from (
+        f"$ shadegrad {' '.join(each.option_strings)}" for each in top._actions if each.option_strings
+    )
     for name, parser in commands.choices.items():
         for action in parser._actions:
             choices = f" {{{','.join(action.choices)}}}" if action.choices else ""
-            default = "" if action.default in (None, False, [], argparse.SUPPRESS) else f" = {action.default}"
+            unset = action.default is False or action.default in (None, [], argparse.SUPPRESS)
+            default = "" if unset else f" = {action.default}"
             names = " ".join(action.option_strings) or action.dest.upper()
             yield f"$ shadegrad {name} {names}{choices}{default}"
+
+
+def words():
+    """What programs and scripts name as text."""
+    source = "".join(path.read_text() for path in Path(sg.__file__).parent.rglob("*.py"))
+    yield from (f"${name}" for name in re.findall(r"SHADEGRAD_[A-Z_]+", source))
+    yield from (f"$SHADEGRAD_DISABLE={name}" for name in FEATURES)
+    yield from (f"shadegrad.device(limits={name!r})" for name in PROFILES)
 
 
 def objects(folder):
@@ -111,6 +127,7 @@ def interface(folder):
         *(line for name, each in objects(folder).items() for line in members(name, each)),
         *(f"shadegrad.train.finetune({each.name}={each.default!r})" for each in dataclasses.fields(Settings)),
         *flags(),
+        *words(),
     }
 
 

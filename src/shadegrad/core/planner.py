@@ -137,9 +137,9 @@ class Planner:
             raise LimitError(f"the {self._schedule} schedule needs {needs}, which the device lacks")
         return [self._schedule]
 
-    def use_subgroups(self, *, preferred: bool = True) -> bool:
-        """Whether to take the subgroup schedule, given the op's own preference."""
-        return self.schedules(*(SCHEDULES[::-1] if preferred else SCHEDULES))[0] == "subgroup"
+    def use_subgroups(self) -> bool:
+        """Whether the device has the subgroup schedule, and the portable one is not forced."""
+        return self.schedules("subgroup", "portable")[0] == "subgroup"
 
     def add(self, *kernels: Kernel) -> None:
         """Runs kernels after those added before, each in as many launches as the limits call for."""
