@@ -115,4 +115,4 @@ class Kernel:
     may_idle: bool = False
     """Data on the device decides whether a workgroup stores anything."""
     matrices: MatrixUnit | None = None
-    """The body uses the functions of matrices.glsl.j2."""
+    """The body uses the functions of assembly/matrices.glsl.j2."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from shadegrad.core.integers import round_up
 from shadegrad.runtime.backends.base import MAX_BATCH, MAX_PARAMS_BYTES, Dispatch
 
 PARAMS_ALIGNMENT = 256
@@ -18,7 +19,7 @@ def pack_params(dispatches: Sequence[Dispatch], base: int = 0) -> tuple[bytes, l
     blocks, offsets = [], []
     for dispatch in dispatches:
         block = dispatch.params
-        nbytes = -(-len(block) // PARAMS_ALIGNMENT) * PARAMS_ALIGNMENT
+        nbytes = round_up(len(block), PARAMS_ALIGNMENT)
         blocks.append(block.ljust(nbytes, b"\0"))
         offsets.append(base)
         base += nbytes

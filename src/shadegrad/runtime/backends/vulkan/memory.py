@@ -4,6 +4,7 @@ from bisect import bisect
 from dataclasses import dataclass
 
 from shadegrad.core.errors import OutOfMemoryError
+from shadegrad.core.integers import round_up
 from shadegrad.runtime.backends.failures import check_buffer_size
 from shadegrad.runtime.backends.vulkan.api import NULL, VK, WHOLE_SIZE, Handle, Struct, ffi, struct
 from shadegrad.runtime.backends.vulkan.device import Device
@@ -34,7 +35,7 @@ class Block:
 
     def take(self, nbytes: int, alignment: int) -> int | None:
         for index, (start, end) in enumerate(self._holes):
-            offset = -(-start // alignment) * alignment
+            offset = round_up(start, alignment)
             if offset + nbytes <= end:
                 left_over = [(start, offset), (offset + nbytes, end)]
                 self._holes[index : index + 1] = [hole for hole in left_over if hole[0] < hole[1]]
