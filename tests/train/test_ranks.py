@@ -1,5 +1,6 @@
 """Runs that are shared among processes on this machine's loopback."""
 
+import importlib
 import json
 import os
 import subprocess
@@ -128,6 +129,22 @@ def test_ranks_refuse_and_stop_together_and_one_can_go_on(plain_model, alone, tm
     options = OPTIONS | {"batch": 2 * OPTIONS["batch"], "resume_from": tmp_path / "adapter-checkpoints"}
     finetune(plain_model, RECORDS, tmp_path / "adapter.gguf", **options)
     assert_ends_as(alone, tmp_path, plain_model)
+
+
+@pytest.mark.heavy
+def test_a_restarted_rank_does_not_use_the_keys_of_dead_ones(monkeypatch):
+    distributed = importlib.import_module("torch.distributed")
+    store = distributed.HashStore()
+    monkeypatch.setattr(distributed, "rendezvous", lambda _: iter([(store, 0, 1)]))
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    keys = []
+    for _ in range(2):
+        with ranks.joined() as group:
+            assert group.any(True)
+        distributed.destroy_process_group()
+        keys.append(store.num_keys())
+    assert keys[1] > keys[0] > 1
 
 
 @pytest.mark.heavy

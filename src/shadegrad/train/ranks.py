@@ -14,6 +14,8 @@ from shadegrad.core.errors import TrainingError
 from shadegrad.core.extras import needs
 from shadegrad.runtime.discovery import backend_devices
 
+_MEETINGS = "shadegrad/meetings"
+
 
 class LostRank(TrainingError):
     """Another process of the run has failed, or cannot be reached."""
@@ -74,8 +76,7 @@ class _Group(Ranks):
         self._distributed = distributed = self._torch.distributed
         try:
             if not distributed.is_initialized():
-                distributed.init_process_group("gloo")
-                atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
+                self._meet()
             # A group of its own, so that closing it tells the others even if this process lives on.
             self._group = distributed.new_group(backend="gloo")
         except (RuntimeError, ValueError) as error:
@@ -84,6 +85,20 @@ class _Group(Ranks):
                 "Start them with torchrun, or unset it"
             ) from None
         self.rank, self.count = distributed.get_rank(), distributed.get_world_size()
+
+    def _meet(self) -> None:
+        """Under keys of this meeting's own: over a restart, torchrun's store keeps the old addresses.
+
+        Its count of restarts would not do, as that can differ between machines.
+        """
+        distributed = self._distributed
+        store, rank, count = next(distributed.rendezvous("env://"))
+        fresh = distributed.PrefixStore(f"meeting {store.add(_MEETINGS, 0)}", store)
+        distributed.init_process_group("gloo", store=fresh, rank=rank, world_size=count)
+        atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
+        # After this, every rank has read the number.
+        distributed.all_reduce(self._torch.zeros(1, device="cpu"))
+        store.add(_MEETINGS, 1)
 
     def device(self, wanted: sg.Device | str | None) -> sg.Device:
         return device_for(int(os.environ.get("LOCAL_RANK", "0")), wanted)
