@@ -30,7 +30,8 @@ def test_conversions_copy_and_convert(torch, sgt, normal):
     assert torch.equal(sgt.to_torch(ours[::-1, ::-1][:1, :1]), x[1:, 31:])
     assert sgt.to_torch(ours, "meta").is_meta
     assert sgt.from_torch(x.double()).dtype == "f32"
-    assert sgt.from_torch(torch.tensor([2j]).conj().imag).item() == -2
+    negated = torch.tensor([2j]).conj().imag
+    assert sgt.from_torch(negated).item() == sg.from_dlpack(negated).item() == -2
     assert sgt.from_torch(torch.tensor([7, -100])).numpy().tolist() == [7, -100]
     quantised = sgt.from_torch(x, "q8_0")
     assert np.array_equal(sgt.to_torch(quantised), sg.quantize(x.detach().numpy(), "q8_0").numpy())

@@ -107,6 +107,9 @@ def _host_capsule(producer: Any) -> Any:
     came = type(producer).__name__
     if not hasattr(producer, "__dlpack__") or not hasattr(producer, "__dlpack_device__"):
         raise ArgumentTypeError(f"from_dlpack: x is {came}; give an array with __dlpack__, or use tensor()")
+    if hasattr(producer, "resolve_neg"):
+        # DLPack knows nothing of the flag with which PyTorch puts off a negation.
+        producer = producer.resolve_neg()
     try:
         if producer.__dlpack_device__()[0] in _HOST_MEMORY:
             return _ask(producer, _VERSION)

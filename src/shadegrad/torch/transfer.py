@@ -28,8 +28,7 @@ def _upload(tensor: torch.Tensor, dtype: DType | None, device: Device, what: str
         raise ArgumentTypeError(
             f"{what} is {tensor.dtype}, {tensor.layout}, on {tensor.device}; give a dense, real tensor"
         )
-    # DLPack knows nothing of the flag with which PyTorch puts off a negation.
-    return upload(dlpack.borrow(tensor.detach().resolve_neg().cpu()), dtype, device, what)
+    return upload(dlpack.borrow(tensor.detach().cpu()), dtype, device, what)
 
 
 def from_torch(tensor: torch.Tensor, dtype: Any = None, device: Device | str | None = None) -> Tensor:
