@@ -103,9 +103,7 @@ def write_gguf(
 ) -> Written:
     """Writes a model with float weights, and its tokenizer, as one file with matrices of type `dtype`."""
     if "_k" in str(dtype).lower():
-        raise ArgumentError(
-            f"{dtype} can be read but not written; write bf16, and run llama-quantize on that"
-        )
+        raise ArgumentError(f"{dtype} cannot be written here; write bf16, and run llama-quantize on that")
     wanted = as_dtype(checks.one_of("the type", str(dtype).lower(), TYPES))
     path = as_path("output", output)
     _check_output(path)
