@@ -20,11 +20,11 @@ NARROWED = {
     r"shadegrad fuzz --seed.*": "-o geglu --cases 2",
     r"shadegrad fuzz --load.*": "--cases 4",
     r"shadegrad fuzz .*--plans-only": "--cases 2",
-    r"shadegrad tune( --limits \S+| -b vulkan -o linear)?": "--load examples/l2_normalize.py -o l2_normalize",
+    r"shadegrad tune( --limits \S+)?": "-b vulkan --load examples/l2_normalize.py",
     r"\S+ generate .*": "-n 4",
     r".* finetune .*": "-c 64 --lora-rank 4 --lora-modules attn_q,attn_v",
     r"tools/bench --save.*": "--offline -s peers -p softmax --only vulkan webgpu ggml",
-    r"tools/bench -s.*": "--list",
+    r"tools/bench -s.*": "--offline -p softmax --only vulkan",
 }
 """Commands that take minutes, and what is added to them here to take seconds."""
 

@@ -16,33 +16,28 @@ def failures(tally):
     return [outcome for outcome in tally.others if outcome.status == "failed"]
 
 
-FAULTS = [
-    ("missing_brackets", "plan", "2 tiles of 8 for 2 rows", "2,1", "+"),
-    ("host_denominator", "plan", "1 tiles of 8 for 9 rows", "9,1", "_"),
-    ("floor", "plan", "0 tiles of 8 for 1 rows", "1,1", "_"),
-    ("surplus_group", "plan", "2 tiles of 8 for 1 rows", "1,1", "+"),
-    ("wrong_output", "plan", "store 4 bytes never", "2,1", "_"),
-    ("wrong_tensor", "audit", "1 are never stored", "2,1", "/"),
-    ("load_guard", "audit", "a load from x and gains is out of range", "1,1", ""),
-    ("store_guard", "audit", "a store to y is out of range", "1,1", ""),
-    ("double_write", "audit", "1 more than once", "1,1", "2"),
-    ("barrier", "audit", "a barrier is missing", "1,1", ""),
-    ("barrier_before_reuse", "audit", "a barrier is missing", "1,1", ""),
-    ("barrier_after_broadcast", "audit", "a barrier is missing", "1,1", ""),
-    ("neighbours_state", "audit", "two lanes use one element of y", "1,1", ""),
-    ("long_loop", "audit", "runs 10 loop iterations, but its Reduction declares 5", "1,1", ""),
-    ("value", "values", "NMSE 1.0e-06", "1,1", ""),
-]
-# One for each mechanism of the audit.
-ON_WEBGPU = [each for each in FAULTS if each[0] in ("store_guard", "double_write", "barrier", "long_loop")]
-
-
 @pytest.mark.parametrize(
-    ("backend", "fault", "layer", "problem", "shape", "mark"),
-    [("vulkan", *each) for each in FAULTS] + [("webgpu", *each) for each in ON_WEBGPU],
+    ("fault", "layer", "problem", "shape", "mark"),
+    [
+        ("missing_brackets", "plan", "2 tiles of 8 for 2 rows", "2,1", "+"),
+        ("host_denominator", "plan", "1 tiles of 8 for 9 rows", "9,1", "_"),
+        ("floor", "plan", "0 tiles of 8 for 1 rows", "1,1", "_"),
+        ("surplus_group", "plan", "2 tiles of 8 for 1 rows", "1,1", "+"),
+        ("wrong_output", "plan", "store 4 bytes never", "2,1", "_"),
+        ("wrong_tensor", "audit", "1 are never stored", "2,1", "/"),
+        ("load_guard", "audit", "a load from x and gains is out of range", "1,1", ""),
+        ("store_guard", "audit", "a store to y is out of range", "1,1", ""),
+        ("double_write", "audit", "1 more than once", "1,1", "2"),
+        ("barrier", "audit", "a barrier is missing", "1,1", ""),
+        ("barrier_before_reuse", "audit", "a barrier is missing", "1,1", ""),
+        ("barrier_after_broadcast", "audit", "a barrier is missing", "1,1", ""),
+        ("neighbours_state", "audit", "two lanes use one element of y", "1,1", ""),
+        ("long_loop", "audit", "runs 10 loop iterations, but its Reduction declares 5", "1,1", ""),
+        ("value", "values", "NMSE 1.0e-06", "1,1", ""),
+    ],
 )
-def test_a_planted_fault_is_caught_shrunk_and_drawn(faulty, backend, fault, layer, problem, shape, mark):
-    trial = Trial(faulty[fault], "portable", None if layer == "plan" else sg.device(backend))
+def test_a_planted_fault_is_caught_shrunk_and_drawn(device, faulty, fault, layer, problem, shape, mark):
+    trial = Trial(faulty[fault], "portable", None if layer == "plan" else device)
     (failure,) = failures(campaign(trial, 20))
     assert (failure.layer, failure.case.partition(",gains")[0]) == (layer, f"x=f32[{shape}]")
     assert problem in failure.problem
@@ -53,9 +48,9 @@ def test_a_planted_fault_is_caught_shrunk_and_drawn(faulty, backend, fault, laye
 @pytest.mark.parametrize(
     ("fault", "problem"), [("surplus_group", "store nothing"), ("host_denominator", "never stored")]
 )
-def test_the_audit_catches_a_wrong_grid_by_itself(faulty, monkeypatch, fault, problem):
+def test_the_audit_catches_a_wrong_grid_by_itself(device, faulty, monkeypatch, fault, problem):
     monkeypatch.setattr(trials, "check_plan", lambda *_: None)
-    (failure,) = failures(campaign(Trial(faulty[fault], "portable", sg.device()), 20))
+    (failure,) = failures(campaign(Trial(faulty[fault], "portable", device), 20))
     assert failure.layer == "audit"
     assert problem in failure.problem
 
@@ -97,14 +92,11 @@ def test_plans(op, schedule):
 
 
 def kernel_trials():
-    """Each case compiles audited shaders, so quick runs take every third op.
-
-    Both backends get the same templates, so WebGPU takes one schedule; `test-ops` runs the others there.
-    """
+    """Each case compiles audited shaders, so quick runs take every third op. WebGPU has no matrices."""
     for index, (op, schedule) in enumerate(VARIANTS):
         quick = index % 3 == 0 and schedule != "matrix"
         yield pytest.param(op, schedule, "vulkan", 0, marks=[pytest.mark.heavy] * (not quick))
-        if schedule == "portable":
+        if schedule != "matrix":
             yield pytest.param(op, schedule, "webgpu", 1, marks=pytest.mark.heavy)
 
 

@@ -14,7 +14,7 @@ from shadegrad.models.decoder import Decoder
 from shadegrad.models.sources.opening import open_model
 from shadegrad.models.weights import upload_weights
 from shadegrad.testing.compare import nmse
-from shadegrad.train import finetune, packing
+from shadegrad.train import packing
 from shadegrad.train.data import prepare
 from shadegrad.train.settings import Settings
 from shadegrad.train.steps import Steps
@@ -39,7 +39,7 @@ def separate_loss(torch, model, rows):
 
 
 @pytest.mark.parametrize("dtype", ["q8_0", "q4_0"])
-def test_smollm2_follows_peft(torch, smollm2, smollm2_gguf, perplexities, dtype, tmp_path):
+def test_smollm2_follows_peft(torch, smollm2, smollm2_gguf, perplexities, python, dtype, tmp_path):
     source = open_model(smollm2_gguf(dtype), progress=False)
     records = [{"text": sentence} for sentence in TEXT.split(". ")]
     options = {
@@ -51,7 +51,14 @@ def test_smollm2_follows_peft(torch, smollm2, smollm2_gguf, perplexities, dtype,
     }
     while len(rows := prepare(records, source.load_tokenizer(), Settings(**options), None, str)[0]) > 10:
         records.pop()
-    ours = finetune(smollm2_gguf(dtype), records, tmp_path / "adapter.gguf", progress=False, **options)
+    adapter = tmp_path / "adapter.gguf"
+    script = f"""
+        from shadegrad.train import finetune
+        print(*finetune({str(smollm2_gguf(dtype))!r}, {records!r}, {str(adapter)!r}, **{options!r}).losses)
+    """
+    # In a process of its own, as here lavapipe's optimiser is worth its time.
+    ours = python(script, GALLIVM_PERF="")
+    assert ours.returncode == 0, ours.stderr
 
     base = transformers_model(smollm2)
     for name, weight in upload_weights(source, sg.device(), progress=False).items():
@@ -70,9 +77,9 @@ def test_smollm2_follows_peft(torch, smollm2, smollm2_gguf, perplexities, dtype,
         optimiser.step()
         optimiser.zero_grad()
         theirs.append(loss.item())
-    np.testing.assert_allclose(ours.losses, theirs, rtol=0.01)
+    np.testing.assert_allclose(list(map(float, ours.stdout.split())), theirs, rtol=0.01)
 
-    adapted, judged = perplexities(smollm2_gguf(dtype), ours.adapter)
+    adapted, judged = perplexities(smollm2_gguf(dtype), adapter)
     assert adapted == pytest.approx(judged, rel=0.005)
 
 

@@ -2,7 +2,6 @@
 
 import functools
 import operator
-import tomllib
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -12,7 +11,6 @@ from typing import Any
 import shadegrad as sg
 from shadegrad.runtime.registry import OPS
 
-from ...bootstrap.process import ROOT
 from .. import row_ops
 from .. import workloads as w
 from ..contender import MissingError, Prepared
@@ -51,9 +49,7 @@ class Shadegrad:
         if not specs:
             raise MissingError(f"`shadegrad devices` lists no {device.name} for {backend}")
         self.device = sg.device(specs[0])
-        # From the file, since the checkout may be on PYTHONPATH without being installed.
-        project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-        self.version = f"shadegrad {project['version']} on {self.device.spec}, untuned"
+        self.version = f"shadegrad {sg.__version__} on {self.device.spec}, untuned"
         if backend == "webgpu":
             self.version += f", wgpu {metadata.version('wgpu')}"
 
