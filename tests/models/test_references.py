@@ -42,7 +42,7 @@ def test_smollm2_against_transformers(smollm2, device):
     assert nmse(model.logits(tokens), their_logits(theirs, tokens)) <= 1e-5
 
 
-@pytest.mark.parametrize("dtype", ["q8_0", "q4_0", "q4_k_m"])
-def test_smollm2_perplexity(smollm2_gguf, perplexities, dtype):
-    ours, theirs = perplexities(smollm2_gguf(dtype))
+def test_smollm2_perplexity(smollm2_gguf, perplexities):
+    """Q8_0 and Q4_0 are compared in tests/train, under a trained adapter."""
+    ours, theirs = perplexities(smollm2_gguf("q4_k_m"))
     assert ours == pytest.approx(theirs, rel=0.005)

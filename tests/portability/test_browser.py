@@ -100,7 +100,10 @@ def test_all_emitted_wgsl_compiles(tmp_path, schedule, features):
         emitted = {path.name: path.read_text() for path in (tmp_path / op).glob("*.wgsl")}
         assert emitted
         shaders |= emitted
-    complaints = in_chromium(tmp_path, "compile", features, shaders=shaders)
+    # Every variant is validated. SwiftShader is slow to make pipelines, so each kernel's first becomes one.
+    linked = [name for name in shaders if name.endswith(".0.wgsl")]
+    assert linked
+    complaints = in_chromium(tmp_path, "compile", features, shaders=shaders, linked=linked)
     assert complaints.keys() == shaders.keys()
     refused = [f"{name}:{message}" for name, messages in complaints.items() for message in messages]
     assert not refused, "\n".join(refused)
@@ -111,7 +114,8 @@ def test_a_divergent_barrier_is_refused(tmp_path):
     code = """@compute @workgroup_size(8) fn main(@builtin(local_invocation_index) lane: u32) {
         if (lane == 0u) { workgroupBarrier(); }
     }"""
-    assert "uniform control flow" in in_chromium(tmp_path, "compile", shaders={"bad": code})["bad"][0]
+    complaints = in_chromium(tmp_path, "compile", shaders={"bad": code}, linked=[])
+    assert "uniform control flow" in complaints["bad"][0]
 
 
 def test_attention_gives_the_reference_values(tmp_path):

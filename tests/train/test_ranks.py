@@ -97,7 +97,7 @@ def test_a_dead_rank_fails_the_job_which_then_resumes(plain_model, alone, tmp_pa
     """
     failed = run_script(plain_model, tmp_path, script)
     assert failed.returncode == 1
-    assert "after step 2, rank 0 has lost another rank" in failed.stderr
+    assert "rank 0 lost another after step 2" in failed.stderr
     assert "step-000002.safetensors. Repeat the command with --auto-resume" in failed.stderr
     assert not (tmp_path / "adapter.gguf").exists()
 

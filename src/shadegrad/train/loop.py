@@ -2,6 +2,7 @@
 
 import math
 import signal
+import sys
 import threading
 import time
 from collections.abc import Iterator, Mapping
@@ -77,14 +78,6 @@ class Loop:
         self._kept = f"the checkpoint of step {saved.step} is as it was"
 
     def train(self, rows: Array, held_out: Array) -> None:
-        try:
-            self._train(rows, held_out)
-        except LostRank as error:
-            raise LostRank(
-                f"after step {self.step}, {error}; {self._kept}. Repeat the command with --auto-resume"
-            ) from None
-
-    def _train(self, rows: Array, held_out: Array) -> None:
         settings = self._settings
         per_epoch = ceil_div(len(rows), settings.batch)
         total = per_epoch * settings.num_epochs
@@ -102,7 +95,7 @@ class Loop:
         progress = Progress(*columns, console=self._console, disable=not self._console.is_terminal)
         progress.add_task("", total=total, completed=self.step)
         order = None
-        with progress, _deferred_interrupt() as interrupted:
+        with _deferred_interrupt() as interrupted, self._explaining_a_lost_rank(), progress:
             while self.step < total:
                 epoch, place = divmod(self.step, per_epoch)
                 if order is None or not place:
@@ -121,6 +114,16 @@ class Loop:
                     self._console.print(f"{self._kept}; go on with --auto-resume")
                     raise KeyboardInterrupt
                 self._report(progress, facts, total)
+
+    @contextmanager
+    def _explaining_a_lost_rank(self) -> Iterator[None]:
+        """While signals are deferred: torchrun's SIGTERM may end this rank before its error is shown."""
+        try:
+            yield
+        except LostRank:
+            advice = f"{self._kept}. Repeat the command with --auto-resume"
+            sys.stderr.write(f"rank {self._ranks.rank} lost another after step {self.step}; {advice}\n")
+            raise
 
     def _report(self, progress: Progress, facts: Mapping[str, float], total: int) -> None:
         left = timedelta(seconds=round(facts["seconds"] * (total - self.step)))
