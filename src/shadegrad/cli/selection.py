@@ -1,7 +1,6 @@
 """The options by which commands choose ops and devices."""
 
 import argparse
-import os
 import runpy
 import sys
 import traceback
@@ -86,7 +85,7 @@ def _load(file: Path) -> None:
 
 def devices(backend: str | None, limits: str | None) -> list[Device]:
     """The named devices; with no name, SHADEGRAD_DEVICE, or else the best of each backend that has one."""
-    named = backend or os.environ.get("SHADEGRAD_DEVICE", "").strip()
+    named = backend or discovery.spec_from_environment()
     if named:
         return [discovery.device(spec, limits=limits) for spec in named.split(",")]
     discovery.device()

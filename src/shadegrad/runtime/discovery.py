@@ -67,13 +67,17 @@ def devices() -> list[Device]:
     return survey()[0]
 
 
+def spec_from_environment() -> str | None:
+    return os.environ.get("SHADEGRAD_DEVICE", "").strip() or None
+
+
 def device(spec: str | Device | None = None, *, limits: str | None = None) -> Device:
     """The device for a spec such as "vulkan", "webgpu:1" or "vulkan@adreno-830".
 
     None means `SHADEGRAD_DEVICE`, else the best one. `limits` holds it to a named profile.
     """
     if spec is None:
-        spec = os.environ.get("SHADEGRAD_DEVICE", "").strip() or _best()
+        spec = spec_from_environment() or _best()
     if isinstance(spec, str):
         spec = _parse(spec)
     if not isinstance(spec, Device):

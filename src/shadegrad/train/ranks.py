@@ -12,7 +12,7 @@ import shadegrad as sg
 from shadegrad.core.dtypes import Array
 from shadegrad.core.errors import TrainingError
 from shadegrad.core.extras import needs
-from shadegrad.runtime.discovery import backend_devices
+from shadegrad.runtime.discovery import backend_devices, spec_from_environment
 
 _MEETINGS = "shadegrad/meetings"
 
@@ -56,7 +56,7 @@ ALONE = Ranks()
 def device_for(local_rank: int, wanted: sg.Device | str | None) -> sg.Device:
     """The ranks of a machine take turns over a list of specs, or over a backend's best GPUs."""
     if wanted is None:
-        wanted = os.environ.get("SHADEGRAD_DEVICE", "").strip() or None
+        wanted = spec_from_environment()
     if isinstance(wanted, str) and "," in wanted:
         listed = wanted.split(",")
         return sg.device(listed[local_rank % len(listed)])
