@@ -20,11 +20,13 @@ _GROUPS = {
     "the data": (
         ("--assistant-loss-only", None, "learn only what the assistant says"),
         ("--chat-template", "FILE", "a Jinja file to use in place of the model's template"),
+        ("--template-options", "JSON", 'variables for the template, such as {"enable_thinking": false}'),
         ("--val-split", "X", "the share of the examples that is held out (default: 0.05)"),
         ("--num-epochs", "N", "passes over it (default: 1)"),
-        ("-c --context", "N", "tokens in a row (default: 512)"),
+        ("-c --context", "N", "tokens in a row (default: enough for the data)"),
         ("-b --batch", "N", "rows in a step, on each rank under torchrun (default: 1)"),
         ("--micro-batch", "N", "rows that go through the model together (default: 1)"),
+        ("--precision", "MODE", "fast (the default) lets kernels round activations, and exact does not"),
         ("--recompute", "WHEN", "auto (the default), on or off: compute layers again to save memory"),
     ),
     "the optimiser": (
@@ -43,7 +45,7 @@ _GROUPS = {
         ("--auto-resume", None, "go on from the latest checkpoint, if any"),
     ),
 }
-_TYPES = {"N": int, "X": float}
+_TYPES = {"N": int, "X": float, "JSON": model_options.json_object}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

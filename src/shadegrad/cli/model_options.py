@@ -1,6 +1,21 @@
 """The options by which commands choose a model."""
 
 import argparse
+import json
+from typing import Any
+
+
+def json_object(text: str) -> dict[str, Any]:
+    """The type of a flag such as `--template-options`."""
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        value = None
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError(
+            f"""{text!r} is not a JSON object; write one in quotes, as '{{"enable_thinking": false}}'"""
+        )
+    return value
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:

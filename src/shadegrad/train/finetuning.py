@@ -82,9 +82,11 @@ def finetune(
         start = _starting_weights(source, settings, lora)
         if lora is not None and (fixed := options.keys() & {"lora_rank", "lora_alpha", "lora_modules"}):
             console.print(f"{', '.join(sorted(fixed))}: taken from {lora} instead")
+        settings = replace(settings, context=settings.context or 512)
         rows, held_out = prepare(
             data, source.load_tokenizer(), settings, chat_template, console.print, described.vocabulary
         )
+        settings = replace(settings, context=rows.shape[-1])
         start_digest = digest({"weights": start.flat()})
         run = settings.defining() | {
             "model_digest": _model_digest(source, quantize),
@@ -128,7 +130,7 @@ def _check_learnable(source: Source, settings: Settings, console: Console) -> No
         raise ModelError(
             f"{source.name} looks ahead in its text, so it cannot learn to predict the next token"
         )
-    if settings.context > described.context:
+    if settings.context and settings.context > described.context:
         console.print(
             f"the context is longer than the {described.context} tokens that the model was trained for"
         )

@@ -1,17 +1,34 @@
 """The options of a fine-tuning run, and its learning rates."""
 
+import json
 import math
-from collections.abc import Sequence
+import reprlib
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from typing import Any
 
-from shadegrad.core.errors import ArgumentError
+from shadegrad.core.errors import ArgumentError, ArgumentTypeError
 from shadegrad.ops import checks
+from shadegrad.runtime.settings import PRECISIONS
 
 SCHEDULERS = ("constant", "cosine", "linear")
 RECOMPUTE = ("auto", "on", "off")
 MAX_CONTEXT = 1 << 16
 """The mask that keeps packed examples apart takes a byte for each pair of tokens."""
+
+
+def _as_json_object(options: object) -> dict[str, Any] | None:
+    """As a checkpoint will give it back, so that the two compare equal."""
+    if options is None:
+        return None
+    if isinstance(options, Mapping) and all(isinstance(name, str) for name in options):
+        with suppress(TypeError, ValueError, RecursionError):
+            return json.loads(json.dumps(dict(options), allow_nan=False)) or None
+    raise ArgumentTypeError(
+        f"template_options is {reprlib.repr(options)}; give a dict of JSON values, "
+        "such as {'enable_thinking': False}"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,10 +48,13 @@ class Settings:
     warmup_steps: int = 0
     max_grad_norm: float = 1.0
     assistant_loss_only: bool = False
-    context: int = 512
+    template_options: Mapping[str, Any] | None = None
+    context: int | None = None
+    """None makes rows long enough for the data."""
     batch: int = 1
     micro_batch: int = 1
     val_split: float = 0.05
+    precision: str = "fast"
     recompute: str = "auto"
     checkpoint_save_steps: int = 100
 
@@ -44,7 +64,6 @@ class Settings:
             ("lora_seed", 0, 2**64 - 1),
             ("num_epochs", 1, 10**6),
             ("warmup_steps", 0, 10**9),
-            ("context", 2, MAX_CONTEXT),
             ("batch", 1, 1 << 16),
             ("micro_batch", 1, 1 << 16),
             ("checkpoint_save_steps", 0, 10**9),
@@ -60,8 +79,12 @@ class Settings:
             ("val_split", 0, 0.5),
         ):
             object.__setattr__(self, name, checks.number(name, getattr(self, name), least, most))
+        if self.context is not None:
+            object.__setattr__(self, "context", checks.whole("context", self.context, 2, MAX_CONTEXT))
+        object.__setattr__(self, "template_options", _as_json_object(self.template_options))
         checks.flag("assistant_loss_only", self.assistant_loss_only)
         checks.one_of("lr_scheduler", self.lr_scheduler, SCHEDULERS)
+        checks.one_of("precision", self.precision, PRECISIONS)
         checks.one_of("recompute", self.recompute, RECOMPUTE)
         if self.micro_batch > self.batch:
             raise ArgumentError(

@@ -79,8 +79,9 @@ class Steps:
             yield np.concatenate([part, empty_rows(size - len(part), rows.shape[-1])])
 
     def _capture(self, function: Callable[[sg.Tensor], object]) -> Callable[[Array], Any]:
+        assert self._settings.context is not None
         example = empty_rows(self._settings.micro_batch, self._settings.context)
-        with sg.precision("fast"):
+        with sg.precision(self._settings.precision):
             return sg.capture(function, sg.tensor(example, device=self._decoder.device))
 
     def _add_loss(self, rows: sg.Tensor, recompute: bool) -> sg.Tensor:
