@@ -100,12 +100,22 @@ def test_a_failure_leaves_the_old_file(changed_model, tmp_path, value, dtype, ca
     assert output.read_text() == "old"
 
 
-def test_bad_outputs_are_refused(changed_model, tmp_path):
+def test_bad_outputs_are_refused(changed_model, tmp_path, monkeypatch):
     folder, link = changed_model(), tmp_path / "link.gguf"
     file = write_gguf(folder, tmp_path / "m.gguf", "f16").path
     link.symlink_to(file)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "hard.gguf").hardlink_to(folder / "tokenizer.json")
+    (tmp_path / "dangling.gguf").symlink_to("absent/m.gguf")
+    (folder / "tokenizer.model").write_text("not read here")
     for model, output, dtype, cause in [
         (file, file, "q8_0", "part of the model"),
+        ("~/m.gguf", file, "q8_0", "part of the model"),
+        (file, "~/m.gguf", "q8_0", "part of the model"),
+        (folder, "~/hard.gguf", "q8_0", "part of the model"),
+        (folder, folder / "tokenizer.model", "q8_0", "part of the model"),
+        (folder, "~", "q8_0", "is not a file"),
+        (folder, "~/dangling.gguf", "q8_0", "does not exist"),
         (file, link, "q8_0", "part of the model"),
         (folder, folder / "model.safetensors", "q8_0", "part of the model"),
         (folder, tmp_path, "q8_0", "is not a file"),
@@ -115,6 +125,7 @@ def test_bad_outputs_are_refused(changed_model, tmp_path):
     ]:
         with pytest.raises(ArgumentError, match=cause):
             write_gguf(model, output, dtype)
+    assert write_gguf(folder, "~/home.gguf").path == tmp_path / "home.gguf"
     for _ in range(2):
         assert write_gguf(folder, folder / "beside.gguf").nbytes > 0
 

@@ -85,12 +85,18 @@ def _translate(source: Source) -> tuple[dict[str, Any], dict[str, Stored], list[
     return keys, tensors, notes
 
 
-def _check_output(output: Path, inputs: tuple[Path, ...] = ()) -> None:
+def _check_output(output: Path) -> None:
     if output.exists() and not output.is_file():
         raise ArgumentError(f"the output {output} is not a file; give a name such as model.gguf")
-    if not output.parent.is_dir():
-        raise ArgumentError(f"the output's folder {output.parent} does not exist")
-    if output.exists() and any(each.exists() and output.samefile(each) for each in inputs):
+    # A link is written through, so the folder that counts is its target's.
+    if not (folder := Path(os.path.realpath(output)).parent).is_dir():
+        raise ArgumentError(f"the output's folder {folder} does not exist")
+
+
+def _protect_inputs(output: Path, source: Source) -> None:
+    """A folder's other files belong to the model too, though they are not read here."""
+    beside = [each for each in source.folder.iterdir() if each.suffix != ".gguf"] if source.folder else []
+    if output.exists() and any(each.exists() and output.samefile(each) for each in (*source.files, *beside)):
         raise ArgumentError(f"the output {output} is part of the model that is read; give another name")
 
 
@@ -108,7 +114,7 @@ def write_gguf(
     path = as_path("output", output)
     _check_output(path)
     source = open_model(model, progress=progress)
-    _check_output(path, source.files)
+    _protect_inputs(path, source)
     for name, stored in source.tensors.items():
         if stored.dtype.quantized and not (stored.dtype == "mxfp4" and part_of(name).endswith("_exps")):
             raise ModelError(

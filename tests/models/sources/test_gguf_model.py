@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from model_fixtures import LFS_POINTER, assert_refused, assert_same_model
 
-from shadegrad.core.errors import ModelError
+from shadegrad.core.errors import ArgumentError, ModelError
 from shadegrad.models.export import write_gguf
 from shadegrad.models.formats.gguf_reader import read_gguf
 from shadegrad.models.formats.gguf_writer import as_field, write_file
@@ -36,6 +36,8 @@ def test_split_gguf_files_open_from_any_shard(plain_gguf, tmp_path):
         shards[-1].write_bytes(shards[-1].read_bytes().replace(b"spl1t", b"split"))
     for shard in shards:
         assert_same_model(open_model(shard), open_model(plain_gguf))
+    with pytest.raises(ArgumentError, match="part of the model"):
+        write_gguf(shards[0], shards[1])
     shards[0].write_bytes(shards[1].read_bytes())
     assert_refused(shards[1], "is not shard 1")
     shards[0].unlink()

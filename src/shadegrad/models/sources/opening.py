@@ -31,6 +31,7 @@ class Source:
     hparams: Hyperparameters = field(repr=False)
     tensors: Tensors = field(repr=False)
     files: tuple[Path, ...] = field(repr=False)
+    """Every file that the model and its tokenizer are read from, as absolute paths. Some may be links."""
     folder: Path | None = None
     """None for a GGUF file."""
     fields: Mapping[str, Field] = field(default_factory=dict, repr=False)
@@ -60,10 +61,11 @@ def open_model(model: str | os.PathLike[str], *, progress: bool = True) -> Sourc
             raise ModelError(f"{name}: no such file or folder{hint}")
         path = fetch_model(name, progress)
     if path.is_dir():
-        return Source(name, *read_folder(path), folder=path.absolute())
+        hparams, tensors, files = read_folder(path)
+        return Source(name, hparams, tensors, tuple(map(Path.absolute, files)), path.absolute())
     if suffix in _IN_FOLDER:
         raise ModelError(f"{name} is only part of a model; give its folder, {path.absolute().parent}")
     if suffix in _PICKLES and not first_bytes(path).startswith(MAGIC):
         raise ModelError(f"{name} looks like a pickle, which could run code; give safetensors or GGUF")
     file = read_gguf(path)
-    return Source(name, *read_model(file, name), file.paths, fields=file.fields)
+    return Source(name, *read_model(file, name), tuple(map(Path.absolute, file.paths)), fields=file.fields)

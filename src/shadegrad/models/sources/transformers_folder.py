@@ -1,6 +1,6 @@
 """A folder that transformers saved, with its tensors brought to GGUF's names and layout."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
@@ -16,6 +16,7 @@ from shadegrad.models.formats.safetensors_reader import INDEX, SINGLE, read_safe
 from shadegrad.models.formats.tensors import Stored, Tensors, check_tensors
 from shadegrad.models.sources.hyperparameters import Hyperparameters
 from shadegrad.models.sources.transformers_config import read_config
+from shadegrad.models.vocabulary.read_folder import FILES as TOKENIZER_FILES
 
 CONFIG = "config.json"
 MXFP4 = DTYPES["mxfp4"]
@@ -47,6 +48,11 @@ def check_listing(model: object, files: Iterable[str]) -> None:
             if fnmatch(file, pattern) and not (SINGLE in files or INDEX in files):
                 raise ModelError(f"{model} {message.format(file)}")
     raise ModelError(f"{model} has no {f'{SINGLE} or {INDEX}' if CONFIG in files else CONFIG}")
+
+
+def is_sharded(files: Collection[str]) -> bool:
+    """As in transformers, a single file counts for more than an index, which may be from an earlier save."""
+    return INDEX in files and SINGLE not in files
 
 
 def _is_weight(name: str) -> bool:
@@ -113,13 +119,10 @@ def _same(a: Stored, b: Stored) -> bool:
 
 def read_folder(folder: Path) -> tuple[Hyperparameters, Tensors, tuple[Path, ...]]:
     """Also gives the files that the model is read from."""
-    check_listing(folder, (path.name for path in folder.iterdir()))
+    listing = {path.name for path in folder.iterdir()}
+    check_listing(folder, listing)
     hparams, tied = read_config(folder / CONFIG)
-    files = (
-        [SINGLE]
-        if (folder / SINGLE).exists() or not (folder / INDEX).exists()
-        else shard_names(folder / INDEX)
-    )
+    files = shard_names(folder / INDEX) if is_sharded(listing) else [SINGLE]
     found: dict[str, Stored] = {}
     for file in files:
         for name, stored in read_safetensors(folder / file, _is_weight).items():
@@ -136,4 +139,5 @@ def read_folder(folder: Path) -> tuple[Hyperparameters, Tensors, tuple[Path, ...
         folder, found, {name: shape for each in recipes.values() for name, shape in each.inputs.items()}
     )
     tensors = {name: _follow(recipe, shapes[name], found, folder) for name, recipe in recipes.items()}
-    return hparams, tensors, tuple(path for path in folder.iterdir() if path.suffix != ".gguf")
+    paths = (folder / name for name in (CONFIG, INDEX, *files, *TOKENIZER_FILES))
+    return hparams, tensors, tuple(path for path in paths if path.exists())

@@ -11,6 +11,10 @@ from shadegrad.core.errors import ModelError
 from shadegrad.models.formats.disk import read_json, read_text
 from shadegrad.models.vocabulary.common import SPACE, STOP_TEXTS, Vocabulary, reading
 
+_TEMPLATE = "chat_template.jinja"
+_ESSENTIAL = ("tokenizer.json", "tokenizer_config.json", "generation_config.json")
+FILES = (*_ESSENTIAL, _TEMPLATE, "special_tokens_map.json", "chat_template.json")
+"""All that is read beside config.json."""
 _ROLES = ("bos", "eos", "unk", "pad")
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
@@ -70,6 +74,12 @@ def read(folder: Path) -> Vocabulary:
     )
 
 
+def essential(folder: Path, absent: list[str]) -> list[str]:
+    """Those of the `absent` files for which nothing in the folder stands in."""
+    has_template = _chat_template(folder, _optional(folder / "tokenizer_config.json"))
+    return [name for name in absent if name in _ESSENTIAL or (name == _TEMPLATE and not has_template)]
+
+
 def steps(stage: Any) -> list[dict[str, Any]]:
     """A normalizer, pre-tokenizer or decoder as a flat list, in the words of tokenizer.json."""
 
@@ -113,7 +123,7 @@ def _listed(backend: tokenizers.Tokenizer, sources: list[dict[str, Any]], role: 
 
 
 def _chat_template(folder: Path, config: dict[str, Any]) -> str | None:
-    if (path := folder / "chat_template.jinja").is_file():
+    if (path := folder / _TEMPLATE).is_file():
         return read_text(path) or None
     template = config.get("chat_template") or _optional(folder / "chat_template.json").get("chat_template")
     if isinstance(template, list):
