@@ -65,6 +65,42 @@ def test_known_faults_are_applied_without_a_profile():
     assert surest_subgroup(adapter("Radeon", "discrete", vendor=0x1002), 64) == 32
 
 
+@pytest.mark.parametrize(
+    ("name", "vendor", "model", "reported", "cores"),
+    [
+        ("Radeon RX 7900 XTX", 0x1002, 0x744C, 96, 96),
+        ("Intel(R) Arc(tm) B580 Graphics", 0x8086, 0xE20B, 0, 20),
+        ("Apple M2 Max", 0, 0, 0, 40),
+        ("Turnip Adreno (TM) 750", 0x5143, 0, 0, 6),
+        ("Mystery", 1, 0, 0, 0),
+    ],
+)
+def test_cores_are_reported_or_estimated(name, vendor, model, reported, cores):
+    found = replace(adapter(name, "discrete", vendor=vendor, cores=reported), device_id=model)
+    assert with_known_faults(found).cores == cores
+
+
+def test_a_profile_lends_its_cores_to_a_software_driver_only():
+    large, small = replace(PROFILES["nvidia"], cores=128), PROFILES["apple-m"]
+    assert large.within(small).busy_groups == large.busy_groups == 512
+    assert PROFILES["lavapipe"].within(small).busy_groups == small.busy_groups == 80
+
+
+def test_a_device_that_only_compiles_plans_alike_and_refuses_read_backs(python, device):
+    script = f"""
+        device = sg.device("{device.spec}")
+        table = sg.tensor(np.ones((4, 8), np.float32), device=device)
+        rows = sg.embedding(sg.tensor(np.array([99], np.int32), device=device), table)
+        sg.capture(sg.exp, table)(table)
+        device.synchronize()
+        print(sorted(device.limits.features))
+        rows.numpy()
+    """
+    result = python(script, SHADEGRAD_COMPILE_ONLY="1")
+    assert result.stdout == f"{sorted(device.limits.features)}\n", result.stderr
+    assert "DeviceError: nothing can be read back" in result.stderr
+
+
 @pytest.mark.parametrize("name", PROFILES)
 def test_a_profile_plans_for_the_subgroups_that_its_device_would_be_trusted_with(name):
     assert surest_subgroup(adapter(name), PROFILES[name].subgroup_size) == PROFILES[name].subgroup_size

@@ -30,6 +30,7 @@ def _describe(limits: Limits) -> dict[str, str]:
         "binding": f"{_size(limits.binding_bytes)}, {aligned}",
         "buffer": _size(limits.buffer_bytes),
         "subgroup": f"{limits.subgroup_size} lanes" if limits.subgroup_size else "none",
+        "cores": str(limits.cores or "unknown"),
         "matrix unit": "none",
         "features": ", ".join(sorted(limits.features)) or "none",
     }

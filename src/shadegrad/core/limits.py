@@ -5,6 +5,11 @@ from typing import NamedTuple
 
 UNLIMITED = 1 << 62
 STORAGE_BUFFER_FLOOR = 8
+GROUPS_PER_CORE = 4
+"""A core hides the latency of memory by switching among several workgroups."""
+_USUAL_CORES = 64
+_FEWEST_CORES = 8
+"""A smaller GPU is planned for as if it had this many, since a phone's few cores are wide ones."""
 
 FEATURES = {
     "subgroups": "subgroup shuffles and broadcasts",
@@ -68,11 +73,15 @@ class Limits:
     """The driver runs on the CPU: few groups fill it, and barriers are dear."""
     matrix_unit: MatrixUnit | None = None
     """Set where `features` has "matrices"."""
+    cores: int = 0
+    """AMD's compute units, NVIDIA's SMs, Intel's Xe cores or the like; 0 if unknown."""
 
     @property
     def busy_groups(self) -> int:
         """About how many workgroups it takes to occupy the device."""
-        return 8 if self.software else 256
+        if self.software:
+            return 8
+        return GROUPS_PER_CORE * max(self.cores or _USUAL_CORES, _FEWEST_CORES)
 
     @property
     def binds_whole_buffers(self) -> bool:
@@ -88,7 +97,7 @@ class Limits:
     def within(self, profile: "Limits") -> "Limits":
         """The stricter of each limit. The subgroup size stays real, since kernels run on it.
 
-        A software driver held to a GPU's profile gets that GPU's tilings, so that they can be tested.
+        A software driver held to a GPU's profile gets that GPU's cores and tilings, to test them.
         """
         return replace(
             self,
@@ -96,6 +105,7 @@ class Limits:
             binding_alignment=max(self.binding_alignment, profile.binding_alignment),
             features=self.features & profile.features,
             software=self.software and profile.software,
+            cores=profile.cores if self.software else self.cores,
         )
 
     def without(self, *features: str) -> "Limits":

@@ -26,6 +26,7 @@ def _profile(
     storage_buffers: int,
     subgroup_size: int,
     *,
+    cores: int = 0,
     work: int = SLOW_DEVICE_WORK,
     dispatch_bytes: int = UNLIMITED,
     matrices: MatrixUnit | None = None,
@@ -43,6 +44,7 @@ def _profile(
         subgroup_size=subgroup_size,
         features=frozenset(FEATURES).difference([] if matrices else ["matrices"]),
         matrix_unit=matrices,
+        cores=cores,
     )
 
 
@@ -56,18 +58,20 @@ PROFILES = {
     "webgpu-default": _profile(256, 16, 65535, 128 * MIB, 256, 256 * MIB, 8, 0),
     "webgpu-compat": _profile(128, 16, 65535, 128 * MIB, 256, 256 * MIB, 8, 0),
     "vulkan-minimum": _profile(128, 16, 65535, 128 * MIB, 256, GIB, 8, 0),
-    "adreno-750": _profile(1024, 32, 65535, 128 * MIB, 64, GIB, 524288, 32),
+    "adreno-750": _profile(1024, 32, 65535, 128 * MIB, 64, GIB, 524288, 32, cores=6),
     "adreno-830": _profile(
-        1024, 32, 65535, 2 * GIB - 1, 64, GIB, 16777216, 32, dispatch_bytes=ADRENO_DISPATCH_BYTES
+        1024, 32, 65535, 2 * GIB - 1, 64, GIB, 16777216, 32, cores=12, dispatch_bytes=ADRENO_DISPATCH_BYTES
     ).without("vector_loads"),
-    "adreno-turnip": _profile(2048, 32, 65535, 128 * MIB, 4, _U32_MAX, 16777216, 32),
-    "mali-g715": _profile(1024, 32, _U32_MAX, 256 * MIB, 64, 7_400_000_000, 500000, 16),
-    "mali-g78": _profile(512, 32, _U32_MAX, 256 * MIB, 64, 5_800_000_000, 500000, 16),
-    "mali-g76": _profile(384, 32, _U32_MAX, 256 * MIB, 64, 5_200_000_000, 35, 8),
-    "mali-g72": _profile(384, 32, _U32_MAX, 256 * MIB, 64, 5_200_000_000, 35, 4),
-    "apple-m": _profile(1024, 32, GIB, _U32_MAX, 16, 4 * GIB, 31, 32),
-    "intel-arc": _profile(1024, 48, 65536, 1073741820, 64, 4294901760, 33554432, 8, work=DISCRETE_GPU_WORK),
-    "intel-uhd": _profile(1024, 32, 65536, 1073741820, 64, 4294901760, 200, 8),
+    "adreno-turnip": _profile(2048, 32, 65535, 128 * MIB, 4, _U32_MAX, 16777216, 32, cores=6),
+    "mali-g715": _profile(1024, 32, _U32_MAX, 256 * MIB, 64, 7_400_000_000, 500000, 16, cores=11),
+    "mali-g78": _profile(512, 32, _U32_MAX, 256 * MIB, 64, 5_800_000_000, 500000, 16, cores=20),
+    "mali-g76": _profile(384, 32, _U32_MAX, 256 * MIB, 64, 5_200_000_000, 35, 8, cores=12),
+    "mali-g72": _profile(384, 32, _U32_MAX, 256 * MIB, 64, 5_200_000_000, 35, 4, cores=12),
+    "apple-m": _profile(1024, 32, GIB, _U32_MAX, 16, 4 * GIB, 31, 32, cores=20),
+    "intel-arc": _profile(
+        1024, 48, 65536, 1073741820, 64, 4294901760, 33554432, 8, cores=32, work=DISCRETE_GPU_WORK
+    ),
+    "intel-uhd": _profile(1024, 32, 65536, 1073741820, 64, 4294901760, 200, 8, cores=2),
     "amd-rdna": _profile(
         1024,
         32,
@@ -77,6 +81,7 @@ PROFILES = {
         2 * GIB,
         8388606,
         32,
+        cores=64,
         work=DISCRETE_GPU_WORK,
         matrices=MatrixUnit(16, 16, 16, 64),
     ),
@@ -89,6 +94,7 @@ PROFILES = {
         4292870144,
         1048576,
         32,
+        cores=64,
         work=DISCRETE_GPU_WORK,
         matrices=MatrixUnit(16, 16, 16, 32),
     ),

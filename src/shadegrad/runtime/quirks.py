@@ -11,6 +11,7 @@ from shadegrad.core.profiles import (
     SLOW_DEVICE_WORK,
 )
 from shadegrad.runtime.backends.base import INTEL, QUALCOMM, Adapter
+from shadegrad.runtime.chips import core_count
 
 
 def mesa_version(adapter: Adapter) -> tuple[int, ...]:
@@ -20,9 +21,8 @@ def mesa_version(adapter: Adapter) -> tuple[int, ...]:
 
 
 def with_known_faults(adapter: Adapter) -> Limits:
-    limits = replace(
-        adapter.limits, work=DISCRETE_GPU_WORK if adapter.kind == "discrete" else SLOW_DEVICE_WORK
-    )
+    work = DISCRETE_GPU_WORK if adapter.kind == "discrete" else SLOW_DEVICE_WORK
+    limits = replace(adapter.limits, work=work, cores=core_count(adapter))
     # 22.3 has the loop limit and 26.2 does not; assuming it in between only costs a few launches.
     if "llvmpipe" in adapter.name and mesa_version(adapter) < (26, 2):
         limits = replace(limits, loop_steps=OLD_LAVAPIPE_LOOP_STEPS)

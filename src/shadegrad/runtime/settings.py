@@ -37,6 +37,10 @@ def schedule(name: str) -> AbstractContextManager[None]:
     return _set(current_schedule, name, ALL_SCHEDULES)
 
 
+def compile_only() -> bool:
+    return os.environ.get("SHADEGRAD_COMPILE_ONLY", "").strip().lower() not in ("", "0", "off", "no", "false")
+
+
 def disabled_features() -> list[str]:
     names = os.environ.get("SHADEGRAD_DISABLE", "").replace(",", " ").replace("-", "_").lower().split()
     if unknown := [name for name in names if name not in FEATURES]:

@@ -10,10 +10,14 @@ from pathlib import Path
 import pytest
 from backend_rig import Rig, every_call
 
+import shadegrad as sg
 from shadegrad.core.errors import DeviceError, DeviceLostError, NoDeviceError, OutOfMemoryError, ShaderError
+from shadegrad.core.kernel import Kernel, Tiling, write
+from shadegrad.core.planner import Planner, Target
 from shadegrad.runtime.backends.base import AMD, INTEL, MAX_IN_FLIGHT, Dispatch
 from shadegrad.runtime.backends.vulkan import adapters, instance, memory, physical
 from shadegrad.runtime.backends.vulkan.api import VK, ffi, struct
+from shadegrad.runtime.device import Device
 from shadegrad.shaders.glslang import compile_glsl
 
 MIB = 1 << 20
@@ -143,6 +147,24 @@ def test_only_shaders_that_use_subgroups_are_held_to_a_size(rig, monkeypatch):
         with pytest.raises(ShaderError, match="VK_ERROR_UNKNOWN"):
             rig.backend.compile(code, [True])
     assert seen == [(32, True), (32, False), (0, False)]
+
+
+def test_only_built_in_kernels_go_without_robust_buffer_access(monkeypatch, tmp_path):
+    device = Device("vulkan:0", sg.device("vulkan")._adapter)
+    vulkan, robust = device._connection.queue.backend._device, []
+    create = vulkan.vk.CreateComputePipelines
+
+    def note(owner, cache, count, info, *rest):
+        robust.append(not info.pNext)
+        return create(owner, cache, count, info, *rest)
+
+    (tmp_path / "fill.wgsl.j2").write_text("fn compute(lane: u32, tile: Tile) {\n    store_y(0u, 1.0);\n}\n")
+    monkeypatch.setattr(vulkan.vk, "CreateComputePipelines", note)
+    sg.zeros(1, device=device)
+    planner = Planner(Target(device.limits), inputs=0)
+    planner.add(Kernel(tmp_path / "fill.wgsl.j2", Tiling(1, {}), {"y": write(planner.new((1,)), "items")}))
+    device._connection.prepare(planner.finish(()), 0)
+    assert robust == ["VK_EXT_pipeline_robustness" not in vulkan.physical.extensions, True]
 
 
 @pytest.mark.parametrize("result", [VK.INCOMPLETE, VK.SUCCESS])

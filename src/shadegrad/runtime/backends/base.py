@@ -49,6 +49,11 @@ class Backend(ABC):
     language: ClassVar[Literal["spirv", "wgsl"]]
     uniform_params: ClassVar[bool] = True
     """False where the parameter block has to be one more storage buffer."""
+    compile_only = False
+
+    def run_nothing(self) -> None:
+        """From here on pipelines are made and commands recorded, but no dispatch is started."""
+        self.compile_only = True
 
     @abstractmethod
     def allocate(self, nbytes: int) -> Buffer:
@@ -67,9 +72,10 @@ class Backend(ABC):
         """Download bytes. The device is idle."""
 
     @abstractmethod
-    def compile(self, code: bytes | str, writable: Sequence[bool]) -> Pipeline:
+    def compile(self, code: bytes | str, writable: Sequence[bool], robust: bool = True) -> Pipeline:
         """A pipeline for the entry point `main`, with one storage binding per item of `writable`.
 
+        Without `robust` the code is known to stay inside its bindings, and bounds checks may be left out.
         Raises `ShaderError` with the compiler's message, in which a line reads `wgsl:LINE:COLUMN`.
         """
 
@@ -120,3 +126,5 @@ class Adapter:
     """Opens the device with just the features that these limits list."""
     memory_bytes: int | None = None
     """The size of the device's own memory, where the backend can tell."""
+    device_id: int = 0
+    """The model, as its vendor numbers it."""

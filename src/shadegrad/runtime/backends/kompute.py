@@ -150,7 +150,7 @@ class KomputeBackend(Backend):
             self._update_host(buffer)
             np.frombuffer(into, np.uint8)[:] = buffer.window(offset, into.nbytes)
 
-    def compile(self, code: bytes | str, writable: Sequence[bool]) -> _Program:
+    def compile(self, code: bytes | str, writable: Sequence[bool], robust: bool = True) -> _Program:
         """kp makes a pipeline only together with its buffers, so that waits for `submit`."""
         assert isinstance(code, bytes)
         return _Program(code, writable)
@@ -159,6 +159,8 @@ class KomputeBackend(Backend):
         with self._typed_errors("run a kernel"):
             # Recorded first, so that a batch whose pipelines fail has run no part of itself.
             sequences = [self._sequence(dispatch) for dispatch in dispatches]
+            if self.compile_only:
+                return
             for dispatch, sequence in zip(dispatches, sequences, strict=True):
                 for (buffer, _, _), written in zip(
                     dispatch.bindings, dispatch.pipeline.writable, strict=True

@@ -36,6 +36,8 @@ class Alarms:
 
     def check(self) -> None:
         queue, thread = self._connection.queue, threading.current_thread()
+        if queue.backend.compile_only:
+            self._watched.clear()
         problems = self._overheard.pop(thread, [])
         raised = set()
         for (caller, message, _), alarm in self._watched.items():

@@ -20,11 +20,14 @@ from shadegrad.runtime.execution.queue import Queue, Step
 from shadegrad.runtime.execution.storage import Storage
 from shadegrad.runtime.process import uses_driver
 from shadegrad.runtime.quirks import surest_subgroup, with_known_faults
-from shadegrad.runtime.settings import disabled_features
+from shadegrad.runtime.settings import compile_only, disabled_features
 from shadegrad.shaders.assemble import assemble
 from shadegrad.shaders.glslang import compile_glsl, lacking_features
+from shadegrad.shaders.templating import TEMPLATES
 
 _PROBE_LANES = 128
+_USUAL_SUBGROUP = 32
+"""Assumed where no probe can run and the backend does not know the size."""
 
 
 class Prepared(NamedTuple):
@@ -50,7 +53,11 @@ class Prepared(NamedTuple):
 class Connection:
     def __init__(self, adapter: Adapter, spec: str) -> None:
         limits = with_known_faults(adapter).without(*disabled_features())
-        self.queue = Queue(adapter.open(limits), f"{spec} ({adapter.name})", "timestamps" in limits.features)
+        backend = adapter.open(limits)
+        if compile_only():
+            backend.run_nothing()
+        timestamps = "timestamps" in limits.features and not backend.compile_only
+        self.queue = Queue(backend, f"{spec} ({adapter.name})", timestamps)
         uses_driver(self)
         if self.queue.backend.language == "spirv":
             limits = limits.without(*lacking_features())
@@ -58,7 +65,12 @@ class Connection:
         self.scratch: WeakKeyDictionary[Storage, None] = WeakKeyDictionary()
         """What captured plans keep their temporaries in."""
         self._pipelines: dict[Shader, Pipeline] = {}
-        measured = self._probe_subgroups(limits) if "subgroups" in limits.features else 0
+        if "subgroups" not in limits.features:
+            measured = 0
+        elif backend.compile_only:
+            measured = limits.subgroup_size or _USUAL_SUBGROUP
+        else:
+            measured = self._probe_subgroups(limits)
         if not limits.matrix_unit or limits.matrix_unit.lanes != measured:
             # Matrix kernels count on the reported size, and lavapipe may run narrower subgroups.
             limits = limits.without("matrices")
@@ -110,8 +122,12 @@ class Connection:
             )
         wgsl = backend.language == "wgsl"
         source = assemble(shader, "wgsl" if wgsl else "glsl", uniform_params=backend.uniform_params)
+        # The audit shows that built-in kernels stay in range. It must itself survive one that does not.
+        robust = shader.audit or not (TEMPLATES / shader.template).resolve().is_relative_to(
+            TEMPLATES.resolve()
+        )
         try:
-            return backend.compile(source.text if wgsl else compile_glsl(source.text), writable)
+            return backend.compile(source.text if wgsl else compile_glsl(source.text), writable, robust)
         except ShaderError as error:
             raise source.compiler_error(shader.template, str(error)) from None
 

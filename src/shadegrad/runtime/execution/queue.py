@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import compress
 from typing import NamedTuple
 
+from shadegrad.core.errors import DeviceError
 from shadegrad.core.launch import Label, Window
 from shadegrad.runtime.backends.base import (
     MAX_BATCH,
@@ -185,6 +186,10 @@ class Queue:
                 uninterrupted(self.backend.write, buffer, offset + start, piece)
 
     def read(self, buffer: Buffer, offset: int, into: memoryview) -> None:
+        if self.backend.compile_only:
+            raise DeviceError(
+                "nothing can be read back, as no kernel runs while SHADEGRAD_COMPILE_ONLY is set"
+            )
         with self.lock:
             self.finish()
             uninterrupted(self.backend.read, buffer, offset, into)

@@ -64,7 +64,7 @@ class Functions:
 
 @functools.cache
 def _structure_type(name: str) -> int:
-    words = re.sub(r"(?<=[a-z])(?=[A-Z0-9])|(?<=[0-9])(?=[A-Z])", "_", name)
+    words = re.sub(r"(?<=[a-z])(?=[A-Z0-9])|(?<=[0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name)
     # The one pair of type names that Vulkan keeps whole.
     words = words.replace("Float_16_Int_8", "Float16_Int8")
     value: int = getattr(VK, f"STRUCTURE_TYPE_{words.upper()}")

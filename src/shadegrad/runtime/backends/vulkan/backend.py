@@ -57,6 +57,10 @@ class VulkanBackend(Backend):
         self._last_query: int | None = None
         finish_at_exit(self, device, partial(self._ring.block, running=0))
 
+    def run_nothing(self) -> None:
+        super().run_nothing()
+        self._ring.submits = False
+
     def allocate(self, nbytes: int) -> Buffer:
         self._device.raise_if_lost()
         return self._allocator.allocate(nbytes, TENSOR_USAGE)
@@ -105,12 +109,12 @@ class VulkanBackend(Backend):
         barrier(slot.commands, *BEFORE_HOST_READ)
         ring.submit(slot)
 
-    def compile(self, code: bytes | str, writable: Sequence[bool]) -> Pipeline:
+    def compile(self, code: bytes | str, writable: Sequence[bool], robust: bool = True) -> Pipeline:
         self._device.raise_if_lost()
         count = len(writable)
         if count not in self._layouts:
             self._layouts[count] = Layout(self._device, count)
-        return create_pipeline(self._device, code, self._layouts[count], writable)
+        return create_pipeline(self._device, code, self._layouts[count], writable, robust)
 
     def submit(self, dispatches: Sequence[Dispatch], timed: bool = False) -> None:
         self._device.raise_if_lost()

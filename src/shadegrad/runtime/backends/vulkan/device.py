@@ -6,6 +6,8 @@ from shadegrad.runtime.backends.vulkan.api import NULL, Functions, Handle, Struc
 from shadegrad.runtime.backends.vulkan.physical import NEEDS, SIZE_CONTROL, PhysicalDevice, Subgroups
 
 PORTABILITY_SUBSET = "VK_KHR_portability_subset"
+EXTRAS = ("pipeline_robustness",)
+"""What no plan depends on, and is switched on wherever it is offered."""
 
 
 class Device:
@@ -16,7 +18,9 @@ class Device:
         self.subgroups = physical.subgroups() if "subgroups" in limits.features else Subgroups()
         # The specification demands this extension of any device that lists it, as MoltenVK does.
         extensions = [PORTABILITY_SUBSET] if PORTABILITY_SUBSET in physical.extensions else []
-        wanted = [item for feature in NEEDS if feature in limits.features for item in NEEDS[feature].items()]
+        self.extras = frozenset(filter(physical.offers, EXTRAS))
+        enabled = limits.features | self.extras
+        wanted = [item for feature in NEEDS if feature in enabled for item in NEEDS[feature].items()]
         if self.subgroups.pinnable:
             wanted.append((SIZE_CONTROL, ("SubgroupSizeControlFeatures", "subgroupSizeControl")))
         if self.subgroups.fillable:

@@ -45,4 +45,5 @@ def describe(device: PhysicalDevice) -> Adapter:
         limits=device.limits(),
         open=partial(VulkanBackend, device),
         memory_bytes=device.largest_heap(),
+        device_id=device.properties.deviceID,
     )

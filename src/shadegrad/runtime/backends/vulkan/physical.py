@@ -24,8 +24,11 @@ NEEDS: dict[str, dict[str, tuple[str, ...]]] = {
     "packed_dots": {
         "VK_KHR_shader_integer_dot_product": ("ShaderIntegerDotProductFeatures", "shaderIntegerDotProduct"),
     },
+    "pipeline_robustness": {
+        "VK_EXT_pipeline_robustness": ("PipelineRobustnessFeaturesEXT", "pipelineRobustness"),
+    },
 }
-"""For a feature of ours, its extensions, each with the struct and the fields that switch it on."""
+"""For each feature, its extensions, each with the struct and the fields that switch it on."""
 KINDS: dict[int, Kind] = {
     VK.PHYSICAL_DEVICE_TYPE_DISCRETE_GPU: "discrete",
     VK.PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU: "integrated",
@@ -98,7 +101,7 @@ class PhysicalDevice:
         unit = self._matrix_unit(lanes) if "subgroups" in features else None
         if unit:
             features.add("matrices")
-        if self._offers("packed_dots"):
+        if self.offers("packed_dots"):
             dots = self._query("PhysicalDeviceShaderIntegerDotProductProperties")
             # A GPU that only emulates them is faster with floats. A software driver lets them be tested.
             if dots.integerDotProduct4x8BitPackedSignedAccelerated or self.kind == "software":
@@ -119,9 +122,25 @@ class PhysicalDevice:
             features=frozenset(features),
             software=self.kind == "software",
             matrix_unit=unit,
+            cores=self._cores(),
         )
 
-    def _offers(self, feature: str) -> bool:
+    def _cores(self) -> int:
+        if "VK_NV_shader_sm_builtins" in self.extensions:
+            return int(self._query("PhysicalDeviceShaderSMBuiltinsPropertiesNV").shaderSMCount)
+        if "VK_AMD_shader_core_properties2" in self.extensions:
+            return int(self._query("PhysicalDeviceShaderCoreProperties2AMD").activeComputeUnitCount)
+        if "VK_AMD_shader_core_properties" in self.extensions:
+            # This also counts the units that are fused off.
+            amd = self._query("PhysicalDeviceShaderCorePropertiesAMD")
+            return int(
+                amd.shaderEngineCount * amd.shaderArraysPerEngineCount * amd.computeUnitsPerShaderArray
+            )
+        if "VK_ARM_shader_core_builtins" in self.extensions:
+            return int(self._query("PhysicalDeviceShaderCoreBuiltinsPropertiesARM").shaderCoreCount)
+        return 0
+
+    def offers(self, feature: str) -> bool:
         return all(
             extension in self.extensions and getattr(self._features(name), field)
             for extension, (name, *fields) in NEEDS[feature].items()
@@ -136,12 +155,12 @@ class PhysicalDevice:
         if self.properties.vendorID != AMD or self.driver().startswith("Mesa"):
             return False
         # Dot products of mixed signedness came with RDNA 3, as its matrix units did.
-        dots = self._offers("packed_dots") and self._query("PhysicalDeviceShaderIntegerDotProductProperties")
+        dots = self.offers("packed_dots") and self._query("PhysicalDeviceShaderIntegerDotProductProperties")
         return not (dots and dots.integerDotProduct4x8BitPackedMixedSignednessAccelerated)
 
     def _matrix_unit(self, lanes: int) -> MatrixUnit | None:
         """The largest multiply-add of f16 into f32 from which matrices of 16 x 16 can be put together."""
-        if not self._offers("matrices") or not 8 <= lanes <= 64 or self._imitates_matrices():
+        if not self.offers("matrices") or not 8 <= lanes <= 64 or self._imitates_matrices():
             return None
         stages = self._query("PhysicalDeviceCooperativeMatrixPropertiesKHR").cooperativeMatrixSupportedStages
         offered = listed(

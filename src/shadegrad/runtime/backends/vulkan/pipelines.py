@@ -103,7 +103,9 @@ class Pipeline:
     """The bindings that it may write."""
 
 
-def create_pipeline(device: Device, code: bytes | str, layout: Layout, writable: Sequence[bool]) -> Pipeline:
+def create_pipeline(
+    device: Device, code: bytes | str, layout: Layout, writable: Sequence[bool], robust: bool
+) -> Pipeline:
     workgroup, subgroups = spirv.needs(code)
     words = ffi.new("uint32_t[]", len(code) // 4)
     ffi.memmove(words, code, len(code))
@@ -112,6 +114,11 @@ def create_pipeline(device: Device, code: bytes | str, layout: Layout, writable:
     pin = NULL
     if size:
         pin = struct("PipelineShaderStageRequiredSubgroupSizeCreateInfo", requiredSubgroupSize=size)
+    # The device has robust buffer access, with which some drivers split each vector load into four.
+    unchecked = NULL
+    if not robust and "pipeline_robustness" in device.extras:
+        off = VK.PIPELINE_ROBUSTNESS_BUFFER_BEHAVIOR_DISABLED_EXT
+        unchecked = struct("PipelineRobustnessCreateInfoEXT", storageBuffers=off, uniformBuffers=off)
     handle = ffi.new("VkPipeline *")
     with blaming_the_shader():
         module = device.create(
@@ -125,7 +132,7 @@ def create_pipeline(device: Device, code: bytes | str, layout: Layout, writable:
             module=module,
             pName=ffi.new("char[]", b"main"),
         )
-        info = struct("ComputePipelineCreateInfo", stage=stage[0], layout=layout.handle)
+        info = struct("ComputePipelineCreateInfo", pNext=unchecked, stage=stage[0], layout=layout.handle)
         result = device.vk.CreateComputePipelines(device.handle, NULL, 1, info, NULL, handle)
         device.destroy("ShaderModule", module)
         device.check(result, "compile a shader")

@@ -56,6 +56,8 @@ class Ring:
         self._queue = queue[0]
         self.staging = allocator.upload_buffer(SLOTS * SLOT_BYTES)
         self._slots = [Slot(device, index) for index in range(SLOTS)]
+        self.submits = True
+        """False if commands are only recorded, and then dropped."""
         self._submitted = 0
         self._finished = 0
         self._batch = ffi.new("VkCommandBuffer[2]")
@@ -154,6 +156,10 @@ class Ring:
 
     def _start(self, slot: Slot, *commands: Handle) -> None:
         device, vk = self._device, self._device.vk
+        if not self.submits:
+            slot.staged = 0
+            slot.uploads.clear()
+            return
         if result := vk.ResetFences(device.handle, 1, slot.fence):
             device.check(result, "submit work")
         self._batch[0 : len(commands)] = commands

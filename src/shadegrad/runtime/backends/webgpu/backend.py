@@ -137,7 +137,7 @@ class WebGPUBackend(Backend):
         self._ffi.memmove(into, lib.wgpuBufferGetConstMappedRange(download, 0, nbytes), nbytes)
         lib.wgpuBufferUnmap(download)
 
-    def compile(self, code: bytes | str, writable: Sequence[bool]) -> Pipeline:
+    def compile(self, code: bytes | str, writable: Sequence[bool], robust: bool = True) -> Pipeline:
         self._device.check()
         pattern = tuple(writable)
         if pattern not in self._layouts:
@@ -188,6 +188,8 @@ class WebGPUBackend(Backend):
         ]
 
     def _start(self, steps: list[Step], timed: bool) -> None:
+        if self.compile_only:
+            return
         self._device.submit(partial(self._encode, steps, timed))
         self._staged = 0
         self._was_timed |= timed

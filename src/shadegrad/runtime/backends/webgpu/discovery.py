@@ -121,5 +121,6 @@ def _describe(native: Native, handle: Handle) -> Candidate:
         driver=details if details.startswith("Mesa") else f"{driver} {details}".strip() or api,
         limits=limits,
         open=functools.partial(WebGPUBackend, native, handle),
+        device_id=info.deviceID,
     )
     return Candidate(adapter, api, info.deviceID)
