@@ -135,15 +135,14 @@ def test_another_run_is_not_resumed(run, unbroken, plain_model, tmp_path):
         run(resume_from=tmp_path / "nowhere")
 
 
-def test_a_loss_that_is_not_finite_overwrites_nothing(run, at_step, tmp_path):
+def test_a_loss_that_is_not_finite_writes_no_adapter(run, at_step, tmp_path):
     def spoil(steps):
         steps._decoder.weights["output_norm.weight"].fill_(np.nan)
 
-    (tmp_path / "adapter.gguf").write_text("precious")
     at_step(4, spoil)
     with pytest.raises(sg.TrainingError, match=r"at step 4 the loss is nan.*step-000002"):
         run()
-    assert (saved_steps(tmp_path), (tmp_path / "adapter.gguf").read_text()) == ([2], "precious")
+    assert (saved_steps(tmp_path), (tmp_path / "adapter.gguf").exists()) == ([2], False)
 
 
 def test_an_adapter_goes_on_learning(run, unbroken):

@@ -4,14 +4,14 @@ Those that need the `models` extra import it as they run, so that the others sta
 """
 
 import argparse
-import os
 import sys
 from collections.abc import Sequence
 from contextlib import nullcontext
 
 from shadegrad import __version__
-from shadegrad.cli import devices, emit, finetune, fuzz, generate, quantize, test_ops, tune
+from shadegrad.cli import devices, emit, finetune, fuzz, generate, paths, quantize, test_ops, tune
 from shadegrad.core.errors import Error
+from shadegrad.core.streams import discard, lossy_stderr
 from shadegrad.runtime import tuning
 
 _COMMANDS = {
@@ -39,11 +39,13 @@ def make_parser() -> argparse.ArgumentParser:
         command = commands.add_parser(
             name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
         )
+        command.register("action", None, paths.StoreOnce)
         module.configure(command)
         command.set_defaults(run=module.run)
     return parser
 
 
+@lossy_stderr()
 def main(argv: Sequence[str] | None = None) -> int:
     parser = make_parser()
     arguments = parser.parse_args(argv)
@@ -54,8 +56,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with tuning.ignored() if arguments.run in _REPRODUCIBLE else nullcontext():
             return 0 if arguments.run(arguments) else 1
     except BrokenPipeError:
-        # The reader has gone; Python would complain again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        discard(sys.stdout)
         return 1
     except (Error, OSError) as error:
         print(f"shadegrad: {error}", file=sys.stderr)

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+from collections.abc import Callable
 
 from shadegrad.cli import model_options
 
@@ -39,18 +40,29 @@ _GROUPS = {
         ("--max-grad-norm", "X", "gradients are clipped to this (default: 1)"),
     ),
     "checkpoints": (
-        ("--checkpoint-save-steps", "N", "steps between them; 0 saves only on Ctrl-C (default: 100)"),
+        (
+            "--checkpoint-save-steps",
+            "N",
+            "steps between them; also every ten minutes and on Ctrl-C (default: 100)",
+        ),
         ("--checkpoint-save-dir", "DIR", "(default: NAME-checkpoints beside the adapter)"),
         ("--resume-from", "PATH", "a checkpoint, or a folder of them"),
         ("--auto-resume", None, "go on from the latest checkpoint, if any"),
     ),
 }
-_TYPES = {"N": int, "X": float, "JSON": model_options.json_object}
+_TYPES: dict[str, Callable[[str], object]] = {"N": int, "X": float, "JSON": model_options.json_object}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     model_options.add_all(parser)
-    parser.add_argument("-f", "--data", metavar="FILE", required=True, help="plain text, JSON Lines or JSON")
+    parser.add_argument(
+        "-f",
+        "--data",
+        metavar="FILE",
+        action="append",
+        required=True,
+        help="plain text, JSON Lines or JSON; repeat it for more files",
+    )
     parser.add_argument(
         "--output-adapter", metavar="FILE.gguf", required=True, help="a PEFT folder goes beside it"
     )

@@ -1,10 +1,9 @@
 """Checkpoints: one safetensors file with all that a run needs to go on bit for bit."""
 
-import hashlib
-import json
 import re
 import tempfile
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,46 +11,71 @@ from shadegrad.core.errors import ModelError
 from shadegrad.models.adapters.lora import LoraWeights
 from shadegrad.models.formats import checkpoint_file
 from shadegrad.train.history import History
+from shadegrad.train.identity import Identity, differences, json_digest
 from shadegrad.train.ranks import Ranks
+from shadegrad.train.settings import Settings
 
 _NAME = re.compile(r"(?P<run>[0-9a-f]{8})-step-(?P<step>\d+)\.safetensors")
 _PARTS = ("weights", "exp_avg", "exp_avg_sq")
+_VERSION_1_CONTEXT = 512
+"""What a run without `context` had in the release that wrote version 1."""
 
 
 class Checkpoint(NamedTuple):
     run: Mapping[str, Any]
-    """What makes a run the same run: its settings, the seed among them, and digests of its inputs."""
+    """The facts of the run's `Identity`."""
     step: int
     """Steps done. The order of the data follows from the seed, so this is the position in it too."""
     weights: LoraWeights
     exp_avg: LoraWeights
     exp_avg_sq: LoraWeights
     history: History
+    output: str | None = None
+    """The run's adapter, relative to the checkpoint's folder, which other runs may share."""
+    version: int = checkpoint_file.VERSION
 
 
-def _run_id(run: Mapping[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(run, sort_keys=True).encode()).hexdigest()[:8]
+class Entry(NamedTuple):
+    """A checkpoint in a folder, as its name describes it."""
+
+    run_id: str
+    step: int
+    path: Path
 
 
-def _listed(folder: Path) -> list[tuple[str, int, Path]]:
-    """The run, step and path of each checkpoint, the highest step first."""
-    names = [(_NAME.fullmatch(path.name), path) for path in folder.glob("*.safetensors")]
-    found = [(name["run"], int(name["step"]), path) for name, path in names if name]
-    return sorted(found, key=lambda each: -each[1])
+def run_id(run: Mapping[str, Any]) -> str:
+    return json_digest(run)[:8]
+
+
+def listed(folder: Path) -> list[Entry]:
+    """The highest step first."""
+    names = [(_NAME.fullmatch(path.name), path) for path in sorted(folder.glob("*.safetensors"))]
+    found = [Entry(name["run"], int(name["step"]), path) for name, path in names if name and path.is_file()]
+    return sorted(found, key=lambda each: -each.step)
+
+
+def states(place: Path) -> dict[Path, dict[str, Any]]:
+    """Of the checkpoint at a path or those in a folder, as far as their headers can be read."""
+    found = {}
+    for path in [place] if place.is_file() else [each.path for each in listed(place)]:
+        with suppress(ModelError, OSError):
+            found[path] = checkpoint_file.read_state(path)
+    return found
 
 
 def save(checkpoint: Checkpoint, folder: Path) -> Path:
-    """Then removes the run's earlier checkpoints, all but the latest."""
     arrays = {f"history.{name}": column for name, column in checkpoint.history.columns().items()}
     for part in _PARTS:
         for name, (a, b) in getattr(checkpoint, part).matrices.items():
             arrays |= {f"{part}.{name}.lora_a": a, f"{part}.{name}.lora_b": b}
-    state = {"run": checkpoint.run, "step": checkpoint.step, "alpha": checkpoint.weights.alpha}
-    own = _run_id(checkpoint.run)
-    path = folder / f"{own}-step-{checkpoint.step:06}.safetensors"
+    state = {
+        "run": checkpoint.run,
+        "step": checkpoint.step,
+        "alpha": checkpoint.weights.alpha,
+        "output": checkpoint.output,
+    }
+    path = folder / f"{run_id(checkpoint.run)}-step-{checkpoint.step:06}.safetensors"
     checkpoint_file.write(path, state, arrays)
-    for older in [each for run, step, each in _listed(folder) if run == own and step < checkpoint.step][1:]:
-        older.unlink()
     return path
 
 
@@ -64,29 +88,53 @@ def load(path: Path) -> Checkpoint:
         return LoraWeights(state["alpha"], {n: (found[f"{n}.lora_a"], found[f"{n}.lora_b"]) for n in names})
 
     weights, exp_avg, exp_avg_sq = map(matrices, _PARTS)
-    return Checkpoint(state["run"], state["step"], weights, exp_avg, exp_avg_sq, History(parts["history"]))
+    history, output = History(parts["history"]), state.get("output")
+    return Checkpoint(
+        state["run"], state["step"], weights, exp_avg, exp_avg_sq, history, output, state["version"]
+    )
 
 
-def find(place: Path, run: Mapping[str, Any], say: Callable[[str], None]) -> Checkpoint | None:
+def inherited_context(place: Path, settings: Settings) -> int | None:
+    """For a command without `context`: the default of version 1, if the run to resume was started with it."""
+    wanted = settings.defining() | {"context": _VERSION_1_CONTEXT}
+    runs = {path: state["run"] for path, state in states(place).items()}
+
+    def likelihood(path: Path) -> tuple[bool, float]:
+        alike = all(
+            runs[path].get(name, value) == value for name, value in wanted.items() if name != "context"
+        )
+        return alike, path.stat().st_mtime
+
+    inherits = runs and runs[max(runs, key=likelihood)].get("context") == _VERSION_1_CONTEXT
+    return _VERSION_1_CONTEXT if inherits else None
+
+
+def find(place: Path, identity: Identity, say: Callable[[str], None]) -> tuple[Path, Checkpoint] | None:
     """The checkpoint at a path or, in a folder, the run's latest that is whole. None if there is none."""
-    if place.is_file():
-        return _of_run(place, run)
-    listed = _listed(place)
-    # Where there are only those of other runs, the newest explains what differs.
-    own = [path for name, _, path in listed if name == _run_id(run)]
-    for path in own[:-1]:
+    paths = [place] if place.is_file() else _candidates(place, identity)
+    for path in paths[:-1]:
         try:
-            return _of_run(path, run)
+            return path, _of_run(path, identity)
         except checkpoint_file.NewerCheckpoint:
             raise
         except ModelError as error:
             say(f"{error}; trying the one before")
-    last = (
-        own[-1]
-        if own
-        else max((path for *_, path in listed), key=lambda path: path.stat().st_mtime, default=None)
-    )
-    return _of_run(last, run) if last else None
+    return (paths[-1], _of_run(paths[-1], identity)) if paths else None
+
+
+def _candidates(folder: Path, identity: Identity) -> list[Path]:
+    """The run's checkpoints, the latest first. Where it has none, the newest explains what differs."""
+    entries, own = listed(folder), run_id(identity.facts)
+    # Another release gives the same run another name.
+    matching = {
+        path
+        for path, state in states(folder).items()
+        if not differences(state["run"], identity.facts_in(state["version"]), "now")
+    }
+    names = {own} | {each.run_id for each in entries if each.path in matching}
+    ordered = sorted(entries, key=lambda each: each.run_id != own)
+    newest = sorted((each.path for each in entries), key=lambda path: path.stat().st_mtime)[-1:]
+    return [each.path for each in ordered if each.run_id in names] or newest
 
 
 def shared(checkpoint: Checkpoint | None, ranks: Ranks) -> Checkpoint | None:
@@ -100,22 +148,15 @@ def shared(checkpoint: Checkpoint | None, ranks: Ranks) -> Checkpoint | None:
         return load(copy)
 
 
-def differences(expected: Mapping[str, Any], run: Mapping[str, Any], word: str) -> str:
-    # A later release may add settings, whose defaults are what earlier runs did.
-    return ", ".join(
-        f"another {name.removesuffix('_digest').replace('_', ' ')}"
-        if name.endswith("_digest")
-        else f"{name} {value} ({word} {run.get(name)})"
-        for name, value in expected.items()
-        if run.get(name) != value
-    )
-
-
-def _of_run(path: Path, run: Mapping[str, Any]) -> Checkpoint:
+def _of_run(path: Path, identity: Identity) -> Checkpoint:
     checkpoint = load(path)
-    if other := differences(checkpoint.run, run, "now"):
+    # Version 1 has no other record of a starting adapter's alpha.
+    other = differences(checkpoint.run, identity.facts_in(checkpoint.version), "now") or differences(
+        {"alpha": checkpoint.weights.alpha}, {"alpha": identity.start.alpha}, "now"
+    )
+    if other:
         raise ModelError(
             f"the checkpoint {path} is from a run with {other}; repeat that run's command, "
-            "or start a new run from its adapter with --lora"
+            "or start a new run without resuming (--lora takes the checkpoint to start from)"
         )
     return checkpoint

@@ -1,34 +1,33 @@
 """One call from a model and a data file to an adapter."""
 
 import json
-import os
-from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from rich.console import Console
 
 import shadegrad as sg
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError, ModelError, TrainingError
+from shadegrad.core.streams import lossy_stderr
 from shadegrad.models.adapters.files import read_adapter
 from shadegrad.models.adapters.lora import Lora, LoraWeights, initial_weights
 from shadegrad.models.adapters.peft_folder import fits_peft
-from shadegrad.models.chat import is_template_text
 from shadegrad.models.decoder import Decoder
-from shadegrad.models.formats.checkpoint_file import digest
+from shadegrad.models.formats.disk import as_path
 from shadegrad.models.sources.opening import Source, open_model
 from shadegrad.models.weights import quantized_type, upload_weights
 from shadegrad.train import checkpoint
 from shadegrad.train.data import prepare
+from shadegrad.train.end_tokens import unlearnable_ends
+from shadegrad.train.identity import Identity, adapter_digest, differences
+from shadegrad.train.inputs import Data, Inputs, PathLike
 from shadegrad.train.loop import Loop
 from shadegrad.train.outputs import Outputs
 from shadegrad.train.ranks import Ranks, joined
 from shadegrad.train.settings import Settings
 from shadegrad.train.steps import Steps
-
-PathLike = str | os.PathLike[str]
+from shadegrad.train.writer import Writer
 
 
 @dataclass(frozen=True)
@@ -43,7 +42,7 @@ class Result:
 
 def finetune(
     model: PathLike,
-    data: PathLike | Iterable[Mapping[str, Any]],
+    data: Data,
     output_adapter: PathLike,
     *,
     device: sg.Device | str | None = None,
@@ -56,7 +55,7 @@ def finetune(
     progress: bool = True,
     **options: Any,
 ) -> Result:
-    """Trains a LoRA adapter on a data file or a list of records; under torchrun, with the other ranks.
+    """Trains a LoRA adapter on data files or a list of records; under torchrun, with the other ranks.
 
     `options` are the other flags of `shadegrad finetune`, with underscores.
     """
@@ -64,57 +63,34 @@ def finetune(
         raise ArgumentTypeError(f"finetune: there is no option {min(unknown)!r}")
     settings = Settings(**options)
     # Before any download.
-    quantized_type(quantize)
-    outputs = Outputs.beside(
-        Path(output_adapter), None if checkpoint_save_dir is None else Path(checkpoint_save_dir)
-    )
-    with joined() as ranks:
-        # From here on a batch is the whole step's, so a run can resume on another number of ranks.
-        settings = replace(settings, batch=settings.batch * ranks.count)
-        shown = progress and ranks.leads
-        console = _console(shown)
+    quantize = quantized_type(quantize)
+    inputs = Inputs.given(model, data, chat_template, lora, resume_from)
+    folder = None if checkpoint_save_dir is None else as_path("checkpoint_save_dir", checkpoint_save_dir)
+    outputs = Outputs.beside(as_path("output_adapter", output_adapter), folder)
+    with lossy_stderr(), joined() as ranks:
+        console = _console(progress and ranks.leads)
         if ranks.leads:
-            inputs = (model, data, None if is_template_text(chat_template) else chat_template)
-            outputs.check(*(Path(each) for each in inputs if isinstance(each, str | os.PathLike)))
-        target, source = ranks.device(device), open_model(model, progress=shown)
-        described = source.description
-        _check_learnable(source, settings, console)
-        start = _starting_weights(source, settings, lora)
+            outputs.check(inputs.paths)
+        target, source = ranks.device(device), open_model(model, progress=not console.quiet)
+        if ranks.leads:
+            outputs.check([*source.files, *filter(None, [source.folder])])
         if lora is not None and (fixed := options.keys() & {"lora_rank", "lora_alpha", "lora_modules"}):
             console.print(f"{', '.join(sorted(fixed))}: taken from {lora} instead")
-        settings = replace(settings, context=settings.context or 512)
-        rows, held_out = prepare(
-            data, source.load_tokenizer(), settings, chat_template, console.print, described.vocabulary
-        )
-        settings = replace(settings, context=rows.shape[-1])
-        start_digest = digest({"weights": start.flat()})
-        run = settings.defining() | {
-            "model_digest": _model_digest(source, quantize),
-            "data_digest": digest({"rows": rows, "held_out": held_out}),
-            "starting_adapter_digest": lora and start_digest,
-        }
-        lengths = {"num_epochs": settings.num_epochs, "checkpoint_save_steps": settings.checkpoint_save_steps}
-        _check_same_run(run | lengths | {"starting_adapter_digest": start_digest}, ranks)
-        resumes = ranks.leads and (auto_resume or resume_from is not None)
-        saved = checkpoint.shared(_find(resume_from, outputs, run, console) if resumes else None, ranks)
+        place = (inputs.resume_from or outputs.checkpoints) if auto_resume or inputs.resume_from else None
+        identity = _identify(source, inputs, _of_all_ranks(settings, place, ranks), quantize, console)
+        _check_same_run(identity, ranks)
+        writer = Writer(outputs, identity, inputs.paths, console.print)
+        found = _find(place, inputs, identity, writer, console) if place and ranks.leads else None
+        saved = checkpoint.shared(found, ranks)
 
-        decoder = Decoder(described, upload_weights(source, target, quantize=quantize, progress=shown))
-        adapter = Lora(saved.weights if saved else start, target, trainable=True)
-        who = f"rank {ranks.rank} of {ranks.count}: " * (ranks.count > 1)
-        _console(progress).print(
-            f"{who}training {adapter.parameters.size:,} parameters on {target.spec}, {target.name}"
-        )
-        steps = Steps(decoder, adapter, settings, ranks)
-        if steps.recomputes:
-            _console(progress).print(f"{who}layers are computed again in the backward pass, to save memory")
-        loop = Loop(steps, settings, outputs, run, ranks, console)
+        steps = _on_device(identity, saved.weights if saved else identity.start, target, ranks, progress)
+        loop = Loop(steps, identity.settings, writer, ranks, console)
         if saved:
             loop.restore(saved)
-        loop.train(rows, held_out)
-
-        weights = adapter.weights(loop.finite_parameters())
+        loop.train(identity.rows, identity.held_out)
+        weights = steps.lora.weights(loop.finite_parameters())
         if ranks.leads:
-            outputs.write(weights, source, loop.history, console.print)
+            writer.finish(weights, loop.history)
         ranks.wait()
     losses, held_out_losses = (list(loop.history.series(name).values()) for name in ("loss", "held_out_loss"))
     return Result(outputs.adapter, outputs.peft if fits_peft(weights) else None, losses, held_out_losses)
@@ -124,7 +100,18 @@ def _console(shown: bool) -> Console:
     return Console(stderr=True, quiet=not shown, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
-def _check_learnable(source: Source, settings: Settings, console: Console) -> None:
+def _of_all_ranks(settings: Settings, resumed: Path | None, ranks: Ranks) -> Settings:
+    """From here on a batch is the whole step's, so a run can resume on another number of ranks."""
+    settings = replace(settings, batch=settings.batch * ranks.count)
+    context = checkpoint.inherited_context(resumed, settings) if resumed and ranks.leads else None
+    context = json.loads(ranks.from_leader(json.dumps(context).encode()))
+    return replace(settings, context=settings.context or context)
+
+
+def _identify(
+    source: Source, inputs: Inputs, settings: Settings, quantize: str | None, console: Console
+) -> Identity:
+    """Reads the starting adapter and the data, and settles the context."""
     described = source.description
     if any(layer.mask == "full" for layer in described.layers):
         raise ModelError(
@@ -134,18 +121,30 @@ def _check_learnable(source: Source, settings: Settings, console: Console) -> No
         console.print(
             f"the context is longer than the {described.context} tokens that the model was trained for"
         )
+    if inputs.lora:
+        start = read_adapter(inputs.lora, source)
+    else:
+        chosen = settings.modules, settings.lora_rank, settings.lora_alpha, settings.lora_seed
+        start = initial_weights(source.tensors, *chosen)
+    tokenizer = source.load_tokenizer()
+    settings = replace(settings, context=settings.context or 512)
+    rows, held_out = prepare(
+        inputs.data, tokenizer, settings, inputs.chat_template, console.print, described.vocabulary
+    )
+    for warning in unlearnable_ends(source, tokenizer, rows):
+        console.print(warning)
+    settings = replace(settings, context=rows.shape[-1])
+    return Identity(settings, source, quantize, rows, held_out, start, inputs.lora is not None)
 
 
-def _starting_weights(source: Source, settings: Settings, lora: PathLike | None) -> LoraWeights:
-    if lora is not None:
-        return read_adapter(Path(lora), source)
-    chosen = settings.modules, settings.lora_rank, settings.lora_alpha, settings.lora_seed
-    return initial_weights(source.tensors, *chosen)
-
-
-def _check_same_run(run: Mapping[str, Any], ranks: Ranks) -> None:
-    leaders = json.loads(ranks.from_leader(json.dumps(run).encode()))
-    if other := checkpoint.differences(leaders, run, "here"):
+def _check_same_run(identity: Identity, ranks: Ranks) -> None:
+    own = identity.facts | {
+        "num_epochs": identity.settings.num_epochs,
+        "checkpoint_save_steps": identity.settings.checkpoint_save_steps,
+        "starting_adapter_digest": adapter_digest(identity.start),
+    }
+    leaders = json.loads(ranks.from_leader(json.dumps(own).encode()))
+    if other := differences(leaders, own, "here"):
         raise TrainingError(
             f"rank 0 runs with {other}, unlike rank {ranks.rank}; give every rank the same files and flags"
         )
@@ -153,21 +152,30 @@ def _check_same_run(run: Mapping[str, Any], ranks: Ranks) -> None:
 
 
 def _find(
-    resume_from: PathLike | None, outputs: Outputs, run: Mapping[str, Any], console: Console
+    place: Path, inputs: Inputs, identity: Identity, writer: Writer, console: Console
 ) -> checkpoint.Checkpoint | None:
-    place = outputs.checkpoints if resume_from is None else Path(resume_from)
-    saved = checkpoint.find(place, run, console.print)
-    if not saved and resume_from is not None:
-        raise ArgumentError(f"resume_from: there is no checkpoint at {place}")
-    console.print(f"resuming after step {saved.step}" if saved else f"no checkpoint in {place} yet")
+    if not (found := checkpoint.find(place, identity, console.print)):
+        if inputs.resume_from:
+            raise ArgumentError(f"resume_from: there is no checkpoint at {place}")
+        console.print(f"no checkpoint in {place} yet")
+        return None
+    path, saved = found
+    writer.resume(path, saved, latest=place.is_dir())
+    console.print(f"resuming after step {saved.step}")
+    if saved.version == 1:
+        console.print("this checkpoint has format version 1, which records only a sample of the model")
     return saved
 
 
-def _model_digest(source: Source, quantize: str | None) -> str:
-    """Of each tensor's type and shape, and of values enough to tell apart models of one shape."""
-    samples = {}
-    for name, each in source.tensors.items():
-        # Reading experts may mean repacking them all.
-        values = each.read()[:8] if len(each.shape) < 3 else np.empty(0)
-        samples[f"{name} {each.dtype} {each.shape} {(quantize or '').lower()}"] = values
-    return digest(samples)
+def _on_device(
+    identity: Identity, start: LoraWeights, device: sg.Device, ranks: Ranks, progress: bool
+) -> Steps:
+    source, say = identity.source, _console(progress).print
+    weights = upload_weights(source, device, quantize=identity.quantize, progress=progress and ranks.leads)
+    adapter = Lora(start, device, trainable=True)
+    who = f"rank {ranks.rank} of {ranks.count}: " * (ranks.count > 1)
+    say(f"{who}training {adapter.parameters.size:,} parameters on {device.spec}, {device.name}")
+    steps = Steps(Decoder(source.description, weights), adapter, identity.settings, ranks)
+    if steps.recomputes:
+        say(f"{who}layers are computed again in the backward pass, to save memory")
+    return steps

@@ -3,6 +3,7 @@
 import csv
 import io
 import math
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -13,6 +14,27 @@ from shadegrad.core.dtypes import Array
 from shadegrad.core.files import replacing
 
 COLUMNS = ("step", "epoch", "loss", "held_out_loss", "learning_rate", "grad_norm", "tokens", "seconds")
+_SOFTWARE = "shadegrad"
+
+
+def _start(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(256)
+
+
+def is_log(path: Path) -> bool:
+    """Whether the file starts with the log's header, even as a spreadsheet has saved it again."""
+    names = re.findall(rb"\w+", _start(path))
+    return names[: len(COLUMNS)] == [name.encode() for name in COLUMNS]
+
+
+def is_png(path: Path) -> bool:
+    return _start(path).startswith(b"\x89PNG")
+
+
+def is_plot(path: Path) -> bool:
+    """Whether the file is marked as `write_plot` marks its own."""
+    return is_png(path) and f"Software\0{_SOFTWARE}".encode() in _start(path)
 
 
 class History:
@@ -57,4 +79,4 @@ class History:
         axes.grid(alpha=0.3)
         axes.legend()
         with replacing(path) as file:
-            figure.savefig(file, format="png", dpi=120)
+            figure.savefig(file, format="png", dpi=120, metadata={"Software": _SOFTWARE})

@@ -8,7 +8,6 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any
 
 import numpy as np
 from rich.console import Console
@@ -19,14 +18,16 @@ from shadegrad.core.errors import TrainingError
 from shadegrad.core.integers import ceil_div
 from shadegrad.train import checkpoint
 from shadegrad.train.history import History
-from shadegrad.train.outputs import Outputs
 from shadegrad.train.packing import shuffled, used
 from shadegrad.train.ranks import LostRank, Ranks
 from shadegrad.train.settings import Settings
 from shadegrad.train.steps import Steps
+from shadegrad.train.writer import Writer
 
 _LINE_SECONDS = 10
 """Between progress lines where there is no terminal."""
+_SAVE_SECONDS = 600
+"""The most between checkpoints. A lost device can end the process with no chance to save."""
 
 
 @contextmanager
@@ -55,17 +56,11 @@ def _deferred_interrupt() -> Iterator[threading.Event]:
 
 class Loop:
     def __init__(
-        self,
-        steps: Steps,
-        settings: Settings,
-        outputs: Outputs,
-        run: Mapping[str, Any],
-        ranks: Ranks,
-        console: Console,
+        self, steps: Steps, settings: Settings, writer: Writer, ranks: Ranks, console: Console
     ) -> None:
-        self._steps, self._settings, self._outputs, self._run = steps, settings, outputs, run
+        self._steps, self._settings, self._writer = steps, settings, writer
         self._ranks, self._console, self._said = ranks, console, -math.inf
-        self.step, self.history = 0, History()
+        self.step, self.history, self._saved_at = 0, History(), time.monotonic()
         self._kept = "no checkpoint was saved before it"
 
     def restore(self, saved: checkpoint.Checkpoint) -> None:
@@ -97,6 +92,7 @@ class Loop:
         order = None
         with _deferred_interrupt() as interrupted, self._explaining_a_lost_rank(), progress:
             while self.step < total:
+                began = time.monotonic()
                 epoch, place = divmod(self.step, per_epoch)
                 if order is None or not place:
                     order = shuffled(len(rows), settings.lora_seed, epoch)
@@ -106,14 +102,22 @@ class Loop:
                     facts["held_out_loss"] = self._evaluate(held_out)
                 self.history.add(step=self.step, epoch=self.step / per_epoch, **facts)
 
-                # Before any output: Ctrl-C also ends a `tee` that reads it.
-                every, stop = settings.checkpoint_save_steps, self._ranks.any(interrupted.is_set())
-                if stop or (every and (self.step % every == 0 or self.step == total)):
+                # Each rank has its own signals and clock, but all must save together.
+                stop, due = self._ranks.sum(
+                    np.array([interrupted.is_set(), self._is_due(began, total)], np.int32)
+                )
+                if stop or due:
                     self._save()
                 if stop:
                     self._console.print(f"{self._kept}; go on with --auto-resume")
                     raise KeyboardInterrupt
                 self._report(progress, facts, total)
+
+    def _is_due(self, began: float, total: int) -> bool:
+        """Whether to save after the step that began then. The next is taken to last as long."""
+        every, now = self._settings.checkpoint_save_steps, time.monotonic()
+        counted = every > 0 and (self.step % every == 0 or self.step == total)
+        return counted or now + (now - began) - self._saved_at >= _SAVE_SECONDS
 
     @contextmanager
     def _explaining_a_lost_rank(self) -> Iterator[None]:
@@ -169,6 +173,7 @@ class Loop:
         )
 
     def _save(self) -> None:
+        self._saved_at = time.monotonic()
         if self._ranks.leads:
             self._write_checkpoint()
         # A rank that left now would have torchrun end the one that is writing.
@@ -182,10 +187,8 @@ class Loop:
             lora.weights, (self.finite_parameters(), state["exp_avg.0"], state["exp_avg_sq.0"])
         )
         try:
-            self._outputs.checkpoints.mkdir(parents=True, exist_ok=True)
-            saved = checkpoint.Checkpoint(self._run, self.step, weights, first, second, self.history)
-            self._kept = f"the last checkpoint is {checkpoint.save(saved, self._outputs.checkpoints)}"
-            self._outputs.log.parent.mkdir(parents=True, exist_ok=True)
-            self.history.write_csv(self._outputs.log)
+            path = self._writer.save(self.step, weights, first, second, self.history)
+            self._kept = f"the last checkpoint is {path}"
+            self._writer.write_log(self.history)
         except OSError as error:
             raise TrainingError(f"cannot save step {self.step}: {error}; {self._kept}") from None

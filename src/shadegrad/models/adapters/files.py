@@ -28,7 +28,7 @@ def read_adapter(adapter: str | os.PathLike[str], source: Source) -> LoraWeights
         if path.is_dir():
             return peft_folder.read_peft(path, source)
         if not first_bytes(path).startswith(MAGIC):
-            if path.name in (peft_folder.CONFIG, peft_folder.WEIGHTS, peft_folder.PICKLE):
+            if path.name in peft_folder.FILES:
                 return peft_folder.read_peft(path.parent, source)
             if path.suffix == ".safetensors":
                 return _read_checkpoint(path, source)
@@ -36,6 +36,14 @@ def read_adapter(adapter: str | os.PathLike[str], source: Source) -> LoraWeights
         return _read_gguf(path, source)
     except (ModelError, OSError) as error:
         raise ModelError(f"the adapter {path} cannot be used with {source.name}: {error}") from None
+
+
+def is_gguf_adapter(path: Path) -> bool:
+    """Whether the file is an adapter in GGUF, for whichever model."""
+    try:
+        return bool(read_gguf(path).values.get(Keys.General.TYPE) == GGUFType.ADAPTER)
+    except ModelError:
+        return False
 
 
 def _matrix_names(projection: str) -> tuple[str, str]:

@@ -25,6 +25,7 @@ from shadegrad.models.sources.opening import Source
 from shadegrad.models.sources.transformers_folder import CONFIG as MODEL_CONFIG
 
 CONFIG, WEIGHTS, PICKLE = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
+FILES = (CONFIG, WEIGHTS, PICKLE)
 _PREFIX = "base_model.model."
 _MULTIMODAL_GEMMA_LAYERS = (34, 48, 62)
 _KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
@@ -41,6 +42,26 @@ _MAX_CHOICES, _MAX_PATTERNS, _MAX_PATTERN_LENGTH = 4, 1 << 11, 1 << 10
 def fits_peft(weights: LoraWeights) -> bool:
     """transformers keeps experts and their router as bare parameters, with gate and up as one."""
     return not any(names.part_of(name) in names.EXPERTS for name in weights.matrices)
+
+
+def files_of(adapter: Path) -> list[Path]:
+    """The folder and its files, for an adapter that is given as a PEFT folder or as any of those."""
+    folder = adapter.parent if adapter.name in FILES else adapter
+    return [folder, *(folder / name for name in FILES)] if folder.is_dir() else []
+
+
+def is_config(path: Path) -> bool:
+    try:
+        return "peft_type" in read_json(path)
+    except ModelError:
+        return False
+
+
+def is_weights(path: Path) -> bool:
+    try:
+        return any(".lora_" in name for name in read_safetensors(path))
+    except ModelError:
+        return False
 
 
 def _matrix_names(module: str) -> tuple[str, str]:

@@ -1,0 +1,32 @@
+"""How every command treats the flags that take a path."""
+
+import argparse
+import os
+from pathlib import Path
+from typing import Any
+
+_PATH_METAVARS = ("FILE", "DIR", "PATH")
+
+
+class StoreOnce(argparse.Action):
+    """argparse's `store`, which for a flag whose metavar names a path expands `~` and refuses a second.
+
+    A later number may override an earlier one, while a second file is usually meant to be used as well.
+    """
+
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        values: Any,
+        option_string: str | None = None,
+    ) -> None:
+        if self.option_strings and str(self.metavar).startswith(_PATH_METAVARS):
+            if (first := getattr(namespace, self.dest)) is not self.default:
+                raise argparse.ArgumentError(
+                    self, f"given twice ({first} and {values}), but it takes one path"
+                )
+            if isinstance(values, str | Path):
+                # The shell leaves it alone in `--flag=~/name`.
+                values = type(values)(os.path.expanduser(values))
+        setattr(namespace, self.dest, values)

@@ -1,0 +1,67 @@
+"""The files that a run reads."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from shadegrad.models.adapters import peft_folder
+from shadegrad.models.chat import is_template_text
+from shadegrad.models.formats.disk import as_path
+
+PathLike = str | os.PathLike[str]
+Data = PathLike | Iterable[PathLike] | Iterable[Mapping[str, Any]]
+
+
+class Inputs(NamedTuple):
+    """The arguments of `finetune`, with `~` expanded in those that are paths."""
+
+    model: PathLike
+    data: Any
+    chat_template: PathLike | None
+    lora: Path | None
+    resume_from: Path | None
+
+    @classmethod
+    def given(
+        cls,
+        model: PathLike,
+        data: Data,
+        chat_template: PathLike | None,
+        lora: PathLike | None,
+        resume_from: PathLike | None,
+    ) -> "Inputs":
+        if isinstance(chat_template, str | os.PathLike) and not is_template_text(chat_template):
+            chat_template = as_path("chat_template", chat_template)
+        adapter = None if lora is None else as_path("lora", lora)
+        place = None if resume_from is None else as_path("resume_from", resume_from)
+        return cls(model, _expanded(data), chat_template, adapter, place)
+
+    @property
+    def paths(self) -> list[Path]:
+        """As far as they are known before the model is opened."""
+        data = self.data if isinstance(self.data, list) else [self.data]
+        paths = [each for each in (*data, self.chat_template, self.lora) if isinstance(each, Path)]
+        if isinstance(self.model, str | os.PathLike) and self.model:
+            paths.append(as_path("the model", self.model))
+        if self.lora:
+            paths += peft_folder.files_of(self.lora)
+        # A folder of checkpoints is the usual place for the next ones.
+        if self.resume_from and self.resume_from.is_file():
+            paths.append(self.resume_from)
+        return paths
+
+
+def _expanded(data: Data) -> Any:
+    """Records pass through one by one, as there may be more than the limit."""
+    if isinstance(data, str | os.PathLike):
+        return as_path("data", data)
+    if not isinstance(data, Iterable) or isinstance(data, Mapping | bytes):
+        return data
+    rest = iter(data)
+    first = list(islice(rest, 1))
+    if first and isinstance(first[0], str | os.PathLike):
+        paths = [as_path(f"data[{index}]", each) for index, each in enumerate(chain(first, rest))]
+        return paths if paths[1:] else paths[0]
+    return data if isinstance(data, Sequence) else chain(first, rest)

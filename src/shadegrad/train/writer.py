@@ -1,0 +1,129 @@
+"""Writes a run's checkpoints and results, and moves those of an earlier run out of their way."""
+
+import os
+import shutil
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+
+from shadegrad.core.errors import ModelError
+from shadegrad.models.adapters.files import read_adapter, write_gguf_adapter, write_peft_adapter
+from shadegrad.models.adapters.lora import LoraWeights
+from shadegrad.models.adapters.peft_folder import fits_peft
+from shadegrad.train import checkpoint
+from shadegrad.train.history import History, is_plot
+from shadegrad.train.identity import Identity, adapter_digest
+from shadegrad.train.outputs import Outputs, is_among, real
+
+
+class Writer:
+    """Nothing moves until the run has something to write, so one that fails early changes nothing.
+
+    `inputs` are neither moved nor deleted: a checkpoint that a run starts from may be in its own folder.
+    """
+
+    def __init__(
+        self, outputs: Outputs, identity: Identity, inputs: Collection[Path], say: Callable[[str], None]
+    ) -> None:
+        self._outputs, self._identity, self._inputs, self._say = outputs, identity, inputs, say
+        self._output = Path(os.path.relpath(real(outputs.adapter), real(outputs.checkpoints))).as_posix()
+        self._run_ids = {checkpoint.run_id(identity.facts)}
+        self._own_files: set[Path] = set()
+        self._owns_checkpoints = False
+
+    def resume(self, path: Path, saved: checkpoint.Checkpoint, latest: bool) -> None:
+        """Takes over the files of the run that is resumed. `latest`: no later checkpoint is whole."""
+        outputs = self._outputs
+        self._run_ids.add(checkpoint.run_id(saved.run))
+        own = [each.path for each in checkpoint.listed(outputs.checkpoints) if each.run_id in self._run_ids]
+        self._owns_checkpoints = is_among(path, own if latest else own[:1])
+        adapters = {outputs.adapter: outputs.files[:1], outputs.peft: outputs.files[1:3]}
+        present = [adapter for adapter, files in adapters.items() if any(map(Path.exists, files))]
+        if self._owns_checkpoints and all(self._holds(each, saved.weights) for each in present):
+            self._own_files = {each for each in outputs.files if each.exists()}
+            # A run plots only at its end, so this one may be the user's own, drawn from the log.
+            if not present and outputs.plot.exists() and not is_plot(outputs.plot):
+                self._own_files.remove(outputs.plot)
+
+    def _holds(self, adapter: Path, weights: LoraWeights) -> bool:
+        with suppress(ModelError):
+            return adapter_digest(read_adapter(adapter, self._identity.source)) == adapter_digest(weights)
+        return False
+
+    def save(
+        self, step: int, weights: LoraWeights, exp_avg: LoraWeights, exp_avg_sq: LoraWeights, history: History
+    ) -> Path:
+        """Writes a checkpoint, then removes the run's earlier ones, all but the latest."""
+        folder, facts = self._outputs.checkpoints, self._identity.facts
+        self._make_room()
+        folder.mkdir(parents=True, exist_ok=True)
+        saved = checkpoint.Checkpoint(facts, step, weights, exp_avg, exp_avg_sq, history, self._output)
+        path = checkpoint.save(saved, folder)
+        own = [each for each in checkpoint.listed(folder) if each.run_id in self._run_ids]
+        for older in [each.path for each in own if each.step < step][1:]:
+            if not is_among(older, self._inputs):
+                older.unlink()
+        return path
+
+    def write_log(self, history: History) -> None:
+        self._own_files.add(self._outputs.log)
+        history.write_csv(self._outputs.log)
+
+    def finish(self, weights: LoraWeights, history: History) -> None:
+        outputs, source = self._outputs, self._identity.source
+        self._make_room()
+        write_gguf_adapter(weights, source, outputs.adapter)
+        if plain := fits_peft(weights):
+            write_peft_adapter(weights, source, outputs.peft)
+        self.write_log(history)
+        history.write_plot(outputs.plot)
+        written = [outputs.adapter, *[outputs.peft] * plain, outputs.log, outputs.plot]
+        self._say(f"wrote {', '.join(map(str, written))}")
+        if not plain:
+            self._say("PEFT has no form for adapters of experts")
+
+    def _earlier_checkpoints(self) -> list[Path]:
+        """A folder that the user named may also hold those of runs with other outputs, which stay."""
+        folder = self._outputs.checkpoints
+        entries, states = checkpoint.listed(folder), checkpoint.states(folder)
+        if not is_among(folder, [Outputs.beside(self._outputs.adapter).checkpoints]):
+            ours = {
+                each.run_id for each in entries if states.get(each.path, {}).get("output") == self._output
+            }
+            entries = [each for each in entries if each.run_id in ours | self._run_ids]
+        return [each.path for each in entries if not is_among(each.path, self._inputs)]
+
+    def _make_room(self) -> None:
+        outputs = self._outputs
+        outputs.adapter.parent.mkdir(parents=True, exist_ok=True)
+        checkpoints = [] if self._owns_checkpoints else self._earlier_checkpoints()
+        files = [
+            path
+            for path in outputs.files
+            if path not in self._own_files and path.is_file() and path.stat().st_size
+        ]
+        if checkpoints or files:
+            self._move_aside(checkpoints, files)
+        self._owns_checkpoints = True
+
+    def _move_aside(self, checkpoints: list[Path], files: list[Path]) -> None:
+        """Into a new folder, under the names that a run with its output there would give them."""
+        outputs = self._outputs
+        names = (outputs.adapter.with_name(f"{outputs.adapter.stem}-earlier-{number}") for number in count(1))
+        folder = next(each for each in names if not os.path.lexists(each))
+        folder.mkdir()
+        aside = Outputs.beside(folder / outputs.adapter.name)
+        moves = {path: aside.checkpoints / path.name for path in checkpoints}
+        moves |= {old: new for old, new in zip(outputs.files, aside.files, strict=True) if old in files}
+        for old, new in moves.items():
+            new.parent.mkdir(exist_ok=True)
+            if old in checkpoints and old.is_symlink():
+                new.symlink_to(real(old))
+                old.unlink()
+            else:
+                # A link stays, and the new file is written through it.
+                shutil.move(real(old), new)
+        with suppress(OSError):
+            outputs.peft.rmdir()
+        self._say(f"moved an earlier run's results aside, to {folder}")
