@@ -12,6 +12,8 @@ from shadegrad.models import sandbox
 from shadegrad.models.chat import template_text
 from shadegrad.models.tokenizer import from_folder, from_gguf
 from shadegrad.models.vocabulary.common import BYTE_TOKENS
+from shadegrad.train.examples import Encoder
+from shadegrad.train.records import parse
 
 NAMES = (
     "<unk> <s> </s> <|im_start|> <|im_end|> <|eot_id|> <head> </head> <start_of_turn> <end_of_turn> "
@@ -78,8 +80,14 @@ def talk(*contents):
     return [{"role": role, "content": each} for role, each in zip(roles, contents, strict=False)]
 
 
+def masked(tokenizer, messages, chat_template):
+    record, _ = parse({"messages": messages})
+    tokens, learned = Encoder(tokenizer, chat_template, {}, True, 2**31).example(record)
+    return tokens.tolist(), learned.tolist()
+
+
 def answers(tokenizer, messages, template):
-    ids, mask = tokenizer._encode_chat_masked(messages, chat_template=template)
+    ids, mask = masked(tokenizer, messages, template)
     assert ids == tokenizer.encode_chat(messages, chat_template=template)
     runs = itertools.groupby(zip(ids, mask, strict=True), key=lambda pair: pair[1])
     return [tokenizer.decode([token for token, _ in run]) for marked, run in runs if marked]
@@ -125,7 +133,7 @@ def test_reasoning_counts_where_the_template_keeps_it():
 def test_a_token_shared_with_the_header_and_a_space_prefix_belong_to_the_answer():
     assert answers(make(), talk("Q", "\nA"), CHATML) == ["\n\nA<|im_end|>"]
     tokenizer = make("llama")
-    ids, mask = tokenizer._encode_chat_masked(talk("Q", "A"), chat_template=HEADED.replace("'\n\n'", "''"))
+    ids, mask = masked(tokenizer, talk("Q", "A"), chat_template=HEADED.replace("'\n\n'", "''"))
     assert mask == [False] * (len(ids) - 3) + [True] * 3
     assert ids[-3:] == tokenizer.encode("A<|eot_id|>", add_special=False)
 
@@ -133,7 +141,7 @@ def test_a_token_shared_with_the_header_and_a_space_prefix_belong_to_the_answer(
 def test_a_long_conversation_is_rendered_as_few_times_as_a_short_one(monkeypatch):
     rendered, real = [], sandbox.render
     monkeypatch.setattr(sandbox, "render", lambda *given: rendered.append(real(*given)) or rendered[-1])
-    _, mask = make()._encode_chat_masked(talk(*["Q", "A"] * 500), chat_template=CHATML)
+    _, mask = masked(make(), talk(*["Q", "A"] * 500), chat_template=CHATML)
     assert (sum(mask), len(rendered)) == (1000, 4)
 
 
@@ -148,7 +156,7 @@ def test_a_long_conversation_is_rendered_as_few_times_as_a_short_one(monkeypatch
 )
 def test_a_mask_that_cannot_be_known_is_refused(template, message):
     with pytest.raises(ModelError, match=f"cannot tell which tokens are the assistant's.*{message}"):
-        make()._encode_chat_masked(talk("Q", "A", "Q", "B", "Q"), chat_template=template)
+        masked(make(), talk("Q", "A", "Q", "B", "Q"), chat_template=template)
 
 
 def test_bos_comes_once():

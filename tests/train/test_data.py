@@ -9,7 +9,7 @@ from tokenizers import pre_tokenizers
 from shadegrad.core.errors import ArgumentTypeError, DataError, ModelError
 from shadegrad.models.tokenizer import from_gguf
 from shadegrad.models.vocabulary.common import BYTE_TOKENS
-from shadegrad.train import data, data_files, examples
+from shadegrad.train import data, data_files
 from shadegrad.train.packing import IGNORED
 from shadegrad.train.settings import Settings
 
@@ -119,8 +119,7 @@ def test_text_has_one_start_and_one_end():
 
 
 @pytest.mark.parametrize("tokenizer", [CHAT, BASE, make("llama", bos=True)])
-def test_plain_text_loses_nothing(tokenizer, save, monkeypatch):
-    monkeypatch.setattr(examples, "_PIECE", 5)
+def test_plain_text_loses_nothing(tokenizer, save):
     path = save("\ufeff" + PROSE.replace("\n", "\r\n"), "book.txt")
     rows, _, said = prepare(path, tokenizer, context=16, val_split=0)
     ids = tokenizer.encode(PROSE)

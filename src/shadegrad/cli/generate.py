@@ -7,6 +7,7 @@ from pathlib import Path
 
 from shadegrad.cli import model_options
 from shadegrad.core.errors import ArgumentError
+from shadegrad.runtime.settings import PRECISIONS
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -21,6 +22,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--chat-template", metavar="FILE", type=Path, help="a Jinja file to use instead")
     parser.add_argument("--system", metavar="TEXT", help="a system message")
+    parser.add_argument("--tools", metavar="FILE", type=Path, help="a JSON list of tools to offer the model")
+    parser.add_argument(
+        "--template-options", metavar="JSON", help='for the chat template, such as {"enable_thinking": false}'
+    )
     parser.add_argument(
         "--temp", type=float, metavar="X", default=0.8, help="0 is greedy (default: %(default)s)"
     )
@@ -51,14 +56,24 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--cache-type", metavar="TYPE", default="f16", help="f16, q8_0 or f32 (default: %(default)s)"
     )
+    parser.add_argument(
+        "--precision",
+        choices=PRECISIONS,
+        help="fast may round activations (default: fast, but exact when greedy on unquantised weights)",
+    )
 
 
 def run(arguments: argparse.Namespace) -> bool:
-    if arguments.raw and arguments.system is not None:
-        raise ArgumentError("generate: --system needs the chat template, which --raw skips")
+    for name in ("system", "tools", "template_options"):
+        if arguments.raw and getattr(arguments, name) is not None:
+            flag = name.replace("_", "-")
+            raise ArgumentError(f"generate: --{flag} needs the chat template, which --raw skips")
     file = arguments.chat_template
     # Now, so that a bad file does not wait for the model to load.
-    template = file and importlib.import_module("shadegrad.models.chat").template_text(file)
+    chat, conversation = (importlib.import_module(f"shadegrad.models.{x}") for x in ("chat", "conversation"))
+    template = file and chat.template_text(file)
+    tools = arguments.tools and chat.read_tools(arguments.tools)
+    options = conversation.checked_options(arguments.template_options, "--template-options")
     model = importlib.import_module("shadegrad.models").load(
         arguments.model,
         device=arguments.device,
@@ -81,6 +96,9 @@ def run(arguments: argparse.Namespace) -> bool:
         stop=arguments.stop,
         raw=arguments.raw,
         chat_template=template,
+        tools=tools,
+        template_options=options,
+        precision=arguments.precision,
     )
     for piece in answer:
         # As UTF-8 whatever the locale, which may lack the model's characters.

@@ -11,11 +11,12 @@ import numpy as np
 
 import shadegrad as sg
 from shadegrad.core.dtypes import Array
-from shadegrad.core.errors import ArgumentError, ArgumentTypeError
+from shadegrad.core.errors import ArgumentError, ArgumentTypeError, ModelError
 from shadegrad.models.adapters.files import read_adapter
 from shadegrad.models.adapters.lora import Lora
 from shadegrad.models.cache import CACHE_TYPES, MAX_CONTEXT, cache_bytes
 from shadegrad.models.chat import template_text
+from shadegrad.models.conversation import Tools, checked, checked_options, checked_tools
 from shadegrad.models.decoder import Decoder
 from shadegrad.models.generation import Generation
 from shadegrad.models.plans import GREEDY, Plans
@@ -24,6 +25,7 @@ from shadegrad.models.tokenizer import Tokenizer
 from shadegrad.models.weights import quantized_type, upload_weights
 from shadegrad.ops import checks
 from shadegrad.ops.routing import MOST_KEPT
+from shadegrad.runtime.settings import PRECISIONS
 
 DEFAULT_CONTEXT = 4096
 DEFAULT_CHUNKS = (16, 64, 256)
@@ -130,28 +132,35 @@ class Model:
         stop: str | int | Iterable[str | int] = (),
         raw: bool = False,
         chat_template: str | os.PathLike[str] | None = None,
+        tools: Tools | None = None,
+        template_options: Mapping[str, Any] | None = None,
+        precision: str | None = None,
     ) -> Generation:
         """Continues a user's message, a list of chat messages, token ids or, with `raw`, plain text.
 
         Temperature 0 is greedy, and top-k 0 keeps all tokens. `stop` has further token ids or strings.
-        `chat_template` is a Jinja file, or its text, to use in place of the model's.
+        `chat_template` is a Jinja file, or its text, to use in place of the model's. The template also gets
+        `tools`, and `template_options` such as `{"enable_thinking": False}`. `precision` is by default
+        "exact" for greedy generation on unquantised weights, and otherwise "fast".
         """
         with _called("generate"):
             template = None if chat_template is None else template_text(chat_template)
-            tokens = self._checked(self._encode(prompt, raw, template))
+            tokens = self._checked(self._encode(prompt, raw, template, tools, template_options))
             most = self.context + 1 if max_tokens is None else checks.whole("max_tokens", max_tokens, 0)
             greedy = checks.number("temperature", temperature, 0, 1e6) < 1e-6
             top_k = min(checks.whole("top_k", top_k, 0, MOST_KEPT), self._description.vocabulary)
             top_p = checks.number("top_p", top_p, 0, 1)
             rng = np.random.default_rng(None if seed is None else checks.whole("seed", seed, 0, 2**64 - 1))
             stops = self._stops(stop)
-        quantized = any(weight.dtype.quantized for weight in self._decoder.weights.values())
-        precision = "exact" if greedy and not quantized else "fast"
+            if precision is None:
+                quantized = any(weight.dtype.quantized for weight in self._decoder.weights.values())
+                precision = "exact" if greedy and not quantized else "fast"
+            mode = checks.one_of("precision", precision, PRECISIONS)
 
         def picked() -> Iterator[int]:
             plans, choice = self._plans, GREEDY if greedy else top_k
             self._owner = owner = object()
-            with sg.precision(precision):
+            with sg.precision(mode):
                 plans.set_sampling(temperature, top_p, rng.random(self.context + 1, np.float32))
                 *_, hidden = plans.prefill(tokens)
                 token = plans.first_token(hidden[-1:], choice)
@@ -161,21 +170,34 @@ class Model:
                     raise ArgumentError(
                         "generate: a later call has taken the cache; finish one before the next"
                     )
-                with sg.precision(precision):
+                with sg.precision(mode):
                     token = plans.next_token(choice)
                 yield token
 
         return Generation(picked(), self.tokenizer, tokens, most, stops)
 
-    def _encode(self, prompt: Any, raw: bool, template: str | None) -> Any:
-        tokenizer = self.tokenizer
-        if isinstance(prompt, str):
-            if raw or (template is None and not tokenizer.chat_template):
-                return tokenizer.encode(prompt)
+    def _encode(self, prompt: Any, raw: bool, template: str | None, tools: Any, options: Any) -> Any:
+        tokenizer, tools, options = self.tokenizer, checked_tools(tools), checked_options(options)
+        if isinstance(prompt, str) and not raw and (template is not None or tokenizer.chat_template):
             prompt = [{"role": "user", "content": prompt}]
-        if isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
-            return tokenizer.encode_chat(prompt, add_generation_prompt=True, chat_template=template)
-        return prompt
+        if not (isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping)):
+            if tools or options:
+                raise ArgumentError(
+                    "tools and template_options go to the chat template, which raw text, token ids and a "
+                    "model without a template do not use"
+                )
+            return tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
+        renderer = tokenizer._template(template)
+        if tools and not renderer.writes_tools(checked(prompt, tools, options)):
+            raise ModelError(
+                f"{self.name}: the chat template leaves out the tools; give a chat_template that writes "
+                "them, or describe them in the system message"
+            )
+        if unused := [name for name in options if not renderer.mentions(name)]:
+            warnings.warn(f"the chat template does not use {', '.join(map(repr, unused))}", stacklevel=3)
+        return tokenizer.encode_chat(
+            prompt, add_generation_prompt=True, chat_template=template, tools=tools, template_options=options
+        )
 
     def _stops(self, stop: Any) -> list[str | int]:
         stops = list(stop) if isinstance(stop, Iterable) and not isinstance(stop, str | _BYTES) else [stop]

@@ -8,12 +8,15 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, Encoding, normalizers
+import numpy as np
+from tokenizers import AddedToken, normalizers
 
+from shadegrad.core.dtypes import Array
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError, ModelError
 from shadegrad.models import chat
-from shadegrad.models.chat import Messages
+from shadegrad.models.conversation import Conversation, Messages, Tools, check_text, checked
 from shadegrad.models.formats.gguf_reader import Field
+from shadegrad.models.long_text import encode_in_windows
 from shadegrad.models.vocabulary import read_folder, read_gguf, write_gguf
 from shadegrad.models.vocabulary.common import BYTE_TOKENS, SPACE, Vocabulary, reading
 
@@ -75,9 +78,13 @@ class Tokenizer:
 
     def encode(self, text: str, *, add_special: bool = True, parse_special: bool = True) -> list[int]:
         """`add_special` adds BOS if the model wants it. Without `parse_special`, "<s>" is just text."""
-        chat.check_text(text, "the text")
+        ids: list[int] = self._encode_array(text, add_special, parse_special).tolist()
+        return ids
+
+    def _encode_array(self, text: str, add_special: bool = True, parse_special: bool = True) -> Array:
+        check_text(text, "the text")
         text = text.replace(_BREAK, self._hidden(_BREAK)) if parse_special else self._hidden(text)
-        return (self._start() if add_special else []) + self._encoded(text).ids
+        return np.insert(self._ids(text), 0, self._start() if add_special else [])
 
     def decode(self, ids: Iterable[int]) -> str:
         """Special tokens are spelled out."""
@@ -99,50 +106,43 @@ class Tokenizer:
             yield text
 
     def render_chat(
-        self, messages: Messages, *, add_generation_prompt: bool = False, chat_template: str | None = None
+        self,
+        messages: Messages,
+        *,
+        add_generation_prompt: bool = False,
+        chat_template: str | None = None,
+        tools: Tools | None = None,
+        template_options: Mapping[str, Any] | None = None,
     ) -> str:
-        return self._template(chat_template).render(chat.checked(messages), add_generation_prompt)
+        """`template_options` are further variables for the template, such as `enable_thinking`."""
+        conversation = checked(messages, tools, template_options)
+        return self._template(chat_template).render(conversation, add_generation_prompt)
 
     def encode_chat(
-        self, messages: Messages, *, add_generation_prompt: bool = False, chat_template: str | None = None
+        self,
+        messages: Messages,
+        *,
+        add_generation_prompt: bool = False,
+        chat_template: str | None = None,
+        tools: Tools | None = None,
+        template_options: Mapping[str, Any] | None = None,
     ) -> list[int]:
-        """Only the template makes special tokens: in a message, their text stays text."""
-        *_, encoding = self._encoded_chat(self._template(chat_template), messages, add_generation_prompt)
-        ids: list[int] = encoding.ids
+        """Only the template makes special tokens: in a message, a tool or an option their text stays text."""
+        template, conversation = self._template(chat_template), checked(messages, tools, template_options)
+        ids: list[int] = self._encoded_chat(template, conversation, add_generation_prompt)[2].tolist()
         return self._start(ids) + ids
-
-    def _encode_chat_masked(
-        self, messages: Messages, chat_template: str | None = None
-    ) -> tuple[list[int], list[bool]]:
-        """`encode_chat`'s ids, and which of them the assistant generates: answers and their end tokens."""
-        renderer = self._template(chat_template)
-        hidden, text, encoding = self._encoded_chat(renderer, messages, False)
-        ids, offsets = encoding.ids, encoding.offsets
-        ends = [
-            chat.End(start, stop, token in self.stop_tokens)
-            for token, (start, stop) in zip(ids, offsets, strict=True)
-            if token in self._vocabulary.ends
-        ]
-        answered = bytearray(len(text))
-        for start, stop in renderer.assistant_spans(hidden, text, ends):
-            answered[start:stop] = b"\1" * (stop - start)
-        # A token may hold the header's last space and the answer's first word. Added tokens may swallow
-        # the spaces after them, so they go by their first character.
-        mask = [
-            bool(answered[start if token in self._added else stop - 1])
-            for token, (start, stop) in zip(ids, offsets, strict=True)
-        ]
-        bos = self._start(ids)
-        return bos + ids, [False] * len(bos) + mask
 
     def _start(self, ids: Sequence[int] = ()) -> list[int]:
         """BOS, if the model wants it and `ids` lack it."""
         wanted = self._vocabulary.add_bos and self.bos not in ids[:1]
         return [self.bos] if wanted and self.bos is not None else []
 
-    def _encoded(self, text: str) -> Encoding:
+    def _ids(self, text: str) -> Array:
+        """Of a text in which special tokens are already hidden or not, without BOS."""
         with reading(self._vocabulary.name):
-            return self._backend.encode(text, add_special_tokens=False)
+            return encode_in_windows(
+                text, lambda part: self._backend.encode(part, add_special_tokens=False).ids
+            )
 
     def _hidden(self, text: str) -> str:
         """With a break after the first character of each special token."""
@@ -176,31 +176,31 @@ class Tokenizer:
             raise ModelError(f"{name} has no chat template; give one, or use plain text")
         tokens = {f"{role}_token": self._backend.id_to_token(token) or "" for role, token in named.items()}
         return chat.Template(
-            chat.check_text(self.chat_template if source is None else source, "chat_template"), name, tokens
+            check_text(self.chat_template if source is None else source, "chat_template"), name, tokens
         )
 
     def _encoded_chat(
-        self, template: chat.Template, messages: Messages, prompt: bool
-    ) -> tuple[Messages, str, Encoding]:
-        """The messages with their special tokens hidden, their text, and its tokens."""
+        self, template: chat.Template, plain: Conversation, prompt: bool
+    ) -> tuple[Conversation, str, Array]:
+        """The conversation with its special tokens hidden, its text, and its ids without an added BOS."""
         if not chat.reads_messages(template.source):
             raise ModelError(
                 f"{template.name}: the chat template {reprlib.repr(template.source)} never uses `messages`; "
                 "give the text of a Jinja template"
             )
-        plain = chat.checked(messages)
-        hidden = chat.rewritten(plain, self._hidden)
+        hidden = plain.rewritten(self._hidden)
         text = template.render(hidden, prompt)
-        encoding = self._encoded(text)
+        ids = self._ids(text)
         if hidden != plain:
             # In an odd vocabulary, merges can put a special token together again.
             merged = any(
-                self._backend.id_to_token(token) in self._special and _BREAK in text[start:stop]
-                for token, (start, stop) in zip(encoding.ids, encoding.offsets, strict=True)
+                (content := self._added[token].content) in self._special
+                and np.count_nonzero(ids == token) > text.count(content)
+                for token in self._added.keys() & np.unique(ids).tolist()
             )
             if merged or text.replace(_BREAK, "") != template.render(plain, prompt):
                 raise ModelError(
                     f"{template.name}: a message holds the text of a special token, and this template or "
                     "vocabulary cannot keep it as text; remove it, or encode the result of render_chat"
                 )
-        return hidden, text, encoding
+        return hidden, text, ids

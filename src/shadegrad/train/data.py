@@ -1,59 +1,60 @@
-"""From a data file or a list of records to the rows of a run."""
+"""From data files or a list of records to the rows of a run."""
 
 import os
 import reprlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from shadegrad.core.dtypes import Array
 from shadegrad.core.errors import ArgumentTypeError, DataError, Error
+from shadegrad.core.integers import round_up
 from shadegrad.models.chat import template_text
+from shadegrad.models.conversation import checked_options
 from shadegrad.models.sandbox import dated
 from shadegrad.models.tokenizer import Tokenizer
 from shadegrad.train.data_files import holds_json, json_values, read_text
 from shadegrad.train.examples import Encoder
+from shadegrad.train.omissions import CALLS, Omission
 from shadegrad.train.packing import Example, counted, pack, split, used
 from shadegrad.train.records import Record, parse
-from shadegrad.train.settings import Settings
+from shadegrad.train.settings import MAX_CONTEXT, Settings
 
 MAX_RECORDS = 10_000_000
+USUAL_CONTEXT = 512
+"""The least that is chosen. Checkpoints hold a digest of the rows, so it may not change."""
+_CONTEXT_STEP = 128
 _DATE = datetime(2025, 1, 1)
 """For templates that write the date. With today's, no run could resume after midnight."""
 Say = Callable[[str], object]
+PathLike = str | os.PathLike[str]
+Data = PathLike | Sequence[PathLike] | Iterable[Mapping[str, Any]]
+_Placed = list[tuple[str, Record]]
 
 
 def prepare(
-    data: str | os.PathLike[str] | Iterable[Mapping[str, Any]],
+    data: Data,
     tokenizer: Tokenizer,
     settings: Settings,
-    chat_template: str | os.PathLike[str] | None,
+    chat_template: PathLike | None,
     say: Say,
     vocabulary: int = 2**31,
+    longest: int = MAX_CONTEXT,
 ) -> tuple[Array, Array]:
-    """The rows to train on and those held out, as `pack` gives them. `vocabulary` is the embedding's rows."""
-    template = None if chat_template is None else template_text(chat_template)
-    encoder, context = (
-        Encoder(tokenizer, template, settings.assistant_loss_only, vocabulary),
-        settings.context,
-    )
-    if isinstance(data, str | os.PathLike):
-        path = Path(data)
-        name, text = str(path), read_text(path)
-        if holds_json(path, text):
-            examples = _encoded(json_values(path, text), encoder, say)
-        else:
-            with _naming(name):
-                examples = [*map(encoder.checked, encoder.stretches(text, context))] if text.strip() else []
-    elif isinstance(data, Iterable) and not isinstance(data, Mapping | bytes):
-        name = "data"
-        examples = _encoded(((f"data[{index}]", each) for index, each in enumerate(data)), encoder, say)
-    else:
-        raise ArgumentTypeError(f"data is {type(data).__name__}; give a path or a list of records")
+    """The rows to train on and those held out, as `pack` gives them.
 
-    kept = _fitted(examples, name, settings, say)
+    `vocabulary` is the embedding's rows, and `longest` the context that the model was trained for.
+    """
+    template = None if chat_template is None else template_text(chat_template)
+    options = checked_options(settings.template_options)
+    encoder = Encoder(tokenizer, template, options, settings.assistant_loss_only, vocabulary)
+    with dated(_DATE):
+        kept, context = _examples(data, encoder, settings, longest, say)
     training, held_out = split(kept, settings.val_split, settings.lora_seed)
     rows = pack(training, context)
     say(
@@ -83,33 +84,120 @@ def _naming(place: str) -> Iterator[None]:
         raise DataError(f"{place}: the record is nested too deeply") from None
 
 
-def _encoded(values: Iterable[tuple[str, Any]], encoder: Encoder, say: Say) -> list[Example]:
+def _examples(
+    data: Data, encoder: Encoder, settings: Settings, longest: int, say: Say
+) -> tuple[list[Example], int]:
+    """Those of all sources, each of which fits a row, and a row's length."""
+    sources = list(_sources(data, encoder, say))
+    records = (each for _, source in sources if isinstance(source, list) for each in source)
+    needed = max((len(each.tokens) - 1 for each in records if each.teaches), default=0)
+    context = settings.context or max(
+        USUAL_CONTEXT, min(round_up(needed, _CONTEXT_STEP), longest, MAX_CONTEXT)
+    )
+    kept: list[Example] = []
+    for name, source in sources:
+        examples = source if isinstance(source, list) else encoder.stretches(source, context)
+        kept += _fitted(examples, name, context, settings.assistant_loss_only, say)
+    if settings.context is None and max(len(each.tokens) for each in kept) - 1 > longest:
+        say(f"examples are longer than the {longest} tokens that the model was trained for")
+    return kept, context
+
+
+def _sources(data: Any, encoder: Encoder, say: Say) -> Iterator[tuple[str, list[Example] | Array]]:
+    """Each one's name, and its examples or, for plain text, its tokens."""
+    given = [data] if isinstance(data, str | os.PathLike) else data
+    if isinstance(given, list | tuple) and given and all(isinstance(x, str | os.PathLike) for x in given):
+        for each in given:
+            path = Path(os.path.expanduser(each))
+            yield str(path), _read(path, encoder, say)
+    elif isinstance(data, Iterable) and not isinstance(data, Mapping | bytes):
+        values = ((f"data[{index}]", each) for index, each in enumerate(data))
+        yield "data", _encoded(_parsed(values, "data", say), "data", encoder, say)
+    else:
+        raise ArgumentTypeError(
+            f"data is {type(data).__name__}; give a path, or a list of paths or of records"
+        )
+
+
+def _read(path: Path, encoder: Encoder, say: Say) -> list[Example] | Array:
+    name, text = str(path), read_text(path)
+    if not holds_json(path, text):
+        with _naming(name):
+            return encoder.plain_tokens(text) if text.strip() else np.empty(0, np.int32)
+    records = _parsed(json_values(path, text), name, say)
+    del text
+    return _encoded(records, name, encoder, say)
+
+
+def _parsed(values: Iterable[tuple[str, Any]], name: str, say: Say) -> _Placed:
     """Every record is checked before any is encoded, which is the slow part."""
-    records: list[tuple[str, Record]] = []
+    records: _Placed = []
     ignored: set[str] = set()
+    muted = 0
     for place, value in values:
         with _naming(place):
-            if len(records) == MAX_RECORDS:
+            if len(records) + muted == MAX_RECORDS:
                 raise DataError(f"the limit is {MAX_RECORDS:,} records; train on a part of them")
             record, unused = parse(value)
-        records.append((place, record))
+        if record is None:
+            muted += 1
+        else:
+            records.append((place, record))
         ignored.update(unused)
     if ignored:
         say(f"ignoring the fields {', '.join(map(reprlib.repr, sorted(ignored)[:20]))}")
-    examples = []
+    if muted and not records:
+        raise DataError(f"{name} leaves nothing to learn: every record has the weight 0 or the label false")
+    if muted:
+        say(f"dropped {_count(muted, 'record')} with the weight 0 or the label false")
+    return records
+
+
+def _encoded(records: _Placed, name: str, encoder: Encoder, say: Say) -> list[Example]:
+    """Says what the chat template leaves out, or stops if no example reaches the model whole."""
+    counts: Counter[Omission] = Counter()
+    first: dict[Omission, str] = {}
+    written: _Placed = []
+    whole = 0
     for place, record in records:
-        with _naming(place), dated(_DATE):
-            examples.append(encoder.checked(encoder.example(record)))
+        with _naming(place):
+            record, omitted = encoder.written(record)
+        for each in sorted(omitted):
+            counts[each] += 1
+            first.setdefault(each, place)
+        whole += not any(each.remedy for each in omitted)
+        # Without its call, an answer would teach the model to say nothing.
+        if CALLS not in omitted:
+            written.append((place, record))
+    if records and not whole:
+        serious = sorted((x for x in counts if x.remedy), key=lambda each: (-counts[each], each != CALLS))
+        others = f" It also leaves out {', '.join(each.what for each in serious[1:])}." * (len(serious) > 1)
+        raise DataError(
+            f"{first[serious[0]]}: the chat template leaves out {serious[0].what}, and no example of {name} "
+            f"reaches the model whole; {serious[0].remedy}{'.' * bool(others)}{others}"
+        )
+    for each in sorted(counts, key=lambda each: (not each.remedy, -counts[each]))[:30]:
+        dropped = ", so they are dropped" * (each == CALLS)
+        say(
+            f"the chat template leaves out {each.what} in {_count(counts[each], 'example')} "
+            f"(first: {first[each]}){dropped}{'; ' * bool(each.remedy)}{each.remedy}"
+        )
+    examples = []
+    for place, record in written:
+        with _naming(place):
+            examples.append(encoder.example(record))
     return examples
 
 
-def _fitted(examples: list[Example], name: str, settings: Settings, say: Say) -> list[Example]:
+def _fitted(
+    examples: list[Example], name: str, context: int, assistant_only: bool, say: Say
+) -> list[Example]:
     """Cut to a row's length, and without those that have nothing to learn."""
-    most, whole = settings.context + 1, [each for each in examples if each.teaches]
+    most, whole = context + 1, [each for each in examples if each.teaches]
     if not whole:
         why = (
-            "no example has an assistant's answer"
-            if examples and settings.assistant_loss_only
+            "no example has an assistant's answer to learn"
+            if examples and assistant_only
             else "it has too little text"
         )
         raise DataError(f"{name} leaves nothing to learn: {why}")
@@ -119,7 +207,7 @@ def _fitted(examples: list[Example], name: str, settings: Settings, say: Say) ->
         raise DataError(f"{name} leaves nothing to learn: every answer starts past token {most}; {advice}")
     say(f"{name}: {_count(len(examples), 'example')}")
     if empty := len(examples) - len(whole):
-        lacking = "answer" if settings.assistant_loss_only else "text"
+        lacking = "answer" if assistant_only else "text"
         say(f"dropped {_count(empty, 'example')} with no {lacking}")
     if long := sum(len(each.tokens) > most for each in whole):
         lost = len(whole) - len(kept)

@@ -1,22 +1,33 @@
 """Turns records and plain text into tokens, and marks those to learn."""
 
-import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from shadegrad.core.dtypes import Array
-from shadegrad.core.errors import DataError
+from shadegrad.core.errors import DataError, ModelError
+from shadegrad.models.chat import Template
+from shadegrad.models.conversation import REASONING_FIELDS, Conversation
+from shadegrad.models.long_text import shared_start
 from shadegrad.models.tokenizer import Tokenizer
+from shadegrad.train.omissions import Omission, omissions
 from shadegrad.train.packing import Example
 from shadegrad.train.records import Chat, Completion, Instruction, Record
+from shadegrad.train.restoring import RestoringTemplate, with_last_prompt, with_last_reasoning
+from shadegrad.train.turns import Encoded, Turns
 
-_PIECE = 1 << 16
-"""Characters to encode at once: the tokenizer needs hundreds of bytes for each."""
-_WORD_END = re.compile(r"(?<=[^\W_])[ \n]")
 _NO_ASSISTANT = (
     "plain text has no assistant to learn from; give conversations, or turn assistant_loss_only off"
 )
+_KNOWN_FIELDS = {"role", "content", "tool_calls", "tool_call_id", "weight", "label", *REASONING_FIELDS}
+
+
+def _serious(found: set[Omission]) -> set[Omission]:
+    return {each for each in found if each.remedy}
 
 
 @dataclass(frozen=True)
@@ -24,103 +35,122 @@ class Encoder:
     tokenizer: Tokenizer
     template: str | None
     """In place of the model's own."""
+    options: Mapping[str, Any]
+    """For the template, unless a record has its own."""
     assistant_only: bool
     vocabulary: int
 
-    def checked(self, example: Example) -> Example:
-        """A tokenizer may have added tokens for which the model has no embedding."""
-        if (token := int(example.tokens.max(initial=0))) >= self.vocabulary:
-            text = self.tokenizer.decode([token])
-            raise DataError(f"token {token} ({text!r}) is past the {self.vocabulary} that the model has")
-        return example
-
-    def example(self, record: Record) -> Example:
+    def written(self, record: Record) -> tuple[Record, set[Omission]]:
+        """The form of the record in which most of it reaches the model, and what still does not."""
         has_template = (self.template or self.tokenizer.chat_template) is not None
         if isinstance(record, Instruction):
-            record = record.chat if has_template else record.plain
+            record = record.chat if has_template or record.chat.conversation.tools else record.plain
+        if not isinstance(record, Chat):
+            return record, set()
+        if not has_template:
+            raise DataError("this is a conversation, but the model has no chat template; give chat_template")
+        conversation = replace(record.conversation, options={**self.options, **record.conversation.options})
+        found = omissions(self._template, conversation, self.assistant_only)
+        for restored in (self._with_last_prompt, with_last_reasoning):
+            if _serious(found):
+                with suppress(ModelError):
+                    other = restored(conversation)
+                    left = omissions(self._template, other, self.assistant_only)
+                    if _serious(left) < _serious(found):
+                        conversation, found = other, left
+        return record._replace(conversation=conversation), found | self._unread(record.conversation)
+
+    def example(self, record: Record) -> Example:
+        """Of a record from `written`."""
         if isinstance(record, Chat):
-            if not has_template:
-                raise DataError(
-                    "this is a conversation, but the model has no chat template; give chat_template"
-                )
             return self._chat(record)
         if isinstance(record, Completion):
             return self._completion(record)
         if self.assistant_only:
             raise DataError(_NO_ASSISTANT)
-        return self._completion(Completion("", record))
+        return self._completion(Completion("", str(record)))
 
-    def stretches(self, text: str, context: int) -> list[Example]:
-        """Each fills a row. It opens with BOS if the model wants that, else with the token before it."""
+    def plain_tokens(self, text: str) -> Array:
         if self.assistant_only:
             raise DataError(_NO_ASSISTANT)
-        tokens, has_bos = self._tokens(text), bool(self.tokenizer.encode(""))
-        parts = [tokens[at : at + context + 1].copy() for at in range(0, len(tokens) - 1, context)]
-        if has_bos:
-            for part in parts:
-                part[0] = tokens[0]
-        return [Example(part, np.ones(len(part), bool)) for part in parts]
+        return self._tokens(text)
+
+    def stretches(self, tokens: Array, context: int) -> list[Example]:
+        """Each fills a row. It opens with BOS if the model wants that, else with the token before it."""
+        parts = [tokens[at : at + context + 1] for at in range(0, len(tokens) - 1, context)]
+        if self.tokenizer.encode(""):
+            parts = [np.concatenate([tokens[:1], part[1:]]) for part in parts]
+        learned = np.ones(context + 1, bool)
+        return [Example(part, learned[: len(part)]) for part in parts]
+
+    @cached_property
+    def _template(self) -> Template:
+        own = self.tokenizer._template(self.template)
+        return RestoringTemplate(own.source, own.name, own.tokens)
+
+    @cached_property
+    def _turns(self) -> Turns:
+        return Turns(self._template)
+
+    def _with_last_prompt(self, conversation: Conversation) -> Conversation:
+        messages = list(conversation.messages)
+        # What follows the last answer teaches nothing then, and would take the system message with it.
+        while self.assistant_only and len(messages) > 1 and messages[-1]["role"] != "assistant":
+            messages.pop()
+        return with_last_prompt(conversation.with_messages(messages))
+
+    def _unread(self, conversation: Conversation) -> set[Omission]:
+        """The options and the messages' fields whose names the template does not have."""
+        fields = {
+            name
+            for message in conversation.messages
+            for name, value in message.items()
+            # A result's name repeats that of its call.
+            if value and name not in _KNOWN_FIELDS and (message["role"], name) != ("tool", "name")
+        }
+        named = {"option": {*self.options, *conversation.options}, "messages' field": fields}
+        return {
+            Omission(f"the {kind} {str(name)[:40]!r}")
+            for kind, names in named.items()
+            for name in names
+            if not self._template.mentions(name)
+        }
+
+    def _checked(self, tokens: Array) -> Array:
+        """A tokenizer may have added tokens for which the model has no embedding."""
+        if (token := int(tokens.max(initial=0))) >= self.vocabulary:
+            text = self.tokenizer.decode([token])
+            raise DataError(f"token {token} ({text!r}) is past the {self.vocabulary} that the model has")
+        return tokens
 
     def _tokens(self, text: str) -> Array:
         """Text may spell special tokens, as a rendered conversation does. BOS comes once."""
-        pieces: list[Array] = []
-        start = 0
-        while start < len(text) or not pieces:
-            cut = _WORD_END.search(text, start + _PIECE)
-            stop = cut.start() if cut else len(text)
-            # After a word, a piece gets none of what the tokenizer puts at the start of a text.
-            word = "a" if start else ""
-            ids = self.tokenizer.encode(word + text[start:stop])
-            pieces.append(np.array(ids[len(self.tokenizer.encode(word)) :] if word else ids, np.int32))
-            start = stop
-        tokens = np.concatenate(pieces)
+        tokens = self._checked(self.tokenizer._encode_array(text))
         return tokens[1:] if tokens[:2].tolist() == [self.tokenizer.bos] * 2 else tokens
 
     def _completion(self, record: Completion) -> Example:
         text, eos = record.prompt + record.completion, self.tokenizer.eos
         tokens = self._tokens(text)
-        first = 0
-        if self.assistant_only:
-            # A token that holds the prompt's end and the completion's start counts.
-            prompt = self._tokens(record.prompt)[: len(tokens)]
-            first = int(np.append(prompt == tokens[: len(prompt)], False).argmin())
+        # A token that holds the prompt's end and the completion's start counts.
+        first = shared_start(self._tokens(record.prompt), tokens) if self.assistant_only else 0
         if eos is not None and eos not in tokens[first:][-1:]:
-            tokens = np.append(tokens, np.int32(eos))
-        return Example(tokens, (np.arange(len(tokens)) >= first) & bool(text.strip()))
+            tokens = np.append(tokens, self._checked(np.array([eos], np.int32)))
+        learned = np.zeros(len(tokens), bool)
+        learned[first:] = bool(text.strip())
+        return Example(tokens, learned)
 
     def _chat(self, record: Chat) -> Example:
-        if self.assistant_only:
-            ids, mask = self.tokenizer._encode_chat_masked(record.messages, self.template)
-            learned = np.array(mask, bool)
-            if not all(record.answers):
-                # A header parts each answer from the one before.
-                answer = np.cumsum(np.diff(learned, prepend=False) & learned)
-                if answer[-1] != len(record.answers):
-                    raise DataError("the chat template does not keep the assistant's messages apart")
-                learned &= np.array([False, *record.answers])[answer]
-        else:
-            ids = self.tokenizer.encode_chat(record.messages, chat_template=self.template)
-            learned = np.ones(len(ids), bool)
-        if any("tool_calls" in each for each in record.messages):
-            self._check_tool_calls(record)
-        return Example(np.array(ids, np.int32), learned)
-
-    def _check_tool_calls(self, record: Chat) -> None:
-        """A template that knows no tools would teach empty answers."""
-        renamed = [
-            each
-            | {
-                "tool_calls": [
-                    call | {"name": "?", "function": call["function"] | {"name": "?"}} for call in calls
-                ]
-            }
-            if (calls := each.get("tool_calls"))
-            else each
-            for each in record.messages
-        ]
-        texts = {
-            self.tokenizer.render_chat(each, chat_template=self.template)
-            for each in (record.messages, renamed)
-        }
-        if len(texts) == 1:
-            raise DataError("the chat template leaves out tool calls; give a chat_template that writes them")
+        hidden, text, ids = self.tokenizer._encoded_chat(self._template, record.conversation, False)
+        learned = np.full(len(ids), not self.assistant_only)
+        if self.assistant_only or record.muted:
+            encoded = Encoded(self.tokenizer, hidden, text, ids)
+            answers = [at for at, each in enumerate(hidden.messages) if each["role"] == "assistant"]
+            if self.assistant_only or not record.muted.isdisjoint(answers):
+                for at, span in zip(answers, self._turns.answers(encoded), strict=True):
+                    if at in record.muted or at >= record.prompt:
+                        learned[encoded.tokens(span)] = at not in record.muted
+            if not self.assistant_only and (others := record.muted.difference(answers)):
+                for span in self._turns.contents(encoded, others):
+                    learned[encoded.tokens(span)] = False
+        bos = self.tokenizer._start(ids[:1].tolist())
+        return Example(self._checked(np.insert(ids, 0, bos)), np.insert(learned, 0, [False] * len(bos)))

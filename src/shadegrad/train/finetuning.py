@@ -127,9 +127,14 @@ def _identify(
         chosen = settings.modules, settings.lora_rank, settings.lora_alpha, settings.lora_seed
         start = initial_weights(source.tensors, *chosen)
     tokenizer = source.load_tokenizer()
-    settings = replace(settings, context=settings.context or 512)
     rows, held_out = prepare(
-        inputs.data, tokenizer, settings, inputs.chat_template, console.print, described.vocabulary
+        inputs.data,
+        tokenizer,
+        settings,
+        inputs.chat_template,
+        console.print,
+        described.vocabulary,
+        described.context,
     )
     for warning in unlearnable_ends(source, tokenizer, rows):
         console.print(warning)

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from shadegrad.core.errors import DataError
+from shadegrad.models.conversation import Conversation, Message, checked, checked_options, with_tool_calls
 
 _ROLES = {
     name: role
@@ -14,15 +15,18 @@ _ROLES = {
         "user": "user human prompter",
         "assistant": "assistant gpt chatgpt model bot ai bing bard",
         "tool": "tool function ipython observation",
+        "function_call": "function_call",
     }.items()
     for name in names.split()
 }
 
 
 class Chat(NamedTuple):
-    messages: list[dict[str, Any]]
-    answers: list[bool]
-    """For each message of the assistant's, whether it is to be learned."""
+    conversation: Conversation
+    prompt: int
+    """How many of its first messages are a prompt, whose answers are not the record's own."""
+    muted: frozenset[int]
+    """The messages that are not to be learned."""
 
 
 class Completion(NamedTuple):
@@ -40,18 +44,18 @@ class Instruction(NamedTuple):
 Record = Chat | Completion | Instruction | str
 
 
-def parse(value: Any) -> tuple[Record, list[str]]:
-    """The record, and the names of the fields that it does not use."""
+def parse(value: Any) -> tuple[Record | None, list[str]]:
+    """The record, or None if it is not to be learned, and the names of the fields that it does not use."""
     fields = _fields(value, "the record")
     record: Record
     if name := next((each for each in ("messages", "conversations", "conversation") if each in fields), None):
-        record = _chat(_system(fields), _messages(fields.pop(name), name))
+        record = _chat(_system(fields), _messages(fields.pop(name), name), fields)
     elif "prompt" in fields and "completion" in fields:
         if isinstance(fields["prompt"], str) and isinstance(fields["completion"], str):
             record = Completion(fields.pop("prompt"), fields.pop("completion"))
         else:
             prompt, completion = (_messages(fields.pop(each), each) for each in ("prompt", "completion"))
-            record = _chat(_system(fields) + prompt, completion)
+            record = _chat(_system(fields) + prompt, completion, fields)
     elif "instruction" in fields and "output" in fields:
         record = _instruction(fields)
     elif "text" in fields:
@@ -61,7 +65,17 @@ def parse(value: Any) -> tuple[Record, list[str]]:
             f"the record has the fields {reprlib.repr(list(fields))}; give messages, conversations, "
             "prompt and completion, instruction and output, or text"
         )
-    return record, [str(name) for name in fields]
+    marks = {name: _mark(name, fields.get(name)) for name in ("weight", "label")}
+    unused = [str(name) for name in fields if marks.get(name) is None]
+    return None if False in marks.values() else record, unused
+
+
+def _mark(name: str, value: Any) -> bool | None:
+    """Whether a `weight` or a `label` says to learn. A label that is a number names a class."""
+    if isinstance(value, str):
+        # Spreadsheets export them as text.
+        value = {"true": True, "false": False, "1": 1, "0": 0, "1.0": 1, "0.0": 0}.get(value.strip().lower())
+    return bool(value) if isinstance(value, bool) or (name == "weight" and value in (0, 1)) else None
 
 
 def _wrong(what: str, value: Any, wanted: str) -> DataError:
@@ -87,7 +101,7 @@ def _items(value: Any, what: str, wanted: str) -> Sequence[Any]:
     return value
 
 
-def _system(fields: dict[str, Any]) -> list[dict[str, Any]]:
+def _system(fields: dict[str, Any]) -> list[Message]:
     text = _string(fields.pop("system", ""), "system")
     return [{"role": "system", "content": text}] if text else []
 
@@ -99,42 +113,54 @@ def _instruction(fields: dict[str, Any]) -> Instruction:
     sections = [each["content"] for each in system] + [f"### Instruction:\n{task}"]
     sections += [f"### Input:\n{given}"] * bool(given) + ["### Response:\n"]
     return Instruction(
-        _chat([*system, question], [{"role": "assistant", "content": output}]),
+        _chat([*system, question], [{"role": "assistant", "content": output}], fields),
         Completion("\n\n".join(sections), output),
     )
 
 
-def _chat(prompt: list[dict[str, Any]], rest: list[dict[str, Any]]) -> Chat:
-    """Answers in the prompt are not learned, nor those that OpenAI's format gives the weight 0."""
-    answers = [False for each in prompt if each["role"] == "assistant"]
-    answers += [each.get("weight") != 0 for each in rest if each["role"] == "assistant"]
-    return Chat(prompt + rest, answers)
+def _chat(prompt: list[Message], rest: list[Message], fields: dict[str, Any]) -> Chat:
+    messages = prompt + rest
+    # OpenAI's older form calls the tools functions.
+    tools = fields.pop("tools", None) or fields.pop("functions", None)
+    options = checked_options(fields.pop("chat_template_kwargs", None), "chat_template_kwargs")
+    muted = [
+        at
+        for at, each in enumerate(messages)
+        if any(_mark(name, each.get(name)) is False for name in ("weight", "label"))
+    ]
+    return Chat(checked(messages, tools, _fields(options, "the options")), len(prompt), frozenset(muted))
 
 
-def _messages(value: Any, name: str) -> list[dict[str, Any]]:
+def _messages(value: Any, name: str) -> list[Message]:
     items = _items(value, name, "a list of one or more messages")
     return [_message(each, f"message {number}") for number, each in enumerate(items, 1)]
 
 
-def _message(value: Any, what: str) -> dict[str, Any]:
+def _message(value: Any, what: str) -> Message:
     """Other fields, such as the model's reasoning, go to the template as they are."""
     message = _fields(value, what)
     role = message.pop("role" if "role" in message else "from", None)
     content = message.pop("content" if "content" in message else "value", None)
     if not isinstance(role, str) or role.lower() not in _ROLES:
         raise _wrong(f"the role of {what}", role, "system, user, assistant or tool")
-    if message.get("weight", 1) not in (0, 1):
+    if _mark("weight", message.get("weight", 1)) is None:
         raise _wrong(f"the weight of {what}", message["weight"], "0 or 1")
-    # Templates ask whether the field is there, not whether it is empty.
-    if calls := message.pop("tool_calls", None):
-        message["tool_calls"] = [
-            _tool_call(each, f"a tool call in {what}")
-            for each in _items(calls, f"tool_calls in {what}", "a list")
-        ]
-        content = "" if content is None else content
-    if isinstance(content, list | tuple):
+    message = with_tool_calls({"role": _ROLES[role.lower()], "content": content, **message}, what)
+    content = message["content"]
+    if message["role"] == "tool" and _is_data(content):
+        content = json.dumps(content, ensure_ascii=False, default=str)
+    elif isinstance(content, list | tuple):
         content = "".join(_part(each, f"a part of {what}") for each in content)
-    return {"role": _ROLES[role.lower()], "content": _string(content, f"the content of {what}"), **message}
+    return message | {"content": _string(content, f"the content of {what}")}
+
+
+def _is_data(result: Any) -> bool:
+    """Whether a tool's result is a JSON value, and not text or parts of text."""
+    if isinstance(result, list | tuple):
+        return not all(
+            isinstance(x, str) or (isinstance(x, Mapping) and x.keys() & {"type", "text"}) for x in result
+        )
+    return isinstance(result, Mapping | int | float)
 
 
 def _part(value: Any, what: str) -> str:
@@ -144,17 +170,3 @@ def _part(value: Any, what: str) -> str:
     if part.get("type", "text") not in ("text", "input_text", "output_text"):
         raise _wrong(f"the type of {what}", part["type"], "text only")
     return _string(part.get("text"), f"the text of {what}")
-
-
-def _tool_call(value: Any, what: str) -> dict[str, Any]:
-    call = _fields(value, what)
-    function = _fields(call.get("function", call), what)
-    _string(function.get("name"), f"the name of {what}")
-    arguments = function.get("arguments", {})
-    if isinstance(arguments, str):
-        # OpenAI's format has them as JSON in a string, which templates would quote a second time.
-        try:
-            arguments = json.loads(arguments or "{}")
-        except ValueError as error:
-            raise DataError(f"the arguments of {what} are not valid JSON: {error}") from None
-    return {"type": "function", **call, "function": function | {"arguments": arguments}}
