@@ -1,10 +1,12 @@
 import argparse
+import json
+import random
 from dataclasses import replace
 
 import gguf
 import numpy as np
 import pytest
-from model_fixtures import TINY
+from model_fixtures import LLAMA3, TINY, YARN, load_small, save_family
 from model_judges import ONE_CORE
 
 from shadegrad.cli import quantize
@@ -14,6 +16,7 @@ from shadegrad.models.export import TYPES, write_gguf
 from shadegrad.models.formats.conversion import choose_types
 from shadegrad.models.formats.tensors import Stored
 from shadegrad.models.sources.opening import open_model
+from shadegrad.testing.compare import nmse
 
 DOWN = "model.layers.1.mlp.down_proj.weight"
 
@@ -80,6 +83,7 @@ def test_types_are_chosen_as_llama_quantize_does():
         ),
         ({"rope_scaling": {"type": "yarn", "factor": 4, "attention_factor": 1.5}}, None),
         ({"rope_scaling": {"type": "yarn", "factor": 4, "beta_fast": 8}}, "--yarn-beta-fast 8"),
+        ({"rope_scaling": {"type": "yarn", "factor": 4, "truncate": False}}, "llama.cpp rounds them"),
         ({"model_type": "mistral", "sliding_window": 8}, "differ after 8 tokens"),
     ],
 )
@@ -88,6 +92,66 @@ def test_settings_survive(changed_model, tmp_path, keys, note):
     written = write_gguf(folder, tmp_path / "m.gguf")
     assert_same_description(open_model(written.path).description, open_model(folder).description)
     assert [note in each for each in written.notes] == [True] * bool(note)
+
+
+ROPES = [
+    {"rope_type": "default"},
+    {"rope_type": "linear", "factor": 0.5},
+    {"rope_type": "linear", "factor": 3.3},
+    LLAMA3,
+    YARN,
+    YARN | {"factor": None, "truncate": False},
+    YARN | {"factor": 1.0, "attention_factor": 1.3},
+    YARN | {"truncate": False, "beta_fast": 4.0, "beta_slow": 2.0, "mscale": 0.7, "mscale_all_dim": 0.4},
+]
+SETTINGS = {
+    "rope_theta": [1e4, 123456.7],
+    "rope_local_base_freq": [None, 777.0],
+    "rms_norm_eps": [1e-6, 1e-3],
+    "sliding_window": [8, 4096],
+    "use_sliding_window": [True],
+    "max_window_layers": [0, 2, 28],
+    "sliding_window_pattern": [1, 2, 6],
+    "layer_types": [None, None, ["full_attention"] * 3, ["full_attention", *["sliding_attention"] * 2]],
+    "tie_word_embeddings": [False, True],
+    "query_pre_attn_scalar": [32, 48],
+    "final_logit_softcapping": [None, 30.0],
+    "swiglu_limit": [7.0, 3.0],
+    "num_experts_per_tok": [1, 2],
+}
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mistral", "qwen2", "qwen3", "gemma3_text", "gpt_oss"])
+def test_every_family_is_written_as_it_was_read(tmp_path, model_type):
+    rng, refused = random.Random(0), []
+    for rope in ROPES * 2:
+        keys = {key: rng.choice(values) for key, values in SETTINGS.items()}
+        folder = save_family(tmp_path, model_type, rope_scaling=rope, **keys)
+        try:
+            first = write_gguf(folder, tmp_path / "a.gguf", "f32").path
+        except ModelError as error:
+            assert "lacks its rope scaling" in str(error)
+            refused.append(rope)
+            continue
+        source = open_model(folder)
+        for written in map(open_model, (first, write_gguf(first, tmp_path / "b.gguf", "f32").path)):
+            ratio = source.description.attention_scale / written.description.attention_scale
+            assert_same_description(*(replace(x.description, attention_scale=1) for x in (source, written)))
+            assert ratio == 1 or model_type == "gemma3_text"
+            for name, stored in source.tensors.items():
+                wanted = stored.read() * (ratio if "attn_q_norm" in name else 1)
+                np.testing.assert_allclose(
+                    written.tensors[name].read(), wanted, 1e-6, err_msg=json.dumps(keys)
+                )
+    lacking = {"llama": [], "mistral": [], "gemma3_text": [LLAMA3, *ROPES[-2:]]}.get(model_type, [LLAMA3])
+    assert refused == lacking * 2
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("name", TINY)
+def test_a_written_file_gives_the_logits_of_its_folder(tiny, tmp_path, name):
+    written = write_gguf(tiny(name), tmp_path / "m.gguf", "f32").path
+    assert nmse(*(load_small(each).logits(list(range(60))) for each in (written, tiny(name)))) < 1e-7
 
 
 @pytest.mark.parametrize(("value", "dtype", "cause"), [(np.nan, "q8_0", "NaN"), (1e6, "f16", "too large")])
@@ -157,16 +221,6 @@ def test_llama_cpp_runs_and_splits_every_architecture(tiny, llama_cpp, tmp_path,
     assert whole.description == split.description
     for key, stored in whole.tensors.items():
         np.testing.assert_array_equal(stored.read(), split.tensors[key].read())
-
-
-@pytest.mark.heavy
-def test_gemma_s_attention_scale_moves_into_its_query_norm(tiny, tmp_path):
-    folder = tiny("gemma3", layer_types=["full_attention", *["sliding_attention"] * 5])
-    sources = open_model(folder), open_model(write_gguf(folder, tmp_path / "m.gguf", "f32").path)
-    scaled = [x.tensors["blk.3.attn_q_norm.weight"].read() * x.description.attention_scale for x in sources]
-    np.testing.assert_allclose(*scaled, rtol=1e-6)
-    assert [x.description.attention_scale for x in sources] == [48**-0.5, 32**-0.5]
-    assert_same_description(*(replace(x.description, attention_scale=1) for x in sources))
 
 
 @pytest.mark.heavy

@@ -23,8 +23,10 @@ def test_a_tiny_model_through_safetensors(tiny, name, device):
 
 @pytest.mark.parametrize("name", TINY)
 def test_a_tiny_model_through_gguf(tiny, name, llama_results, tmp_path):
-    # llama.cpp has no windows for the llama architecture.
-    folder = tiny(name, sliding_window=None) if name == "mistral" else tiny(name)
+    # llama.cpp has no windows for the llama architecture, and always rounds the ends of YaRN's ramp.
+    rounded = TINY["gpt_oss"][1]["rope_parameters"] | {"truncate": True}
+    changes = {"mistral": {"sliding_window": None}, "gpt_oss": {"rope_parameters": rounded}}
+    folder = tiny(name, **changes.get(name, {}))
     path = models.write_gguf(folder, tmp_path / "model.gguf", "f32", progress=False).path
     model, (tokens, logits) = load_small(path), llama_results(path, TEXT)
     assert model.tokenizer.encode(TEXT) == tokens

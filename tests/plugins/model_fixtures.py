@@ -14,8 +14,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from shadegrad.core.errors import ModelError
 from shadegrad.models import load
+from shadegrad.models.architectures import transformers_name
 from shadegrad.models.export import write_gguf
 from shadegrad.models.sources.opening import open_model
+from shadegrad.models.sources.transformers_config import read_config
 
 pytest_plugins = ["model_judges"]
 
@@ -100,6 +102,24 @@ def random_weight(rng, name, shape, norm_mean=1.0):
     if name.endswith("bias"):
         return 0.3 * values
     return values * (3 if "gate_up_proj" in name else 1) / shape[1] ** 0.5
+
+
+def save_family(folder, model_type, **keys):
+    """A model of any family with three layers of random weights, made without PyTorch."""
+    config = SIZES | {"model_type": model_type, "num_hidden_layers": 3, "num_local_experts": 2}
+    config |= {"num_attention_heads": 2, "num_key_value_heads": 1, "intermediate_size": 32}
+    (folder / "config.json").write_text(json.dumps(config | keys))
+    (hparams, tied), rng, weights = read_config(folder / "config.json"), np.random.default_rng(0), {}
+    for ours, shape in hparams.shapes(tied).items():
+        name = transformers_name(hparams.architecture.name, ours)
+        if "_exps" in ours:
+            outputs = shape[1] * (2 if "gate_up" in name else 1)
+            name, shape = name.replace(".bias", "_bias"), (shape[0], *shape[2:], outputs)
+        name = name.removesuffix(".weight") if "_exps" in ours or "sinks" in ours else name
+        weights[name] = random_weight(rng, name, shape)
+    safetensors.numpy.save_file(weights, folder / "model.safetensors")
+    save_tokenizer(folder)
+    return folder
 
 
 @pytest.fixture(scope="session")

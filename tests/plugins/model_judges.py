@@ -54,7 +54,7 @@ def llama_results(llama_cpp, tmp_path):
     def run(path, text, *options):
         results = tmp_path / "results.gguf"
         llama_cpp("llama-results", "-m", path, "-p", text, "-o", results, "-c", 256, *EXACT, *options)
-        found = {each.name: each.data for each in gguf.GGUFReader(results).tensors}
+        found = {each.name: np.array(each.data) for each in gguf.GGUFReader(results).tensors}
         # It labels the axes the wrong way round.
         return found["tokens"].tolist(), found["logits"].reshape(len(found["tokens"]), -1)
 

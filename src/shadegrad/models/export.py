@@ -30,7 +30,7 @@ class Written:
     path: Path
     nbytes: int
     notes: tuple[str, ...]
-    """Where the file, or llama.cpp's reading of it, departs from the model."""
+    """Where llama.cpp's reading of the file departs from the model."""
 
 
 def _scaled(stored: Stored, factor: float) -> Stored:
@@ -58,9 +58,8 @@ def _translate(source: Source) -> tuple[dict[str, Any], dict[str, Stored], list[
         if replace(ours, round_ends=True) != theirs:
             raise ModelError(f"{source.name} cannot be written: llama.cpp's {name} lacks its rope scaling")
     if not hparams.rope.round_ends:
-        notes.append(
-            "GGUF rounds the ends of YaRN's ramp, which this model does not, so logits differ a little"
-        )
+        keys[gguf_model.OWN_ROUNDING] = False
+        notes.append("shadegrad keeps the ends of this model's YaRN ramp, but llama.cpp rounds them")
     if hparams.rope.betas != RopeSettings.betas:
         notes.append(
             "llama.cpp needs --yarn-beta-fast {:g} --yarn-beta-slow {:g}".format(*hparams.rope.betas)

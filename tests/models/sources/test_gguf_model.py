@@ -1,8 +1,9 @@
 import struct
+from pathlib import Path
 
 import numpy as np
 import pytest
-from model_fixtures import LFS_POINTER, assert_refused, assert_same_model
+from model_fixtures import LFS_POINTER, assert_refused, assert_same_model, load_small
 
 from shadegrad.core.errors import ArgumentError, ModelError
 from shadegrad.models.export import write_gguf
@@ -43,6 +44,45 @@ def test_split_gguf_files_open_from_any_shard(plain_gguf, tmp_path):
     shards[0].unlink()
     assert_refused(shards[1], "m-00001-of-00002.gguf is missing")
     assert_refused(shards[1].rename(tmp_path / "m.gguf"), "is one of 2 shards")
+
+
+UNREAD = {
+    "llama.rope.scaling.yarn_attn_factor": 0.878,
+    "llama.rope.scaling.yarn_ext_factor": 0.5,
+    "llama.rope.scaling.yarn_log_multiplier": 0.1,
+    "llama.rope.dimension_sections": [4, 6, 6, 0],
+    "llama.attention.layer_norm_epsilon": 0.5,
+    "llama.attention.sliding_window": 4,
+    "llama.attention.head_count_kv": [2, 2],
+    "llama.final_logit_softcapping": 0.5,
+    "llama.expert_gating_func": 2,
+    "llama.vision.block_count": 27,
+    "general.description": "caf?",
+}
+
+
+def test_keys_that_change_nothing_are_ignored(plain_gguf, tmp_path):
+    path = rewrite(plain_gguf, tmp_path / "m.gguf", UNREAD)
+    path.write_bytes(path.read_bytes().replace(b"caf?", "café".encode("latin-1")))
+    assert open_model(path).description == open_model(plain_gguf).description
+
+
+@pytest.mark.heavy
+def test_llama_cpp_ignores_those_keys_too(plain_gguf, tmp_path, llama_results):
+    paths = plain_gguf, rewrite(plain_gguf, tmp_path / "m.gguf", UNREAD)
+    np.testing.assert_array_equal(*(llama_results(path, "the rain in the north")[1] for path in paths))
+
+
+@pytest.mark.parametrize(
+    ("name", "logits"),
+    [("mistral", [0.3053, 1.4567, 3.5906, -0.2251]), ("gpt-oss", [-0.4129, 1.5294, 0.2524, -1.6394])],
+)
+def test_files_that_the_first_release_wrote_give_what_they_gave(name, logits):
+    model = load_small(Path(__file__).parents[1] / "fixtures" / f"{name}-v1.gguf")
+    ids = model.tokenizer.encode("the rain in the north<|im_end|>")
+    assert ids == [86, 291, 276, 67, 75, 80, 267, 80, 278, 291, 272, 81, 84, 86, 74, 2]
+    assert model.tokenizer.stop_tokens == {0, 2}
+    assert model.logits(ids)[-1, :4] == pytest.approx(logits, abs=5e-3)
 
 
 def put(data, at, kind, value):

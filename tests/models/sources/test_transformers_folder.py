@@ -5,7 +5,8 @@ import shutil
 import gguf
 import numpy as np
 import pytest
-from model_fixtures import LFS_POINTER, assert_refused, assert_same_model
+from model_fixtures import LFS_POINTER, TINY, YARN, assert_refused, assert_same_model
+from model_judges import their_logits, transformers_model
 from safetensors.numpy import load_file, save_file
 
 from shadegrad.models import architectures
@@ -61,11 +62,14 @@ def test_a_tied_head_is_kept_only_if_it_differs(plain_model, changed_model):
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config.quant_method is 'awq'"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_scaling.type is 'dynamic'"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "rope_type is 'longrope'"),
-        ({"rope_parameters": {"mrope_section": [4, 6, 6]}}, "rope_parameters.mrope_section"),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 1e6}}}, "rope_parameters.full_attention"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor is missing"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
-        ({"rope_interleaved": True}, "rope_interleaved"),
-        ({"sliding_window": 8}, "Llama has none"),
+        ({"is_causal": False}, "is_causal is False"),
+        ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ({"model_type": "gpt_oss", "swiglu_alpha": 1.0}, "swiglu_alpha is 1.0"),
+        ({"hidden_size": 64.5}, "hidden_size is 64.5"),
+        ({"tensors": {Q + "_scale": np.ones(1, np.float32)}}, "q_proj.weight_scale, for which"),
         ({"layer_types": ["linear_attention"] * 2}, "layer_types"),
         ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "its own Python code"),
         ({"num_hidden_layers": 10**12}, "num_hidden_layers is 1000000000000"),
@@ -112,6 +116,48 @@ def test_a_config_saved_by_an_editor(plain_model, changed_model, encoding):
     assert open_model(path.parent).description == open_model(plain_model).description
 
 
+def with_unread_settings(config):
+    """The config with every key that changes nothing for its kind of model."""
+    kind, config = config["model_type"], json.loads(json.dumps(config))
+    rope = config.setdefault("rope_parameters", {"rope_type": "default"})
+    for each in rope.values() if kind == "gemma3_text" else [rope]:
+        each |= {"attn_factor": 0.878, "extrapolation_factor": 1, "mrope_section": [4, 6, 6], "note": "x"}
+    config |= {"rope_interleaved": True, "attention_chunk_size": 4, "attn_logit_softcapping": 0.5}
+    config |= {"pretraining_tp": 2, "attention_dropout": 0.1, "auto_map": {"AutoConfig": "own.Config"}}
+    if kind != "gemma3_text":
+        config |= {"final_logit_softcapping": 0.5, "use_bidirectional_attention": True}
+        config |= {"hidden_activation": "relu", "sliding_window_pattern": 3}
+    config |= {"hidden_act": "relu"} if kind in ("gemma3_text", "gpt_oss") else {}
+    config |= {"swiglu_alpha": 1.0} if kind != "gpt_oss" else {}
+    return config | ({"sliding_window": 4} if kind in ("llama", "qwen2", "qwen3") else {})
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mistral", "qwen2", "qwen3", "gemma3_text", "gpt_oss"])
+def test_settings_that_change_nothing_are_ignored(changed_model, model_type):
+    rope = {"full_attention": YARN} if model_type == "gemma3_text" else YARN
+    path = changed_model(model_type=model_type, rope_parameters=rope) / "config.json"
+    clean = read_config(path)
+    path.write_text(json.dumps(with_unread_settings(json.loads(path.read_text())) | {"head_dim": 32.0}))
+    assert read_config(path) == clean
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("name", TINY)
+def test_transformers_ignores_those_settings_too(tiny, tmp_path, name):
+    path = shutil.copytree(tiny(name), tmp_path / "copy") / "config.json"
+    path.write_text(json.dumps(with_unread_settings(json.loads(path.read_text()))))
+    assert open_model(path.parent).description == open_model(tiny(name)).description
+    logits = [their_logits(transformers_model(each), list(range(40))) for each in (path.parent, tiny(name))]
+    np.testing.assert_array_equal(*logits)
+
+
+def test_tensors_outside_the_text_model_are_ignored(plain_model, changed_model):
+    names = ["v_head.summary.weight", "score.weight", "mtp.fc.weight", "model.audio_tower.conv.weight"]
+    names += ["model.layers.0.self_attn.rotary_emb.cos_cached", "model.layers.0.self_attn.k_proj.k_scale"]
+    folder = changed_model(dict.fromkeys(names, np.arange(4)))
+    assert_same_model(open_model(folder), open_model(plain_model))
+
+
 def test_old_and_new_spellings_agree(changed_model):
     def layers(**keys):
         return read_config(changed_model(**keys) / "config.json")[0].describe().layers
@@ -147,12 +193,14 @@ def test_old_and_new_spellings_agree(changed_model):
         {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0},
         {"rope_type": "yarn", "truncate": False, "beta_fast": 4.0, "beta_slow": 2.0},
         {"rope_type": "yarn", "attention_factor": 1.5},
+        {"rope_type": "yarn", "attn_factor": 0.878, "beta_fast": 0, "beta_slow": 0},
+        {"rope_type": "linear", "factor": 0.5},
         {"rope_type": "yarn", "mscale": 0.7, "mscale_all_dim": 0.4},
     ],
 )
 def test_rope_equals_that_of_transformers(changed_model, rope):
     transformers = importlib.import_module("transformers")
-    folder = changed_model(rope_scaling=rope | {"factor": 4.0, "original_max_position_embeddings": 128})
+    folder = changed_model(rope_scaling={"factor": 4.0, "original_max_position_embeddings": 128} | rope)
     config = transformers.AutoConfig.from_pretrained(folder)
     frequencies, gain = transformers.ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
     ours = open_model(folder).description.layers[0].rope

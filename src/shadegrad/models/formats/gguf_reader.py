@@ -70,9 +70,9 @@ class _Header:
             raise self.damaged(f"its header claims {count:,} {what}, and the limit is {most:,}")
         return count
 
-    def string(self) -> str:
+    def string(self, errors: str = "strict") -> str:
         try:
-            return self.take(_U64.unpack(self.take(8))[0]).decode()
+            return self.take(_U64.unpack(self.take(8))[0]).decode(errors=errors)
         except UnicodeDecodeError:
             raise self.damaged(f"the text before byte {self.at:,} is not UTF-8") from None
 
@@ -83,7 +83,9 @@ class _Header:
             self.items += count
         each: Any = kind if item is None else item
         if each == GGUFValueType.STRING:
-            values = [self.string() for _ in range(count)]
+            # Names and descriptions may be in any encoding, as nothing is computed from them.
+            errors = "replace" if key.startswith(("general.", "quantize.")) else "strict"
+            values = [self.string(errors) for _ in range(count)]
         elif each in GGUFReader.gguf_scalar_to_np:
             dtype = np.dtype(GGUFReader.gguf_scalar_to_np[each])
             values = np.frombuffer(self.take(count * dtype.itemsize), dtype).tolist()

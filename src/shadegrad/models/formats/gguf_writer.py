@@ -15,7 +15,12 @@ from shadegrad.models.formats.disk import writing
 from shadegrad.models.formats.gguf_reader import GGML_TYPES, Field
 from shadegrad.models.formats.tensors import Tensors
 
-_VALUE_TYPES = {int: GGUFValueType.UINT32, float: GGUFValueType.FLOAT32, str: GGUFValueType.STRING}
+_VALUE_TYPES = {
+    bool: GGUFValueType.BOOL,
+    int: GGUFValueType.UINT32,
+    float: GGUFValueType.FLOAT32,
+    str: GGUFValueType.STRING,
+}
 _OF_THE_CONTAINER = ("split.", "general.alignment", "general.architecture")
 
 

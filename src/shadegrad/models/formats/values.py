@@ -28,9 +28,9 @@ class Values:
 
     def whole(self, key: str, default: int | None = None, most: int = MAX_SIZE, least: int = 1) -> int:
         value = self.get(key, default)
-        if type(value) is not int or not least <= value <= most:
+        if type(value) not in (int, float) or not least <= value <= most or value % 1:
             self.refuse(key, f"it must be a whole number from {least} to {most:,}")
-        return value
+        return int(value)
 
     def number(self, key: str, default: float | None = None, least: float = 1e-30) -> float:
         value = self.get(key, default)
@@ -48,7 +48,7 @@ class Values:
         return bool(self.choice(key, (True, False), default))
 
     def section(self, key: str) -> "Values":
-        values = self.get(key, {})
+        values = self.get(key) or {}
         if not isinstance(values, dict):
             self.refuse(key, "it must be a JSON object")
         return Values(values, self.file, f"{self.prefix}{key}.")

@@ -24,15 +24,13 @@ from shadegrad.models.sources.hyperparameters import (
 
 ROPE_DIVISORS = "rope_freqs.weight"
 OWN_WINDOWS, OWN_LIMIT = "shadegrad.windows", "shadegrad.swiglu_limit"
+OWN_ROUNDING = "shadegrad.rope.yarn_truncate"
 """Keys for what llama.cpp cannot express."""
-_HARMLESS = (
-    "attention.sliding_window",  # Converters copy it from configs that have it switched off.
-    "feed_forward_length",
-    "pooling_type",
-    "rope.scaling.finetuned",
-    "tensor_data_layout",
-    "vocab_size",
-)
+_NOT_IMPLEMENTED = ("attention.clamp_kqv", "attention.max_alibi_bias", "rope.global.freq_base")
+"""Other keys that are not read here change nothing in llama.cpp for our architectures."""
+_HEAD_SIZES = ("attention.value_length", "rope.dimension_count")
+_WINDOW_HEAD_SIZES = ("attention.key_length_swa", "attention.value_length_swa", "rope.dimension_count_swa")
+_PER_LAYER = ("attention.head_count", "attention.head_count_kv", "feed_forward_length")
 _GEMMA_27B_LAYERS = 62
 
 
@@ -42,12 +40,10 @@ def implied_attention_scale(architecture: str, layers: int, width: int, heads: i
     return float((max(width // heads, 1) if largest_gemma else head_size) ** -0.5)
 
 
-def _rope(keys: Values, context: int, divisors: tuple[float, ...]) -> RopeSettings:
+def _rope(keys: Values, context: int, divisors: tuple[float, ...], round_ends: bool) -> RopeSettings:
     scaling = keys.choice("rope.scaling.type", ("none", "linear", "yarn"), "linear")
-    factor_key = "rope.scale_linear" if keys.get("rope.scale_linear") else "rope.scaling.factor"
-    factor = keys.number(factor_key, least=1) if keys.get(factor_key) and scaling != "none" else 1.0
-    original = keys.whole("rope.scaling.original_context_length", 0, MAX_LENGTH, 0) or context
-    betas = read_betas(keys, "rope.scaling.yarn_beta_fast", "rope.scaling.yarn_beta_slow")
+    factor_key = "rope.scaling.factor" if keys.get("rope.scaling.factor") else "rope.scale_linear"
+    factor = keys.number(factor_key) if keys.get(factor_key) and scaling != "none" else 1.0
     rope = RopeSettings(
         keys.number("rope.freq_base", 1e4, 2),
         "linear" if factor != 1 else "none",
@@ -55,9 +51,22 @@ def _rope(keys: Values, context: int, divisors: tuple[float, ...]) -> RopeSettin
         gain=keys.number("rope.scaling.attn_factor", 1.0),
         divisors=divisors,
     )
-    return (
-        replace(rope, scaling="yarn", original_context=original, betas=betas) if scaling == "yarn" else rope
-    )
+    if scaling != "yarn":
+        return rope
+    if factor < 1:
+        keys.refuse(factor_key, "YaRN needs at least 1")
+    original = keys.whole("rope.scaling.original_context_length", 0, MAX_LENGTH, 0) or context
+    betas = read_betas(keys, "rope.scaling.yarn_beta_fast", "rope.scaling.yarn_beta_slow")
+    return replace(rope, scaling="yarn", original_context=original, betas=betas, round_ends=round_ends)
+
+
+def _architecture_keys(fields: dict[str, Any], prefix: str, file: object) -> Values:
+    """The architecture's keys. A size may be given for each layer, which is one size if all agree."""
+    keys = {key.removeprefix(prefix): value for key, value in fields.items() if key.startswith(prefix)}
+    for key in _PER_LAYER:
+        if isinstance(sizes := keys.get(key), list) and len(set(sizes)) == 1:
+            keys[key] = sizes[0]
+    return Values(keys, file, prefix)
 
 
 def _divisors(stored: Stored | None, head_size: int, file: object) -> tuple[float, ...]:
@@ -92,10 +101,10 @@ def read_hyperparameters(fields: dict[str, Any], tensors: Tensors, file: object)
     if header.get("general.type") == "adapter":
         raise ModelError(f"{file} is an adapter, not a model; give the model that it was trained on")
     architecture = ARCHITECTURES[header.choice("general.architecture", ARCHITECTURES)]
-    prefix = architecture.name + "."
-    keys = Values(
-        {k.removeprefix(prefix): v for k, v in fields.items() if k.startswith(prefix)}, file, prefix
-    )
+    keys = _architecture_keys(fields, architecture.name + ".", file)
+    keys.refuse_set(_NOT_IMPLEMENTED if architecture.has_experts else (*_NOT_IMPLEMENTED, "expert_count"))
+    if architecture.has_experts:
+        keys.choice("expert_group_count", (0, 1), 0)
     if "token_embd.weight" not in tensors:
         raise ModelError(f"{file} lacks the tensor token_embd.weight")
     layers, width = keys.whole("block_count", most=MAX_LAYERS), keys.whole("embedding_length")
@@ -103,11 +112,13 @@ def read_hyperparameters(fields: dict[str, Any], tensors: Tensors, file: object)
     heads, kv_heads, head_size = read_heads(
         keys, width, "attention.head_count", "attention.head_count_kv", "attention.key_length"
     )
-    for key in ("attention.value_length", "rope.dimension_count"):
+    for key in _HEAD_SIZES + _WINDOW_HEAD_SIZES * bool(architecture.window_period):
         keys.choice(key, (head_size,), head_size)
     keys.choice("attention.causal", (True,), True)
     divisors = tensors.get(ROPE_DIVISORS) if architecture.name == "llama" else None
-    rope = window_rope = _rope(keys, context, _divisors(divisors, head_size, file))
+    rope = window_rope = _rope(
+        keys, context, _divisors(divisors, head_size, file), header.flag(OWN_ROUNDING, True)
+    )
     if architecture.local_rope_base:
         window_rope = RopeSettings(architecture.local_rope_base, gain=rope.gain)
     if architecture.window_period:
@@ -115,7 +126,7 @@ def read_hyperparameters(fields: dict[str, Any], tensors: Tensors, file: object)
     windows = _windows(keys, architecture, layers)
     experts = keys.whole("expert_count") if architecture.has_experts else 0
     biased = {part_of(name) for name in tensors if name.endswith(".bias")}
-    hparams = Hyperparameters(
+    return Hyperparameters(
         architecture=architecture,
         vocabulary=tensors["token_embd.weight"].shape[0],
         width=width,
@@ -137,8 +148,6 @@ def read_hyperparameters(fields: dict[str, Any], tensors: Tensors, file: object)
         if architecture.name == "gemma3"
         else 0.0,
     )
-    keys.refuse_unread(_HARMLESS)
-    return hparams
 
 
 def read_model(file: GgufFile, name: object) -> tuple[Hyperparameters, Tensors]:

@@ -126,13 +126,14 @@ def read_heads(values: Values, width: int, heads: str, kv_heads: str, head_size:
     if count % shared:
         values.refuse(kv_heads, f"it must divide the {count} heads")
     if size % 2:
-        values.refuse(head_size, f"heads of {size} elements cannot turn in pairs")
+        values.refuse(head_size, f"heads of {size} elements cannot rotate in pairs")
     return count, shared, size
 
 
 def read_betas(values: Values, fast: str, slow: str) -> tuple[float, float]:
-    least = values.number(slow, 1.0, 1e-6)
-    return values.number(fast, 32.0, least), least
+    """Zero stands for the default."""
+    least = values.number(slow, least=1e-6) if values.get(slow) else 1.0
+    return (32.0 if values.get(fast) == 0 else values.number(fast, 32.0, least)), least
 
 
 def periodic_windows(layers: int, window: int, period: int) -> tuple[int, ...]:

@@ -1,4 +1,7 @@
-"""A model's hyperparameters from config.json, read as transformers 4 and 5 write it."""
+"""A model's hyperparameters from config.json, read as transformers 4 and 5 write it.
+
+A key that transformers does not read for a model is ignored here too, whatever it says.
+"""
 
 import math
 from pathlib import Path
@@ -26,7 +29,27 @@ class _ModelType(NamedTuple):
     """What transformers assumes for a key that is left out."""
 
 
-_QWEN = {"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28}
+_LLAMA = {
+    "vocab_size": 32000,
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "max_position_embeddings": 2048,
+}
+_MISTRAL = _LLAMA | {
+    "intermediate_size": 14336,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+    "sliding_window": 4096,
+}
+_QWEN = _LLAMA | {
+    "vocab_size": 151936,
+    "intermediate_size": 22016,
+    "max_position_embeddings": 32768,
+    "sliding_window": 4096,
+    "max_window_layers": 28,
+}
 # The multimodal checkpoints leave out even sizes.
 _GEMMA3 = _ModelType(
     "gemma3",
@@ -46,6 +69,12 @@ _GEMMA3 = _ModelType(
     },
 )
 _GPT_OSS = {
+    "vocab_size": 201088,
+    "hidden_size": 2880,
+    "intermediate_size": 2880,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 64,
+    "num_local_experts": 128,
     "num_key_value_heads": 8,
     "head_dim": 64,
     "max_position_embeddings": 131072,
@@ -62,23 +91,15 @@ _GPT_OSS_ROPE = {
     "original_max_position_embeddings": 4096,
 }
 _MODEL_TYPES = {
-    "llama": _ModelType("llama", {"max_position_embeddings": 2048}),
-    "mistral": _ModelType(
-        "llama", {"max_position_embeddings": 131072, "sliding_window": 4096, "num_key_value_heads": 8}
-    ),
+    "llama": _ModelType("llama", _LLAMA),
+    "mistral": _ModelType("llama", _MISTRAL),
     "qwen2": _ModelType("qwen2", _QWEN),
     "qwen3": _ModelType("qwen3", _QWEN | {"head_dim": 128}),
     "gemma3": _GEMMA3,
     "gemma3_text": _GEMMA3,
     "gpt_oss": _ModelType("gpt-oss", _GPT_OSS),
 }
-_NOT_IMPLEMENTED = (
-    "attention_chunk_size",
-    "attn_logit_softcapping",
-    "per_layer_config",
-    "rope_interleaved",
-    "use_bidirectional_attention",
-)
+_TANH_GELUS = ("gelu_pytorch_tanh", "gelu_python_tanh", "gelu_new", "gelu_fast", "gelu_accurate")
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 _ORIGINAL = "original_max_position_embeddings"
 
@@ -95,30 +116,28 @@ def _yarn(given: Values, base: float, original: int, context: int) -> RopeSettin
     return RopeSettings(base, "yarn", factor, original, betas, given.flag("truncate", True), wanted / gain(1))
 
 
-def _rope(given: Values, config: Values, base: float, head_size: int, context: int) -> RopeSettings:
+def _rope(given: Values, base: float, head_size: int, context: int) -> RopeSettings:
     key = "rope_type" if given.get("rope_type") else "type"
     kind = given.choice(key, ("default", "linear", "llama3", "yarn"), "default")
     base = given.number("rope_theta", base, 2)
-    original = config.whole(_ORIGINAL, given.whole(_ORIGINAL, context, MAX_LENGTH), MAX_LENGTH)
     given.choice("partial_rotary_factor", (1,), 1)
-    rope = RopeSettings(base)
-    if kind == "linear" and given.number("factor", least=1) > 1:
-        rope = RopeSettings(base, "linear", given.number("factor"))
-    elif kind == "yarn":
-        rope = _yarn(given, base, original, context)
-    elif kind == "llama3":
-        low = given.number("low_freq_factor")
-        scaled = llama3_frequencies(
-            head_size,
-            base,
-            factor=given.number("factor", least=1),
-            low_frequency_factor=low,
-            high_frequency_factor=given.number("high_freq_factor", least=low),
-            original_context=original,
-        )
-        rope = RopeSettings(base, divisors=tuple((rope_frequencies(head_size, base) / scaled).tolist()))
-    given.refuse_unread(("type", "finetuned"))
-    return rope
+    if kind == "default" or (kind == "linear" and given.number("factor") == 1):
+        return RopeSettings(base)
+    if kind == "linear":
+        return RopeSettings(base, "linear", given.number("factor"))
+    original = given.whole(_ORIGINAL, context, MAX_LENGTH)
+    if kind == "yarn":
+        return _yarn(given, base, original, context)
+    low = given.number("low_freq_factor")
+    scaled = llama3_frequencies(
+        head_size,
+        base,
+        factor=given.number("factor", least=1),
+        low_frequency_factor=low,
+        high_frequency_factor=given.number("high_freq_factor", least=low),
+        original_context=original,
+    )
+    return RopeSettings(base, divisors=tuple((rope_frequencies(head_size, base) / scaled).tolist()))
 
 
 def _ropes(config: Values, architecture: str, head_size: int, context: int) -> list[RopeSettings]:
@@ -126,58 +145,66 @@ def _ropes(config: Values, architecture: str, head_size: int, context: int) -> l
     base, old = config.number("rope_theta", 1e4, 2), config.section("rope_scaling")
     new = config.section("rope_parameters")
     if local_base := ARCHITECTURES[architecture].local_rope_base:
-        far, near = new.section(_FULL), new.section(_SLIDING)
-        new.refuse_unread()
-        far = Values({**far.values, **old.values}, old.file, old.prefix) if old.values else far
+        full, sliding = new.section(_FULL), new.section(_SLIDING)
+        full = Values({**full.values, **old.values}, old.file, old.prefix) if old.values else full
         local_base = config.number("rope_local_base_freq", local_base, 2)
-        return [
-            _rope(far, config, base, head_size, context),
-            _rope(near, config, local_base, head_size, context),
-        ]
+        return [_rope(full, base, head_size, context), _rope(sliding, local_base, head_size, context)]
     given = old if old.values else new
-    if architecture == "gpt-oss" and not given.values:
+    given.refuse_set((_FULL, _SLIDING))
+    if architecture == "gpt-oss" and config.get("rope_parameters") is None and not given.values:
         given = Values(_GPT_OSS_ROPE, config.file)
-    return [_rope(given, config, base, head_size, context)] * 2
+    if original := config.get(_ORIGINAL):
+        given = Values({**given.values, _ORIGINAL: original}, given.file, given.prefix)
+    return [_rope(given, base, head_size, context)] * 2
 
 
 def _windows(config: Values, model_type: str, layers: int) -> tuple[int, ...]:
     architecture = ARCHITECTURES[_MODEL_TYPES[model_type].architecture]
     switchable = model_type.startswith("qwen")
-    window = config.whole("sliding_window", 0, MAX_LENGTH, 0)
-    if switchable and not config.flag("use_sliding_window"):
-        window = 0
-    if model_type == "llama" and window:
-        config.refuse("sliding_window", 'Llama has none; remove it, or make model_type "mistral"')
+    has_window = config.flag("use_sliding_window") if switchable else model_type != "llama"
+    window = config.whole("sliding_window", 0, MAX_LENGTH, 0) if has_window else 0
     if (kinds := config.get("layer_types")) is not None:
-        allowed = (_FULL, _SLIDING) if window else (_FULL,)
+        # Llama sees everything, whatever its layers are called.
+        allowed = (_FULL, _SLIDING) if window or model_type == "llama" else (_FULL,)
         if not isinstance(kinds, list) or len(kinds) != layers or any(each not in allowed for each in kinds):
             config.refuse(
                 "layer_types", f"it must give {' or '.join(allowed)} for each of the {layers} layers"
             )
         return tuple(window if kind == _SLIDING else 0 for kind in kinds)
-    if architecture.window_period:
+    if period := architecture.window_period:
+        settable = architecture.name == "gemma3"
         return periodic_windows(
-            layers, window, config.whole("sliding_window_pattern", architecture.window_period)
+            layers, window, config.whole("sliding_window_pattern", period) if settable else period
         )
     first = config.whole("max_window_layers", least=0) if switchable and window else 0
     return tuple(window if index >= first else 0 for index in range(layers))
 
 
 def _refuse_unsupported(config: Values, architecture: str) -> None:
+    """What applies to a multimodal checkpoint as a whole, as well as to its text model."""
     if config.get("quantization_config"):
         quantization = config.section("quantization_config")
         if architecture != "gpt-oss" or quantization.get("quant_method") != "mxfp4":
             quantization.refuse("quant_method", "give the model's float weights, or a GGUF file of it")
     if config.section("auto_map").get("AutoModelForCausalLM"):
-        config.refuse("auto_map", "the model needs its own Python code, which shadegrad never runs")
-    config.refuse_set(_NOT_IMPLEMENTED)
-    for key, value in {"partial_rotary_factor": 1, "is_causal": True, "swiglu_alpha": 1.702}.items():
-        config.choice(key, (value,), value)
+        config.refuse(
+            "auto_map",
+            "the model has its own Python code, which shadegrad never runs; "
+            f"if that computes a plain {architecture}, remove the key",
+        )
+    config.choice("is_causal", (True,), True)
+
+
+def _refuse_other_maths(config: Values, architecture: str) -> None:
+    config.refuse_set(("per_layer_config",))
+    config.choice("partial_rotary_factor", (1,), 1)
     if architecture == "gemma3":
-        config.choice("hidden_activation", ("gelu_pytorch_tanh", "gelu_new"), "gelu_pytorch_tanh")
+        config.choice("hidden_activation", _TANH_GELUS, _TANH_GELUS[0])
+        config.refuse_set(("use_bidirectional_attention",))
+    elif architecture == "gpt-oss":
+        config.choice("swiglu_alpha", (1.702,), 1.702)
     else:
         config.choice("hidden_act", ("silu", "swish"), "silu")
-        config.refuse_set(("final_logit_softcapping",))
 
 
 def read_config(path: Path) -> tuple[Hyperparameters, bool]:
@@ -189,6 +216,7 @@ def read_config(path: Path) -> tuple[Hyperparameters, bool]:
     config, architecture = Values({**defaults, **inner.values}, path, inner.prefix), ARCHITECTURES[name]
     for each in (outer, config):
         _refuse_unsupported(each, name)
+    _refuse_other_maths(config, name)
     width, context = config.whole("hidden_size"), config.whole("max_position_embeddings", most=MAX_LENGTH)
     heads, kv_heads, head_size = read_heads(
         config, width, "num_attention_heads", "num_key_value_heads", "head_dim"
@@ -199,7 +227,8 @@ def read_config(path: Path) -> tuple[Hyperparameters, bool]:
         biases = biases.union(ATTENTION) if config.flag("attention_bias") else biases.difference(ATTENTION)
     if model_type == "llama" and config.flag("mlp_bias"):
         biases.update(DENSE)
-    experts = config.whole("num_local_experts") if architecture.has_experts else 0
+    experts_key = "num_experts" if config.get("num_experts") else "num_local_experts"
+    experts = config.whole(experts_key) if architecture.has_experts else 0
     hparams = Hyperparameters(
         architecture=architecture,
         vocabulary=config.whole("vocab_size"),
@@ -218,6 +247,6 @@ def read_config(path: Path) -> tuple[Hyperparameters, bool]:
         experts=experts,
         experts_used=config.whole("num_experts_per_tok", most=experts) if experts else 0,
         activation_limit=config.number("swiglu_limit", SWIGLU_LIMIT) if experts else SWIGLU_LIMIT,
-        logit_softcap=config.number("final_logit_softcapping", 0, 0),
+        logit_softcap=config.number("final_logit_softcapping", 0, 0) if name == "gemma3" else 0.0,
     )
-    return hparams, outer.flag("tie_word_embeddings", config.flag("tie_word_embeddings"))
+    return hparams, outer.flag("tie_word_embeddings", defaults.get("tie_word_embeddings", False))

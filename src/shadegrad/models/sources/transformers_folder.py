@@ -1,5 +1,6 @@
 """A folder that transformers saved, with its tensors brought to GGUF's names and layout."""
 
+import re
 from collections.abc import Callable, Collection, Iterable
 from fnmatch import fnmatch
 from functools import partial
@@ -21,6 +22,8 @@ from shadegrad.models.vocabulary.read_folder import FILES as TOKENIZER_FILES
 CONFIG = "config.json"
 MXFP4 = DTYPES["mxfp4"]
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_TEXT_MODEL = ("model.embed_tokens.", "model.layers.", "model.norm.", "lm_head.")
+_BUFFER = re.compile(r"\.rotary_emb\.|\.(k|v|kv)_scale$|\._extra_state$")
 _PICKLED = "has its weights as a pickle ({}), which could run code; convert them to safetensors"
 _INSTEAD = {
     "adapter_config.json": "is an adapter, not a model; give the model that it was trained on",
@@ -56,7 +59,8 @@ def is_sharded(files: Collection[str]) -> bool:
 
 
 def _is_weight(name: str) -> bool:
-    return not (names.is_of_images(name) or name.endswith("rotary_emb.inv_freq"))
+    """Not so are other heads and towers, and buffers that transformers leaves unread."""
+    return names.text_model_name(name).startswith(_TEXT_MODEL) and not _BUFFER.search(name)
 
 
 def _repack_mxfp4(rows: slice, blocks: Array, scales: Array) -> Array:
