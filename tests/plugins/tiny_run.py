@@ -21,3 +21,12 @@ OPTIONS = {
     "assistant_loss_only": True,
     "progress": False,
 }
+FLAGS = [
+    *(
+        f"--{name.replace('_', '-')}={value}"
+        for name, value in OPTIONS.items()
+        if not isinstance(value, bool)
+    ),
+    "--assistant-loss-only",
+]
+"""The same options for the command."""

@@ -2,55 +2,31 @@
 
 import csv
 import errno
+import io
 import json
 import os
-import shutil
 import signal
+import subprocess
+import sys
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import safetensors.numpy
-from tiny_run import OPTIONS, RECORDS
+from tiny_run import FLAGS, OPTIONS, RECORDS
 
 import shadegrad as sg
 from shadegrad import models
-from shadegrad.cli import main
+from shadegrad.cli import main, make_parser
 from shadegrad.models.adapters.files import read_adapter
 from shadegrad.models.sources.opening import open_model
-from shadegrad.train import checkpoint, finetune
+from shadegrad.runtime.settings import current_precision
+from shadegrad.train import checkpoint
 from shadegrad.train.settings import Settings
 from shadegrad.train.steps import Steps
 
 FIXTURES = Path(__file__).with_name("fixtures")
-
-
-@pytest.fixture
-def run(plain_model, tmp_path):
-    return lambda **changes: finetune(plain_model, RECORDS, tmp_path / "adapter.gguf", **OPTIONS | changes)
-
-
-@pytest.fixture(scope="module")
-def unbroken(plain_model, tmp_path_factory):
-    return finetune(plain_model, RECORDS, tmp_path_factory.mktemp("run") / "new" / "adapter.gguf", **OPTIONS)
-
-
-@pytest.fixture
-def at_step(monkeypatch):
-    """Runs an action during one step, once."""
-
-    def arrange(number, action):
-        real, calls = Steps.train, []
-
-        def train(self, *given):
-            calls.append(1)
-            if len(calls) == number:
-                action(self)
-            return real(self, *given)
-
-        monkeypatch.setattr(Steps, "train", train)
-
-    return arrange
 
 
 def saved_steps(tmp_path):
@@ -114,27 +90,6 @@ def test_a_kill_in_the_middle_of_a_save(plain_model, run, unbroken, python, tmp_
     assert run(auto_resume=True).adapter.read_bytes() == unbroken.adapter.read_bytes()
 
 
-def test_a_damaged_checkpoint_gives_way_to_the_one_before(run, unbroken, tmp_path):
-    folder = shutil.copytree(
-        unbroken.adapter.with_name("adapter-checkpoints"), tmp_path / "adapter-checkpoints"
-    )
-    latest = max(folder.iterdir())
-    latest.write_bytes(latest.read_bytes()[:-4] + b"\1\2\3\4")
-    with pytest.raises(sg.ModelError, match="damaged: its checksum"):
-        run(resume_from=latest)
-    assert run(auto_resume=True).adapter.read_bytes() == unbroken.adapter.read_bytes()
-
-
-def test_another_run_is_not_resumed(run, unbroken, plain_model, tmp_path):
-    folder = unbroken.adapter.with_name("adapter-checkpoints")
-    with pytest.raises(sg.ModelError, match=r"a run with learning_rate 0.02 \(now 0.01\)"):
-        run(resume_from=folder, learning_rate=0.01)
-    with pytest.raises(sg.ModelError, match="another data"):
-        finetune(plain_model, RECORDS[1:], tmp_path / "a.gguf", **OPTIONS, resume_from=folder)
-    with pytest.raises(sg.ArgumentError, match="no checkpoint at"):
-        run(resume_from=tmp_path / "nowhere")
-
-
 def test_a_loss_that_is_not_finite_writes_no_adapter(run, at_step, tmp_path):
     def spoil(steps):
         steps._decoder.weights["output_norm.weight"].fill_(np.nan)
@@ -168,23 +123,6 @@ def test_layers_are_recomputed_when_memory_is_short(run, unbroken, monkeypatch):
     monkeypatch.setattr(sg, "recompute", lambda *given, real=sg.recompute: attempts.append(0) or real(*given))
     assert run().adapter.read_bytes() == unbroken.adapter.read_bytes()
     assert 0 in attempts
-
-
-@pytest.mark.parametrize(
-    ("output", "message"),
-    [("file/adapter.gguf", "cannot write"), ("folder.gguf", "is a folder"), ("adapter.bin", "name a .gguf")],
-)
-def test_an_output_that_cannot_be_written_is_found_first(tmp_path, output, message):
-    (tmp_path / "file").touch()
-    (tmp_path / "folder.gguf").mkdir()
-    with pytest.raises(sg.ArgumentError, match=message):
-        finetune("never opened", RECORDS, tmp_path / output)
-
-
-def test_the_model_is_not_overwritten(tmp_path):
-    (tmp_path / "model.gguf").touch()
-    with pytest.raises(sg.ArgumentError, match="is an input"):
-        finetune(tmp_path / "model.gguf", RECORDS, tmp_path / "model.gguf")
 
 
 @pytest.mark.parametrize(
@@ -247,32 +185,110 @@ def test_a_checkpoint_serves_as_an_adapter(plain_model, unbroken):
     )
 
 
-def test_a_request_to_end_saves_even_if_nobody_reads_the_progress(run, at_step, monkeypatch, tmp_path):
-    def gone(*_):
-        raise BrokenPipeError
-
-    def end(_):
-        monkeypatch.setattr("rich.console.Console.print", gone)
-        signal.raise_signal(signal.SIGTERM)
-
-    monkeypatch.setattr("shadegrad.train.loop._LINE_SECONDS", 0)
-    at_step(3, end)
-    with pytest.raises(BrokenPipeError):
+def test_a_request_to_end_saves(run, at_step, tmp_path):
+    at_step(3, lambda _: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(KeyboardInterrupt):
         run()
     assert saved_steps(tmp_path) == [2, 3]
 
 
-def test_a_model_with_other_matrices_is_not_resumed(changed_model, plain_model, unbroken, tmp_path):
-    name = "model.layers.1.mlp.up_proj.weight"
-    other = changed_model({name: -safetensors.numpy.load_file(plain_model / "model.safetensors")[name]})
-    with pytest.raises(sg.ModelError, match="another model"):
-        finetune(
-            other,
-            RECORDS,
-            tmp_path / "a.gguf",
-            **OPTIONS,
-            resume_from=unbroken.adapter.with_name("adapter-checkpoints"),
+def test_a_run_outlives_the_reader_of_its_output(plain_model, unbroken, tmp_path):
+    (tmp_path / "chats.jsonl").write_text("\n".join(map(json.dumps, RECORDS)))
+    command = ["finetune", plain_model, "-f", "chats.jsonl", "--output-adapter", "a.gguf", *FLAGS]
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "wb") as pipe:
+        done = subprocess.run(
+            [sys.executable, "-m", "shadegrad", *command], cwd=tmp_path, stdout=pipe, stderr=pipe
         )
+    assert done.returncode == 0
+    assert (tmp_path / "a.gguf").read_bytes() == unbroken.adapter.read_bytes()
+
+
+def test_a_run_outlives_a_full_disk_under_its_messages(run, unbroken, monkeypatch):
+    class Full(io.StringIO):
+        def write(self, _):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(sys, "stderr", full := Full())
+    assert run(progress=True).losses == unbroken.losses
+    assert sys.stderr is full
+
+
+@pytest.mark.parametrize("every", [0, 100])
+def test_no_ten_minutes_pass_without_a_checkpoint(run, monkeypatch, every):
+    clock, saved, train, save = SimpleNamespace(now=0), [], Steps.train, checkpoint.save
+
+    def four_minutes(*given):
+        clock.now += 240
+        return train(*given)
+
+    monkeypatch.setattr(Steps, "train", four_minutes)
+    monkeypatch.setattr(
+        checkpoint, "save", lambda each, folder: saved.append(each.step) or save(each, folder)
+    )
+    monkeypatch.setattr(
+        "shadegrad.train.loop.time",
+        SimpleNamespace(monotonic=lambda: clock.now, perf_counter=time.perf_counter),
+    )
+    steps = len(run(checkpoint_save_steps=every).losses)
+    assert saved == sorted({*range(2, steps + 1, 2), *[steps] * bool(every)})
+
+
+@pytest.mark.parametrize("precision", ["fast", "exact"])
+def test_a_run_has_its_own_precision(run, monkeypatch, precision):
+    real, seen = sg.linear, set()
+    monkeypatch.setattr(sg, "linear", lambda *given: seen.add(current_precision.get()) or real(*given))
+    with sg.precision({"fast": "exact", "exact": "fast"}[precision]):
+        run(precision=precision)
+    assert seen == {precision}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"precision": "high"}, "precision"),
+        ({"template_options": "enable_thinking"}, "give a dict of JSON values"),
+        ({"template_options": {"when": object()}}, "give a dict of JSON values"),
+    ],
+)
+def test_bad_options_are_named(run, options, message):
+    with pytest.raises(sg.Error, match=message):
+        run(**options)
+
+
+def test_several_files_are_all_trained_on(plain_model, unbroken, tmp_path):
+    for name, records in (("a.jsonl", RECORDS[:7]), ("b.jsonl", RECORDS[7:])):
+        (tmp_path / name).write_text("\n".join(map(json.dumps, records)))
+    files = ["-f", str(tmp_path / "a.jsonl"), "-f", str(tmp_path / "b.jsonl")]
+    assert (
+        main(["finetune", str(plain_model), *files, "--output-adapter", str(tmp_path / "a.gguf"), *FLAGS])
+        == 0
+    )
+    assert (tmp_path / "a.gguf").read_bytes() == unbroken.adapter.read_bytes()
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "finetune m -f d --output-adapter o.gguf --lora a --lora b",
+        "finetune m -f d --output-adapter a --output-adapter b",
+        "finetune m -f d --output-adapter o.gguf --resume-from a --resume-from=b",
+        "finetune m -f d --output-adapter o.gguf --checkpoint-save-dir a --checkpoint-save-dir b",
+        "generate m -p hi --lora a --lora b",
+        "generate m -p hi --chat-template a --chat-template b",
+        "quantize m -o a --output b",
+        "emit add --lang wgsl -o a -o b",
+    ],
+)
+def test_a_second_value_for_one_path_is_an_error(line, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(line.split())
+    assert "given twice (a and b)" in capsys.readouterr().err
+
+
+def test_a_later_number_overrides_an_earlier_one():
+    assert make_parser().parse_args(["finetune", "m", "-f", "d", "--output-adapter", "o", "-c", "8", "-c", "16"]).context == 16
 
 
 @pytest.mark.heavy

@@ -36,11 +36,8 @@ def torchrun(*arguments, folder):
 
 def run_command(model, folder, *more):
     (folder / "chats.jsonl").write_text("\n".join(map(json.dumps, RECORDS)))
-    flags = [
-        f"--{name.replace('_', '-')}={value}" for name, value in OPTIONS.items() if value is not bool(value)
-    ]
-    command = ["finetune", model, "-f", "chats.jsonl", "--output-adapter", "adapter.gguf", *flags]
-    return torchrun("-m", "shadegrad", *command, "--assistant-loss-only", *more, folder=folder)
+    command = ["finetune", model, "-f", "chats.jsonl", "--output-adapter", "adapter.gguf", *tiny_run.FLAGS]
+    return torchrun("-m", "shadegrad", *command, "--num-epochs=3", *more, folder=folder)
 
 
 def run_script(model, folder, script):
@@ -92,8 +89,11 @@ def test_two_ranks_give_the_adapter_of_one_at_twice_the_batch(plain_model, alone
 @pytest.mark.heavy
 def test_a_dead_rank_fails_the_job_which_then_resumes(plain_model, alone, tmp_path):
     script = """
+        # Only rank 1's clock says that a checkpoint is due.
+        from shadegrad.train import loop
+        loop._SAVE_SECONDS *= rank != 1
         at_step(3, lambda: rank == 1 and os.kill(os.getpid(), signal.SIGKILL))
-        run()
+        run(checkpoint_save_steps=0)
     """
     failed = run_script(plain_model, tmp_path, script)
     assert failed.returncode == 1

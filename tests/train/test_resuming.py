@@ -1,0 +1,139 @@
+"""Which checkpoints a run goes on from. The files in fixtures/ are never made again."""
+
+import json
+import re
+import shutil
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+from tiny_run import OPTIONS, RECORDS
+
+import shadegrad as sg
+from shadegrad.models.adapters.files import read_adapter, write_gguf_adapter
+from shadegrad.models.sources.opening import open_model
+from shadegrad.train import checkpoint, finetune
+
+FIXTURES = Path(__file__).with_name("fixtures")
+
+
+def rewritten(path, target, change):
+    """A copy of a checkpoint whose state is changed in place by a function."""
+    with safetensors.safe_open(path, "numpy") as file:
+        metadata = file.metadata()
+    change(state := json.loads(metadata["state"]))
+    safetensors.numpy.save_file(
+        safetensors.numpy.load_file(path), target, metadata | {"state": json.dumps(state)}
+    )
+    return target
+
+
+def planted(name, tmp_path):
+    """A fixture, under the name and in the folder where its run left it."""
+    saved, folder = checkpoint.load(FIXTURES / name), tmp_path / "adapter-checkpoints"
+    folder.mkdir()
+    shutil.copy(FIXTURES / name, folder / f"{checkpoint.run_id(saved.run)}-step-{saved.step:06}.safetensors")
+    return saved
+
+
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(run, unbroken, tmp_path):
+    folder = shutil.copytree(
+        unbroken.adapter.with_name("adapter-checkpoints"), tmp_path / "adapter-checkpoints"
+    )
+    latest = max(folder.iterdir())
+    latest.write_bytes(latest.read_bytes()[:-4] + b"\1\2\3\4")
+    with pytest.raises(sg.ModelError, match="damaged: its checksum"):
+        run(resume_from=latest)
+    assert run(auto_resume=True).adapter.read_bytes() == unbroken.adapter.read_bytes()
+
+
+def test_another_run_is_not_resumed(run, unbroken, plain_model, tmp_path):
+    folder = unbroken.adapter.with_name("adapter-checkpoints")
+    with pytest.raises(sg.ModelError, match=r"a run with learning_rate 0.02 \(now 0.01\)"):
+        run(resume_from=folder, learning_rate=0.01)
+    with pytest.raises(sg.ModelError, match=r"precision fast \(now exact\)"):
+        run(resume_from=folder, precision="exact")
+    with pytest.raises(sg.ModelError, match=r"template_options None \(now {'brief': True}\)"):
+        run(resume_from=folder, template_options={"brief": True})
+    with pytest.raises(sg.ModelError, match="another data"):
+        finetune(plain_model, RECORDS[1:], tmp_path / "a.gguf", **OPTIONS, resume_from=folder)
+    with pytest.raises(sg.ArgumentError, match="no checkpoint at"):
+        run(resume_from=tmp_path / "nowhere")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"rope_theta": 2e4},
+        {"rms_norm_eps": 1e-6},
+        {"model.embed_tokens.weight": np.s_[8:]},
+        {"model.layers.1.mlp.up_proj.weight": np.s_[-1, -1]},
+        {"model.norm.weight": np.s_[-1]},
+    ],
+    ids=lambda change: next(iter(change)),
+)
+def test_another_model_is_not_resumed(changed_model, plain_model, unbroken, tmp_path, change):
+    tensors = safetensors.numpy.load_file(plain_model / "model.safetensors")
+    for name in change.keys() & tensors.keys():
+        tensors[name][change[name]] *= -1
+    other = changed_model(tensors, **{key: value for key, value in change.items() if key not in tensors})
+    folder = unbroken.adapter.with_name("adapter-checkpoints")
+    with pytest.raises(sg.ModelError, match="another model"):
+        finetune(other, RECORDS, tmp_path / "a.gguf", **OPTIONS, resume_from=folder)
+
+
+def test_a_starting_adapter_with_another_alpha_is_not_resumed(run, plain_model, unbroken, tmp_path):
+    source, start = open_model(plain_model), shutil.copy(unbroken.adapter, tmp_path / "start.gguf")
+    run(lora=start)
+    write_gguf_adapter(read_adapter(start, source)._replace(alpha=4.0), source, start)
+    with pytest.raises(sg.ModelError, match="another starting adapter"):
+        run(lora=start, auto_resume=True)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("change", [{"alpha": 32.0}, {"step": 2}, {"step": "3"}, {"run": {}}], ids=str)
+def test_an_altered_state_is_refused(run, plain_model, tmp_path, version, change):
+    fixture = FIXTURES / f"checkpoint-v{version}.safetensors"
+    altered = rewritten(fixture, tmp_path / "altered.safetensors", lambda state: state.update(change))
+    with pytest.raises(sg.ModelError, match="is damaged"):
+        run(resume_from=altered)
+    with pytest.raises(sg.ModelError, match="is damaged"):
+        read_adapter(altered, open_model(plain_model))
+
+
+def test_the_checksum_covers_the_settings(run, tmp_path):
+    fixture, altered = FIXTURES / "checkpoint-v2.safetensors", tmp_path / "altered.safetensors"
+    rewritten(fixture, altered, lambda state: state["run"].update(learning_rate=0.01))
+    with pytest.raises(sg.ModelError, match="its checksum is wrong"):
+        run(resume_from=altered, learning_rate=0.01)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_version_resumes(run, unbroken, tmp_path, version):
+    saved = planted(f"checkpoint-v{version}.safetensors", tmp_path)
+    losses = run(auto_resume=True).losses
+    assert (saved.version, losses[:3]) == (version, list(saved.history.series("loss").values()))
+    np.testing.assert_allclose(losses, unbroken.losses, rtol=1e-3)
+    assert len(checkpoint.listed(tmp_path / "adapter-checkpoints")) == 2
+    assert not list(tmp_path.glob("*earlier*"))
+
+
+def test_version_1_is_still_held_to_its_run(run, tmp_path):
+    planted("checkpoint-v1.safetensors", tmp_path)
+    with pytest.raises(sg.ModelError, match=r"a run with learning_rate 0.02 \(now 0.01\);"):
+        run(auto_resume=True, learning_rate=0.01)
+    with pytest.raises(sg.ModelError, match="another model"):
+        run(auto_resume=True, quantize="q8_0")
+
+
+def test_a_run_at_the_first_default_context_keeps_it(run, at_step, tmp_path, capfd):
+    saved = planted("checkpoint-v1-default-context.safetensors", tmp_path)
+    options = {"context": None, "num_epochs": 3, "auto_resume": True, "progress": True}
+    at_step(1, lambda _: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        run(**options)
+    losses = run(**options).losses
+    assert re.findall(r"resuming after step (\d)", capfd.readouterr().err) == ["1", "2"]
+    assert (len(losses), losses[0]) == (3, saved.history.series("loss")[1])
