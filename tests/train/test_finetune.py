@@ -288,7 +288,7 @@ def test_a_second_value_for_one_path_is_an_error(line, capsys):
 
 
 def test_a_later_number_overrides_an_earlier_one():
-    assert make_parser().parse_args(["finetune", "m", "-f", "d", "--output-adapter", "o", "-c", "8", "-c", "16"]).context == 16
+    assert make_parser().parse_args(["generate", "m", "-p", "hi", "-c", "8", "-c", "16"]).context == 16
 
 
 @pytest.mark.heavy

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-_PATH_METAVARS = ("FILE", "DIR", "PATH")
+_PATH_METAVARS = ("FILE", "DIR", "PATH", "DATA")
 
 
 class StoreOnce(argparse.Action):
