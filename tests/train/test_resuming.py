@@ -128,12 +128,16 @@ def test_version_1_is_still_held_to_its_run(run, tmp_path):
         run(auto_resume=True, quantize="q8_0")
 
 
-def test_a_run_at_the_first_default_context_keeps_it(run, at_step, tmp_path, capfd):
+def test_a_run_at_the_first_default_context_keeps_it(changed_model, at_step, tmp_path, capfd):
+    """A new run on this data would take longer rows."""
     saved = planted("checkpoint-v1-default-context.safetensors", tmp_path)
-    options = {"context": None, "num_epochs": 3, "auto_resume": True, "progress": True}
+    long = {"messages": [RECORDS[0]["messages"][0], {"role": "assistant", "content": "the rain " * 120}]}
+    given = changed_model(max_position_embeddings=1024), [*RECORDS[:4], long], tmp_path / "adapter.gguf"
+    options = OPTIONS | {"context": None, "num_epochs": 3, "auto_resume": True, "progress": True}
     at_step(1, lambda _: signal.raise_signal(signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
-        run(**options)
-    losses = run(**options).losses
-    assert re.findall(r"resuming after step (\d)", capfd.readouterr().err) == ["1", "2"]
+        finetune(*given, **options)
+    losses, said = finetune(*given, **options).losses, capfd.readouterr().err
+    assert re.findall(r"resuming after step (\d)", said) == ["1", "2"]
+    assert "truncated 1 example" in said
     assert (len(losses), losses[0]) == (3, saved.history.series("loss")[1])

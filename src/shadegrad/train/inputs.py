@@ -62,6 +62,5 @@ def _expanded(data: Data) -> Any:
     rest = iter(data)
     first = list(islice(rest, 1))
     if first and isinstance(first[0], str | os.PathLike):
-        paths = [as_path(f"data[{index}]", each) for index, each in enumerate(chain(first, rest))]
-        return paths if paths[1:] else paths[0]
+        return [as_path(f"data[{index}]", each) for index, each in enumerate(chain(first, rest))]
     return data if isinstance(data, Sequence) else chain(first, rest)
