@@ -116,7 +116,7 @@ def test_each_version_resumes(run, unbroken, tmp_path, version):
     losses = run(auto_resume=True).losses
     assert (saved.version, losses[:3]) == (version, list(saved.history.series("loss").values()))
     np.testing.assert_allclose(losses, unbroken.losses, rtol=1e-3)
-    assert len(checkpoint.listed(tmp_path / "adapter-checkpoints")) == 2
+    assert {checkpoint.load(path).version for path in (tmp_path / "adapter-checkpoints").iterdir()} == {2}
     assert not list(tmp_path.glob("*earlier*"))
 
 

@@ -60,10 +60,14 @@ class Writer:
         folder.mkdir(parents=True, exist_ok=True)
         saved = checkpoint.Checkpoint(facts, step, weights, exp_avg, exp_avg_sq, history, self._output)
         path = checkpoint.save(saved, folder)
-        own = [each for each in checkpoint.listed(folder) if each.run_id in self._run_ids]
-        for older in [each.path for each in own if each.step < step][1:]:
-            if not is_among(older, self._inputs):
-                older.unlink()
+        older = [
+            each for each in checkpoint.listed(folder) if each.run_id in self._run_ids and each.step < step
+        ]
+        # One of version 1 is no fallback, as it would let the run resume on a model that this one refuses.
+        kept = [each for each in older if each.run_id == checkpoint.run_id(facts)][:1]
+        for each in older:
+            if each not in kept and not is_among(each.path, self._inputs):
+                each.path.unlink()
         return path
 
     def write_log(self, history: History) -> None:
