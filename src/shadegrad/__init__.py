@@ -21,6 +21,7 @@ from shadegrad.core.errors import (
     ShaderError,
     TrainingError,
 )
+from shadegrad.ops import known_answers as _known_answers  # noqa: F401 (registers its checks)
 from shadegrad.ops.add_id import add_id
 from shadegrad.ops.attention.backward import attention_backward
 from shadegrad.ops.attention.cache import write_cache

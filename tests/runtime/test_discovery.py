@@ -7,6 +7,7 @@ from shadegrad.core.limits import UNLIMITED
 from shadegrad.core.profiles import MIB, PROFILES
 from shadegrad.runtime.backends.base import Adapter
 from shadegrad.runtime.discovery import rank
+from shadegrad.runtime.gpus import with_vulkan_facts
 from shadegrad.runtime.quirks import surest_subgroup, with_known_faults
 from shadegrad.runtime.settings import current_precision
 
@@ -51,6 +52,20 @@ def test_a_real_gpu_comes_before_software_and_new_lavapipe_before_old():
     assert [each.name for each in rank(found)] == ["card", "laptop", "new", "old", "swift"]
 
 
+def test_a_gpu_with_two_drivers_counts_once_and_two_of_a_model_twice():
+    def radeon(driver, driver_rank, *ids):
+        found = adapter("Radeon", "discrete", driver, 0x1002, cores=96)
+        return replace(found, driver_rank=driver_rank, gpu_ids=frozenset(ids), heaps=lambda: ids)
+
+    vulkan = [radeon("Dozen", 3, b"luid"), radeon("AMDVLK", 1, b"a"), radeon("RADV", 0, b"a", b"luid")]
+    vulkan += [radeon("RADV", 0, b"b"), radeon("MoltenVK", 2), radeon("MoltenVK", 2)]
+    assert rank(vulkan) == vulkan[2:]
+    webgpu = [adapter("Radeon", "discrete", driver) for driver in ("RADV", "RADV", "AMDVLK")]
+    found = rank(with_vulkan_facts([*webgpu, adapter("Other", "integrated")], vulkan))
+    assert [(each.limits.cores, each.heaps()[0]) for each in found[:2]] == [(96, b"a"), (96, b"b")]
+    assert [each.name for each in found[2:]] == ["Other"]
+
+
 def test_a_device_under_the_floor_is_refused_by_name():
     with pytest.raises(sg.NoDeviceError, match=r"8 storage buffers.*Tiny GPU has 4"):
         rank([adapter("Tiny GPU", "integrated", storage_buffers=4)])
@@ -61,6 +76,9 @@ def test_known_faults_are_applied_without_a_profile():
     assert (adreno.dispatch_bytes, "vector_loads" in adreno.features) == (128 * MIB, False)
     assert with_known_faults(adapter("llvmpipe", driver="Mesa 22.3.6")).loop_steps == 65535
     assert with_known_faults(adapter("llvmpipe", driver="Mesa 26.2.3")).loop_steps == UNLIMITED
+    for vendor, kept in ((0x1002, False), (0x106B, True)):
+        on_a_mac = with_known_faults(adapter("GPU", "discrete", "MoltenVK 1.4.0", vendor))
+        assert ("subgroups" in on_a_mac.features) == kept
     assert surest_subgroup(adapter("Iris", "integrated", vendor=0x8086), 32) == 8
     assert surest_subgroup(adapter("Radeon", "discrete", vendor=0x1002), 64) == 32
 

@@ -7,6 +7,10 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import shadegrad as sg
+from shadegrad.cli import main, selection
+from shadegrad.runtime.backends.statistics import normalised
+from shadegrad.runtime.backends.vulkan.backend import VulkanBackend
+from shadegrad.runtime.device import Device
 
 X = np.arange(1.0, 25.0, dtype=np.float32).reshape(3, 8)
 
@@ -49,3 +53,31 @@ def test_an_empty_or_failed_block():
         pass
     sg.ones(3)
     assert (p.rows, str(p)) == ([], "no kernel ran")
+
+
+@pytest.mark.parametrize(
+    "reported",
+    [
+        {"VGPRs": 96, "Spilled VGPRs": 3, "Subgroups per SIMD": 16},
+        {"Number of GPRs": 96, "Spills to memory": 3, "Max warps/SM": 16},
+    ],
+)
+def test_a_compilers_figures_show_where_the_driver_gives_them(monkeypatch, capsys, reported):
+    device = Device("vulkan:0", sg.device("vulkan")._adapter)
+    monkeypatch.setattr(VulkanBackend, "statistics", lambda self, pipeline: normalised(reported, 32))
+    with sg.profile() as p:
+        sg.zeros(4, device=device)
+    assert [(row.registers, row.spills, row.occupancy) for row in p.rows] == [(96, 3, 16)]
+    heading, row = p.table().splitlines()[1:3]
+    assert heading.split()[-3:] == ["registers", "spills", "occupancy"] and row.split()[-3:] == [
+        "96",
+        "3",
+        "16",
+    ]
+    kernel = device.compiled_kernels()[-1]
+    assert (kernel.template, kernel.statistics.reported) == (p.rows[0].kernel, reported)
+
+    monkeypatch.setenv("SHADEGRAD_COMPILE_ONLY", "1")
+    monkeypatch.setattr(selection, "devices", lambda *_: [Device("vulkan:0", device._adapter)])
+    assert main(["test-ops", "perf", "-o", "swiglu"]) == 0
+    assert "    swiglu: registers 96, spills 3, occupancy 16\n" in capsys.readouterr().out

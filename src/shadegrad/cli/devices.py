@@ -5,7 +5,7 @@ import os
 
 from shadegrad.core.errors import Error
 from shadegrad.core.limits import UNLIMITED, Limits
-from shadegrad.runtime import discovery, tuning
+from shadegrad.runtime import advice, discovery, tuning
 from shadegrad.runtime.device import Device
 
 
@@ -36,6 +36,7 @@ def _describe(limits: Limits) -> dict[str, str]:
     }
     if "matrices" in limits.features and (unit := limits.matrix_unit):
         rows["matrix unit"] = f"{unit.rows} x {unit.cols} x {unit.inner}, f16 into f32, on {unit.lanes} lanes"
+        rows["matrix unit"] += "" if limits.matrix_attention else "; not for attention"
     if limits.dispatch_bytes < UNLIMITED:
         rows["binding"] += f"; at most {_size(limits.dispatch_bytes)} in one dispatch"
     if limits.loop_steps < UNLIMITED:
@@ -52,13 +53,25 @@ def _tuned(device: Device) -> str:
     return f"{state}; defaults replaced: {len(winners)}, in {file.path}"
 
 
+def _findings(device: Device) -> dict[str, str]:
+    capacity = device._connection.pool.capacity
+    rows = {
+        "memory": f"{_size(capacity)} for tensors" if 0 < capacity < UNLIMITED else None,
+        "turned off": "; ".join(
+            f"{name}, wrong on {check}" for name, check in (device._faults or {}).items()
+        ),
+        "advice": advice.unused_matrix_units(device._adapter),
+    }
+    return {label: text for label, text in rows.items() if text}
+
+
 def run(arguments: argparse.Namespace) -> bool:
     found, missing = discovery.survey()
     opened = False
     for device in found:
         print(f"{device.spec}  {device.name} ({device.kind}, {device.driver})")
         try:
-            rows = _describe(device.limits) | {"tuned": _tuned(device)}
+            rows = _describe(device.limits) | {"tuned": _tuned(device)} | _findings(device)
             opened = True
         except Error as error:
             rows = {"cannot open": str(error)}

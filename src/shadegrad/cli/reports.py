@@ -6,7 +6,7 @@ import math
 import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, fields
+from dataclasses import asdict, dataclass, fields
 
 from rich.console import Console
 from rich.table import Table
@@ -15,6 +15,25 @@ from rich.text import Text
 from shadegrad.testing.runner import Result
 
 _MARKS = {"ok": ("OK", "green"), "fail": ("FAIL", "bold red"), "unsupported": ("not supported", "yellow")}
+
+
+@dataclass(frozen=True)
+class KernelFigures:
+    """What the driver's compiler made of one kernel; None where it does not say."""
+
+    kernel: str
+    registers: int | None
+    spills: int | None
+    occupancy: int | None
+
+    def __str__(self) -> str:
+        figures = [f"{name} {value}" for name, value in asdict(self).items() if isinstance(value, int)]
+        return f"{self.kernel}: {', '.join(figures)}"
+
+
+@dataclass(frozen=True)
+class PerfResult(Result):
+    kernels: tuple[KernelFigures, ...] = ()
 
 
 class Report:
@@ -58,6 +77,8 @@ class Lines(Report):
             line.append(f"NMSE {result.nmse:.1e} ")
         line.append(*_MARKS[result.status])
         self.console.print(line.append(f" [{result.reason}]" if result.reason else ""))
+        for kernel in result.kernels if isinstance(result, PerfResult) else ():
+            self.console.print(f"    {kernel}")
 
 
 class SupportTable(Lines):
@@ -93,10 +114,10 @@ class Json(Report):
 class Csv(Report):
     def finish(self) -> None:
         writer = csv.writer(sys.stdout, lineterminator="\n")
-        writer.writerow(field.name for field in fields(Result))
+        writer.writerow(field.name for field in fields(self.results[0] if self.results else Result))
         for result in self.results:
             # A spreadsheet would run text that starts like a formula.
-            cells = asdict(result).values()
+            cells = ["; ".join(map(str, c)) if isinstance(c, tuple) else c for c in vars(result).values()]
             writer.writerow(
                 f"'{c}" if isinstance(c, str) and c.startswith(tuple("=+-@\t\r")) else c for c in cells
             )

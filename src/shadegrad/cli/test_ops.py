@@ -3,12 +3,16 @@
 import argparse
 import re
 import sys
+from dataclasses import replace
 from functools import partial
 from itertools import cycle
 
 from shadegrad.cli import reports, selection
-from shadegrad.core.errors import ArgumentError
+from shadegrad.core.errors import ArgumentError, Error
+from shadegrad.runtime.device import Device
+from shadegrad.runtime.settings import compile_only
 from shadegrad.testing import runner
+from shadegrad.testing.arguments import plan_case
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -27,6 +31,25 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _perf(job: runner.Job, device: Device) -> runner.Result:
+    """Its time, unless the device only compiles, and the figures of its kernels."""
+    result = reports.PerfResult(**vars(runner.run("support" if compile_only() else "perf", job, device)))
+    if result.status != "ok":
+        return result
+    plan, connection = plan_case(job.op, job.case, device.limits, job.schedule), device._connection
+    try:
+        connection.prepare(plan, 0)
+        kernels = dict.fromkeys(connection.kernels[stage.shader] for stage in plan.stages if stage.launches)
+        figures = [
+            reports.KernelFigures(kernel.template, found.registers, found.spills, found.occupancy)
+            for kernel in kernels
+            if (found := kernel.statistics)
+        ]
+    except Error as error:
+        return replace(result, status="fail", reason=str(error))
+    return replace(result, kernels=tuple(figures))
+
+
 def run(arguments: argparse.Namespace) -> bool:
     try:
         pattern = re.compile(arguments.params) if arguments.params else None
@@ -41,10 +64,11 @@ def run(arguments: argparse.Namespace) -> bool:
     devices = selection.devices(arguments.backend, arguments.limits)
 
     report = reports.FORMATS[arguments.output](arguments.mode)
+    run_job = _perf if arguments.mode == "perf" else partial(runner.run, arguments.mode)
     passed = 0
     with selection.side_by_side(1 if arguments.mode == "perf" else len(devices)) as workers:
         streams = [
-            worker.map(partial(runner.run, arguments.mode, device=device), jobs)
+            worker.map(partial(run_job, device=device), jobs)
             for worker, device in zip(cycle(workers), devices)
         ]
         for number, (device, stream) in enumerate(zip(devices, streams, strict=True), 1):

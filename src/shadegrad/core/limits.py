@@ -63,7 +63,7 @@ class Limits:
     loop_steps: int = UNLIMITED
     """Loop iterations of one lane, over all its loops."""
     work: int = UNLIMITED
-    """FLOPs in one submission, with memory traffic counted as the FLOPs that take as long."""
+    """FLOPs in one launch, with memory traffic counted as the FLOPs that take as long."""
     launches: int = 1 << 16
     """Launches of one kernel. More would take long to plan, so it is refused."""
     subgroup_size: int = 0
@@ -75,6 +75,8 @@ class Limits:
     """Set where `features` has "matrices"."""
     cores: int = 0
     """AMD's compute units, NVIDIA's SMs, Intel's Xe cores or the like; 0 if unknown."""
+    matrix_attention: bool = True
+    """False where the matrix units may serve matmuls only."""
 
     @property
     def busy_groups(self) -> int:
@@ -105,6 +107,7 @@ class Limits:
             binding_alignment=max(self.binding_alignment, profile.binding_alignment),
             features=self.features & profile.features,
             software=self.software and profile.software,
+            matrix_attention=self.matrix_attention and profile.matrix_attention,
             cores=profile.cores if self.software else self.cores,
         )
 

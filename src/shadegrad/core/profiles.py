@@ -7,13 +7,21 @@ from shadegrad.core.limits import FEATURES, UNLIMITED, Limits, MatrixUnit
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 
-# A quarter of a two-second watchdog, at 40 GFLOP/s and at 400 GFLOP/s.
-SLOW_DEVICE_WORK = 20 * 10**9
-DISCRETE_GPU_WORK = 200 * 10**9
 ADRENO_DISPATCH_BYTES = 128 * MIB
 """Adreno 830 reports a 2 GiB range, and loses the device when one dispatch binds more than this."""
 OLD_LAVAPIPE_LOOP_STEPS = 65535
 """Lavapipe 22.3 silently leaves every loop once a lane has run this many iterations."""
+
+
+def launch_work(cores: int) -> int:
+    """The FLOPs of the largest launch. It follows from the chip alone, since cuts decide the order of sums.
+
+    A core of any GPU peaks above 100 GFLOP/s, so a kernel that reaches 2% of that still ends within a quarter
+    of a two-second watchdog. Only large GPUs have 48 cores, and those are several times faster.
+    """
+    if not cores:
+        return 20 * 10**9
+    return (200 if cores >= 48 else max(cores, 4)) * 10**9
 
 
 def _profile(
@@ -27,7 +35,6 @@ def _profile(
     subgroup_size: int,
     *,
     cores: int = 0,
-    work: int = SLOW_DEVICE_WORK,
     dispatch_bytes: int = UNLIMITED,
     matrices: MatrixUnit | None = None,
 ) -> Limits:
@@ -40,7 +47,7 @@ def _profile(
         buffer_bytes=buffer_bytes,
         storage_buffers=storage_buffers,
         dispatch_bytes=dispatch_bytes,
-        work=work,
+        work=launch_work(cores),
         subgroup_size=subgroup_size,
         features=frozenset(FEATURES).difference([] if matrices else ["matrices"]),
         matrix_unit=matrices,
@@ -68,9 +75,7 @@ PROFILES = {
     "mali-g76": _profile(384, 32, _U32_MAX, 256 * MIB, 64, 5_200_000_000, 35, 8, cores=12),
     "mali-g72": _profile(384, 32, _U32_MAX, 256 * MIB, 64, 5_200_000_000, 35, 4, cores=12),
     "apple-m": _profile(1024, 32, GIB, _U32_MAX, 16, 4 * GIB, 31, 32, cores=20),
-    "intel-arc": _profile(
-        1024, 48, 65536, 1073741820, 64, 4294901760, 33554432, 8, cores=32, work=DISCRETE_GPU_WORK
-    ),
+    "intel-arc": _profile(1024, 48, 65536, 1073741820, 64, 4294901760, 33554432, 8, cores=32),
     "intel-uhd": _profile(1024, 32, 65536, 1073741820, 64, 4294901760, 200, 8, cores=2),
     "amd-rdna": _profile(
         1024,
@@ -82,7 +87,6 @@ PROFILES = {
         8388606,
         32,
         cores=64,
-        work=DISCRETE_GPU_WORK,
         matrices=MatrixUnit(16, 16, 16, 64),
     ),
     "nvidia": _profile(
@@ -95,7 +99,6 @@ PROFILES = {
         1048576,
         32,
         cores=64,
-        work=DISCRETE_GPU_WORK,
         matrices=MatrixUnit(16, 16, 16, 32),
     ),
     "lavapipe": _LAVAPIPE,

@@ -2,7 +2,8 @@
 
 import re
 
-from shadegrad.runtime.backends.base import INTEL, Adapter
+from shadegrad.core.profiles import PROFILES
+from shadegrad.runtime.backends.base import INTEL, NVIDIA, Adapter
 
 _XE_CORES = {
     6: (0x56A6,),
@@ -25,6 +26,13 @@ _ADRENO_CORES = {"5": 2, "6": 3, "7": 6, "8": 12}
 
 def core_count(adapter: Adapter) -> int:
     """What the driver reports, else an estimate, else 0."""
+    if (
+        (adapter.vendor_id, adapter.kind) == (NVIDIA, "discrete")
+        and adapter.has_matrix_units
+        and adapter.limits.cores < 8
+    ):
+        # No such card exists. Mesa's mock device reports two SMs whichever chip it stands for.
+        return PROFILES["nvidia"].cores
     if adapter.limits.cores or adapter.kind == "software":
         return adapter.limits.cores
     if adapter.vendor_id == INTEL:

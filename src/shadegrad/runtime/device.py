@@ -8,10 +8,11 @@ from typing import Any
 from shadegrad.core.dtypes import Array
 from shadegrad.core.errors import ArgumentTypeError, CaptureError
 from shadegrad.core.limits import Limits
-from shadegrad.runtime import tuning
+from shadegrad.runtime import advice, tuning, vetting
 from shadegrad.runtime.backends.base import Adapter
 from shadegrad.runtime.execution.alarms import Alarms
 from shadegrad.runtime.execution.connection import Connection, Prepared
+from shadegrad.runtime.execution.kernels import CompiledKernel
 from shadegrad.runtime.execution.pool import Memory
 from shadegrad.runtime.execution.storage import Storage, tick
 from shadegrad.runtime.process import refuse_if_forked
@@ -41,6 +42,8 @@ class Device:
         self.name, self.kind, self.driver = adapter.name, adapter.kind, adapter.driver
         self._adapter, self._base, self._held_to = adapter, base, held_to
         self._opened: Connection | None = None
+        self._faults: dict[str, str] | None = None
+        """Once it is vetted, the features that were turned off, each with the check that it failed."""
         self._plans: dict[Hashable, Prepared] = {}
 
     def __repr__(self) -> str:
@@ -89,6 +92,10 @@ class Device:
         """Gives idle buffers back to the driver."""
         self._connection.pool.empty()
 
+    def compiled_kernels(self) -> list[CompiledKernel]:
+        """Every kernel that has been compiled for it, the oldest first."""
+        return list(self._connection.kernels.values())
+
     @cached_property
     def _connection(self) -> Connection:
         if self._base:
@@ -96,7 +103,28 @@ class Device:
         refuse_if_forked()
         with _opening:
             self._opened = self._opened or Connection(self._adapter, self.spec)
+            if self._faults is None:
+                self._vet(self._opened)
+                advice.give_once(self._adapter)
         return self._opened
+
+    def _vet(self, connection: Connection) -> None:
+        """The checks leave no mark on a capture or a profile that is under way, nor on the memory's peak."""
+
+        def stand_in(limits: Limits) -> Device:
+            device = Device(self.spec, self._adapter)
+            device._connection, device.limits, device._tuning = connection, limits, {}
+            return device
+
+        found = {}
+        if not connection.queue.backend.compile_only:
+            trace, capturing.trace, connection.queue.profiled = capturing.trace, None, False
+            try:
+                found = vetting.faults(self.backend, self._adapter, connection.limits, stand_in)
+            finally:
+                capturing.trace, connection.queue.profiled = trace, True
+            connection.pool.reset_peak()
+        connection.limits, self._faults = vetting.without(connection.limits, *found), found
 
     @cached_property
     def _alarms(self) -> Alarms:

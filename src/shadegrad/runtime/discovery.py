@@ -4,13 +4,15 @@ import importlib
 import os
 import re
 import threading
+from contextlib import suppress
 from functools import cache
 
-from shadegrad.core.errors import ArgumentError, ArgumentTypeError, CompilerError, NoDeviceError
+from shadegrad.core.errors import ArgumentError, ArgumentTypeError, CompilerError, DeviceError, NoDeviceError
 from shadegrad.core.limits import STORAGE_BUFFER_FLOOR
 from shadegrad.core.profiles import profile
 from shadegrad.runtime.backends.base import Adapter
 from shadegrad.runtime.device import Device
+from shadegrad.runtime.gpus import each_once, with_vulkan_facts
 from shadegrad.runtime.process import refuse_if_forked, uses_driver
 from shadegrad.runtime.quirks import mesa_version
 from shadegrad.shaders import glslang
@@ -35,10 +37,19 @@ def backend_devices(backend: str) -> list[Device]:
         if backend not in _found:
             if backend != "webgpu":
                 glslang.find()
-            adapters = importlib.import_module(f"shadegrad.runtime.backends.{backend}").adapters()
-            uses_driver(adapters)
+            adapters = _adapters(backend)
+            if backend == "webgpu" and any(adapter.kind != "software" for adapter in adapters):
+                # Metal and Direct3D may have no Vulkan driver beside them.
+                with suppress(DeviceError):
+                    adapters = with_vulkan_facts(adapters, _adapters("vulkan"))
             _found[backend] = [Device(f"{backend}:{i}", found) for i, found in enumerate(rank(adapters))]
         return _found[backend]
+
+
+def _adapters(backend: str) -> list[Adapter]:
+    adapters: list[Adapter] = importlib.import_module(f"shadegrad.runtime.backends.{backend}").adapters()
+    uses_driver(adapters)
+    return adapters
 
 
 def rank(adapters: list[Adapter]) -> list[Adapter]:
@@ -48,7 +59,7 @@ def rank(adapters: list[Adapter]) -> list[Adapter]:
         counts = ", ".join(f"{adapter.name} has {adapter.limits.storage_buffers}" for adapter in adapters)
         raise NoDeviceError(f"shadegrad needs {STORAGE_BUFFER_FLOOR} storage buffers per shader; {counts}")
     usable.sort(key=lambda adapter: mesa_version(adapter) if adapter.kind == "software" else (), reverse=True)
-    return sorted(usable, key=lambda adapter: _KINDS.index(adapter.kind))
+    return sorted(each_once(usable), key=lambda adapter: _KINDS.index(adapter.kind))
 
 
 def survey() -> tuple[list[Device], dict[str, str]]:

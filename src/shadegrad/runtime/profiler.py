@@ -2,7 +2,7 @@
 
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from shadegrad.core.errors import ArgumentError
 from shadegrad.runtime.execution.queue import Timing, listeners
 
 _CLOCKS = {"device": "device timestamps", "host": "the host clock, which includes submitting and waiting"}
+_WORST = {"registers": max, "spills": max, "occupancy": min}
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,10 @@ class Row:
     seconds: float
     gflops: float
     gbps: float
+    registers: int | None = None
+    """This and the next two are the worst of the kernel's variants, where the driver reports them."""
+    spills: int | None = None
+    occupancy: int | None = None
 
 
 class profile:
@@ -53,7 +58,8 @@ class profile:
         for key, timings in groups.items():
             seconds = sum(each.seconds for each in timings)
             flops, moved = sum(t.label.flops for t in timings), sum(t.label.moved for t in timings)
-            rows.append(Row(*key, len(timings), seconds, _rate(flops, seconds), _rate(moved, seconds)))
+            row = Row(*key, len(timings), seconds, _rate(flops, seconds), _rate(moved, seconds))
+            rows.append(replace(row, **_worst_figures(timings)))
         return sorted(rows, key=lambda row: -row.seconds)
 
     def table(self) -> str:
@@ -65,9 +71,11 @@ class profile:
         for device, clock in dict.fromkeys((row.device, row.clock) for row in rows):
             own = [row for row in rows if (row.device, row.clock) == (device, clock)]
             total = sum(row.seconds for row in own)
-            cells = [["op", "kernel", "calls", "ms", "%", "us/call", "GFLOP/s", "GB/s"]]
-            cells += [_cells(row, total) for row in own]
-            cells.append(["total", "", str(sum(row.calls for row in own)), f"{total * 1e3:.3f}", *[""] * 4])
+            figures = [name for name in _WORST if any(getattr(row, name) is not None for row in own)]
+            cells = [["op", "kernel", "calls", "ms", "%", "us/call", "GFLOP/s", "GB/s", *figures]]
+            cells += [[*_cells(row, total), *(str(getattr(row, name)) for name in figures)] for row in own]
+            blanks = [""] * (4 + len(figures))
+            cells.append(["total", "", str(sum(row.calls for row in own)), f"{total * 1e3:.3f}", *blanks])
             widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
             lines.append(f"{device}, by {_CLOCKS[clock]}")
             for line in cells:
@@ -85,7 +93,7 @@ class profile:
             {"name": "thread_name", "ph": "M", "pid": 1, "tid": tid, "args": {"name": device}}
             for device, tid in tracks.items()
         ]
-        for label, device, clock, start, seconds in timings:
+        for label, device, clock, start, seconds, _ in timings:
             rates = {"GFLOP/s": _rate(label.flops, seconds), "GB/s": _rate(label.moved, seconds)}
             events.append(
                 {
@@ -100,6 +108,14 @@ class profile:
                 }
             )
         Path(path).write_text(json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}))
+
+
+def _worst_figures(timings: list[Timing]) -> dict[str, Any]:
+    known = [each.statistics for each in timings if each.statistics]
+    return {
+        name: worst([figure for each in known if (figure := getattr(each, name)) is not None], default=None)
+        for name, worst in _WORST.items()
+    }
 
 
 def _rate(count: float, seconds: float) -> float:

@@ -6,11 +6,10 @@ from dataclasses import replace
 from shadegrad.core.limits import Limits
 from shadegrad.core.profiles import (
     ADRENO_DISPATCH_BYTES,
-    DISCRETE_GPU_WORK,
     OLD_LAVAPIPE_LOOP_STEPS,
-    SLOW_DEVICE_WORK,
+    launch_work,
 )
-from shadegrad.runtime.backends.base import INTEL, QUALCOMM, Adapter
+from shadegrad.runtime.backends.base import AMD, INTEL, QUALCOMM, Adapter
 from shadegrad.runtime.chips import core_count
 
 
@@ -21,8 +20,8 @@ def mesa_version(adapter: Adapter) -> tuple[int, ...]:
 
 
 def with_known_faults(adapter: Adapter) -> Limits:
-    work = DISCRETE_GPU_WORK if adapter.kind == "discrete" else SLOW_DEVICE_WORK
-    limits = replace(adapter.limits, work=work, cores=core_count(adapter))
+    cores = core_count(adapter)
+    limits = replace(adapter.limits, work=launch_work(cores), cores=cores)
     # 22.3 has the loop limit and 26.2 does not; assuming it in between only costs a few launches.
     if "llvmpipe" in adapter.name and mesa_version(adapter) < (26, 2):
         limits = replace(limits, loop_steps=OLD_LAVAPIPE_LOOP_STEPS)
@@ -30,6 +29,9 @@ def with_known_faults(adapter: Adapter) -> Limits:
         limits = replace(limits, dispatch_bytes=ADRENO_DISPATCH_BYTES)
         if "830" in adapter.name:
             limits = limits.without("vector_loads")
+    # ggml found both subgroup arithmetic and shuffles wrong there.
+    if adapter.vendor_id == AMD and "moltenvk" in adapter.driver.lower():
+        limits = limits.without("subgroups")
     return limits
 
 

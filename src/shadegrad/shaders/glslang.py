@@ -37,6 +37,22 @@ def lacking_features() -> list[str]:
     return [feature for feature, oldest in _OLDEST_FOR.items() if major < oldest]
 
 
+def needed_for(feature: str) -> str | None:
+    """What is wrong with the compiler and how to mend it, if it cannot express this feature."""
+    try:
+        path, version = find()
+        if feature not in lacking_features():
+            return None
+        found = f"{path} is version {version}"
+    except CompilerError:
+        found = "none was found"
+    return (
+        f"that needs glslang {_OLDEST_FOR[feature]} or later; {found}. Install it with `conda install -c "
+        "conda-forge glslang`, `brew install glslang`, the Vulkan SDK, or `apt install glslang-tools` from "
+        "Debian 13 and Ubuntu 24.04 on"
+    )
+
+
 @cache
 def _version(path: str) -> str:
     # Some releases put the SPIR-V generator's number and a colon first.

@@ -15,8 +15,9 @@ from shadegrad.core.errors import DeviceError, DeviceLostError, NoDeviceError, O
 from shadegrad.core.kernel import Kernel, Tiling, write
 from shadegrad.core.planner import Planner, Target
 from shadegrad.runtime.backends.base import AMD, INTEL, MAX_IN_FLIGHT, Dispatch
-from shadegrad.runtime.backends.vulkan import adapters, instance, memory, physical
+from shadegrad.runtime.backends.vulkan import adapters, instance, memory, physical, spirv
 from shadegrad.runtime.backends.vulkan.api import VK, ffi, struct
+from shadegrad.runtime.backends.vulkan.discovery import physical_devices
 from shadegrad.runtime.device import Device
 from shadegrad.shaders.glslang import compile_glsl
 
@@ -131,6 +132,37 @@ def card(vendor, size, least, most_subgroups, stages=VK.SHADER_STAGE_COMPUTE_BIT
 )
 def test_a_pipeline_demands_of_subgroups_what_the_device_and_its_workgroup_allow(device, demands):
     assert {workgroup: device.subgroups().demands(workgroup) for workgroup in demands} == demands
+
+
+@pytest.mark.parametrize(
+    ("driver", "warps", "allowed"),
+    [("NVIDIA_PROPRIETARY", 32, False), ("NVIDIA_PROPRIETARY", 48, True), ("MESA_NVK", 32, True)],
+)
+def test_attention_stays_off_the_matrix_units_of_turing_under_nvidias_compiler(driver, warps, allowed):
+    device = physical_devices()[0]
+    query, answers = device._query, {"shaderWarpsPerSM": warps, "shaderSMCount": 68}
+    device.extensions.add("VK_NV_shader_sm_builtins")
+    device._query = lambda name: struct(name, **answers) if "SMBuiltins" in name else query(name)
+    device.driver_id = lambda: getattr(VK, f"DRIVER_ID_{driver}")
+    assert (device.limits().matrix_attention, device.limits().cores) == (allowed, 68)
+
+
+@pytest.mark.parametrize(
+    ("kind", "modes"), [("float", {(4461, 32)}), ("float16_t", {(4461, 32), (4461, 16), (4459, 16)})]
+)
+def test_float_controls_are_declared_for_the_widths_that_a_shader_uses(kind, modes):
+    code = compile_glsl(f"""#version 450
+    #extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
+    layout(local_size_x = 8) in;
+    layout(binding = 0) buffer Out {{ float x[]; }};
+    void main() {{ x[0] = float({kind}(x[1]) * {kind}(x[2])); }}""")
+    everything = spirv.FloatControls(True, True, True)
+    declared = spirv.with_float_controls(code, everything)
+    words = memoryview(declared).cast("I")
+    assert {tuple(words[at + 2 : at + 4]) for at, word in enumerate(words) if word == 4 << 16 | 16} == modes
+    assert spirv.with_float_controls(declared, everything) == declared
+    assert spirv.with_float_controls(code, spirv.FloatControls()) == code
+    assert spirv.needs(declared) == spirv.needs(code)
 
 
 def test_only_shaders_that_use_subgroups_are_held_to_a_size(rig, monkeypatch):

@@ -20,7 +20,9 @@ def choose_scheme(planner: Planner, problem: Problem, role: Role, grad: View | N
     may_round = planner.precision == "fast" or types == {F16}
     schedules = planner.schedules("matrix", "subgroup", "portable")
     # A CPU only imitates matrix units, too slowly to be worth timing.
-    on_matrices = may_round and not few and (schedules == ["matrix"] or not limits.software)
+    on_matrices = (
+        limits.matrix_attention and may_round and not few and (schedules == ["matrix"] or not limits.software)
+    )
 
     def offered(names: list[str]) -> dict[str, Scheme]:
         options: dict[str, Scheme] = {}

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from shadegrad.core.limits import Limits
+from shadegrad.runtime.backends.statistics import Statistics
 
 MAX_BATCH = 64
 """Dispatches in one submission."""
@@ -18,7 +19,7 @@ MAX_IN_FLIGHT = 4
 """The runtime waits until fewer submissions than this are running before it submits another."""
 UPLOAD_BYTES = 4 << 20
 """What one submission uploads at most."""
-AMD, INTEL, QUALCOMM = 0x1002, 0x8086, 0x5143
+AMD, INTEL, NVIDIA, QUALCOMM = 0x1002, 0x8086, 0x10DE, 0x5143
 """Values of `Adapter.vendor_id`."""
 
 Kind = Literal["discrete", "integrated", "virtual", "other", "software"]
@@ -79,6 +80,14 @@ class Backend(ABC):
         Raises `ShaderError` with the compiler's message, in which a line reads `wgsl:LINE:COLUMN`.
         """
 
+    def statistics(self, pipeline: Pipeline) -> Statistics | None:
+        """What the driver's compiler says of it, if anything. It may take as long as compiling."""
+        return None
+
+    def listings(self, pipeline: Pipeline) -> dict[str, str]:
+        """The forms that the driver's compiler gave it, by their names."""
+        return {}
+
     @abstractmethod
     def submit(self, dispatches: Sequence[Dispatch], timed: bool = False) -> None:
         """Start 1 to `MAX_BATCH` dispatches, after everything before them, and do not wait."""
@@ -111,6 +120,13 @@ class Backend(ABC):
         """Device seconds of the last timed submission. The device is idle and has `timestamps`."""
 
 
+class Heap(NamedTuple):
+    size: int
+    free: int | None
+    """What is left of this process's budget, where the driver keeps one."""
+    local: bool
+
+
 @dataclass(frozen=True)
 class Adapter:
     """A device that a backend could open."""
@@ -128,3 +144,11 @@ class Adapter:
     """The size of the device's own memory, where the backend can tell."""
     device_id: int = 0
     """The model, as its vendor numbers it."""
+    heaps: Callable[[], list[Heap]] | None = None
+    """Those that can hold tensors, as they are now."""
+    gpu_ids: frozenset[bytes] = frozenset()
+    """Adapters that share one of these are the same GPU."""
+    driver_rank: int = 0
+    """Among the drivers of one GPU, the lowest is the best."""
+    has_matrix_units: bool = False
+    """Whether or not this backend can use them."""

@@ -1,12 +1,14 @@
 """Turns a trace into recordings: gives temporaries their buffers, places barriers, and cuts submissions."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 
+from shadegrad.core.errors import OutOfMemoryError
 from shadegrad.core.lifetimes import Room, Span, assign_rooms
 from shadegrad.core.view import BUFFER_GRAIN
-from shadegrad.runtime.backends.base import Buffer, Dispatch
-from shadegrad.runtime.execution.queue import Step
+from shadegrad.runtime.backends.base import Buffer, Dispatch, Recording
+from shadegrad.runtime.execution.queue import Queue, Step
 from shadegrad.runtime.execution.storage import Storage, tick
 from shadegrad.runtime.trace import Place, Temporary, Trace, Traced
 
@@ -74,6 +76,16 @@ def _span(size: int, uses: Sequence[int], barriers: Sequence[bool]) -> Span:
     return Span(size, _stretch(uses[0], last), sum(1 << index for index in set(uses)))
 
 
+class _Recorded:
+    """One grouping of dispatches into submissions. The queue discards the recordings after this is gone."""
+
+    def __init__(self, queue: Queue, dispatches: Sequence[Dispatch], batches: dict[range, float]) -> None:
+        self.batches = batches
+        self.recordings = queue.make_recordings(
+            self, [dispatches[each.start : each.stop] for each in batches]
+        )
+
+
 class Program:
     """Owns the memory and the recordings of a plan."""
 
@@ -105,7 +117,8 @@ class Program:
             Dispatch(step.pipeline, bindings, step.params, step.groups, barrier)
             for step, bindings, barrier in zip(steps, bound, _barriers(steps, bound), strict=True)
         ]
-        self.recordings = connection.queue.make_recordings(self, list(self._batches()))
+        self._budget = connection.queue.budget(self._device.limits.work)
+        self._recorded = _Recorded(connection.queue, self.dispatches, self._batches(self._budget))
         self.written = {*trace.first_writes, *self.homes.values()}
 
     def _place(
@@ -125,17 +138,33 @@ class Program:
             addresses[temporary] = homes[room] if room in homes else scratch[room].buffers[0], offset
         return {scratch[room] for room, _ in chosen.values() if room in scratch}
 
-    def _batches(self) -> Iterator[list[Dispatch]]:
-        start, work = 0, 0.0
+    def _batches(self, budget: float) -> dict[range, float]:
+        """The dispatches of each submission, and their work."""
+        batches, start, work = {}, 0, 0.0
         for index, (step, _) in enumerate(self.trace.dispatches):
-            if index > start and (
-                work + step.work > self._device.limits.work or index - start == _MOST_DISPATCHES
-            ):
-                yield self.dispatches[start:index]
+            if index > start and (work + step.work > budget or index - start == _MOST_DISPATCHES):
+                batches[range(start, index)] = work
                 start, work = index, 0.0
             work += step.work
         if self.dispatches:
-            yield self.dispatches[start:]
+            batches[range(start, len(self.dispatches))] = work
+        return batches
+
+    def _keep_pace(self) -> None:
+        """Records again once the device has proved twice as fast, or as slow, as the recordings assume."""
+        queue = self._connection.queue
+        budget = queue.budget(self._device.limits.work)
+        if self._budget / 2 < budget < self._budget * 2:
+            return
+        if (batches := self._batches(budget)) != self._recorded.batches:
+            # With no room for new recordings, the old ones still serve.
+            with suppress(OutOfMemoryError):
+                self._recorded = _Recorded(queue, self.dispatches, batches)
+        self._budget = budget
+
+    @property
+    def recordings(self) -> list[Recording]:
+        return self._recorded.recordings
 
     @property
     def memory(self) -> int:
@@ -151,4 +180,6 @@ class Program:
         for message, alarm in self.trace.alarms.values():
             self._device._alarms.watch(message, alarm)
         labels = (step.label for step, _ in self.trace.dispatches)
-        self._connection.queue.replay(self.recordings, zip(self.dispatches, labels, strict=True))
+        self._keep_pace()
+        recordings = zip(self.recordings, self._recorded.batches.values(), strict=True)
+        self._connection.queue.replay(recordings, zip(self.dispatches, labels, strict=True))

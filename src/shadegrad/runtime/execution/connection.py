@@ -15,6 +15,8 @@ from shadegrad.core.limits import Limits
 from shadegrad.core.planner import Plan, Planner, Slot, Target
 from shadegrad.core.view import View, buffer_sizes
 from shadegrad.runtime.backends.base import MAX_PARAMS_BYTES, Adapter, Pipeline
+from shadegrad.runtime.execution.kernels import CompiledKernel
+from shadegrad.runtime.execution.pace import Pace
 from shadegrad.runtime.execution.pool import Pool
 from shadegrad.runtime.execution.queue import Queue, Step
 from shadegrad.runtime.execution.storage import Storage
@@ -57,14 +59,16 @@ class Connection:
         if compile_only():
             backend.run_nothing()
         timestamps = "timestamps" in limits.features and not backend.compile_only
-        self.queue = Queue(backend, f"{spec} ({adapter.name})", timestamps)
+        # A software driver has no watchdog, and is never short of work.
+        pace = None if adapter.kind == "software" or backend.compile_only else Pace(limits.work)
+        self.queue = Queue(backend, f"{spec} ({adapter.name})", timestamps, pace)
         uses_driver(self)
         if self.queue.backend.language == "spirv":
             limits = limits.without(*lacking_features())
         self.pool = Pool(self.queue, adapter)
         self.scratch: WeakKeyDictionary[Storage, None] = WeakKeyDictionary()
         """What captured plans keep their temporaries in."""
-        self._pipelines: dict[Shader, Pipeline] = {}
+        self.kernels: dict[Shader, CompiledKernel] = {}
         if "subgroups" not in limits.features:
             measured = 0
         elif backend.compile_only:
@@ -106,9 +110,9 @@ class Connection:
         shader = stage.shader
         writable = (*(binding.access != "read" for binding in shader.bindings), *[True] * shader.audit)
         with self.queue.lock:
-            if shader not in self._pipelines:
-                self._pipelines[shader] = self._compile(shader, writable)
-        pipeline = self._pipelines[shader]
+            if shader not in self.kernels:
+                self.kernels[shader] = CompiledKernel(shader, self._compile(shader, writable), self.queue)
+        pipeline = self.kernels[shader].pipeline
         launches = zip(stage.launches, labels(op, stage), strict=True)
         return [
             Step(pipeline, x.windows, writable, x.params, x.groups, x.work, label) for x, label in launches

@@ -1,6 +1,5 @@
 """Reuses buffers. One queue orders all work, so a buffer can be handed out again while still in flight."""
 
-import os
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Sequence
@@ -9,9 +8,9 @@ from functools import lru_cache
 
 from shadegrad.core.errors import OutOfMemoryError
 from shadegrad.core.integers import round_up
-from shadegrad.core.limits import UNLIMITED
 from shadegrad.core.view import BUFFER_GRAIN
 from shadegrad.runtime.backends.base import Adapter, Buffer
+from shadegrad.runtime.execution.capacity import capacity
 from shadegrad.runtime.execution.queue import Queue
 
 _SPARE_BYTES = 256 << 20
@@ -27,25 +26,18 @@ class Memory:
     pooled: int
 
 
-def _capacity(adapter: Adapter) -> int:
-    # A driver that takes host memory is promised more than exists, and the process is killed on use.
-    if adapter.kind == "discrete" or not hasattr(os, "sysconf"):
-        return UNLIMITED
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") * 7 // 8
-
-
 @lru_cache(maxsize=4096)
 def _size_class(size: int, largest: int) -> int:
-    """Eight sizes to an octave: little is wasted, and a growing tensor often fits again."""
+    """Sizes 12.5% apart at most: little is wasted, and a growing tensor often fits again."""
     grain = max(BUFFER_GRAIN, 1 << max(size.bit_length() - 4, 0))
     return min(round_up(max(size, 1), grain), largest)
 
 
 class Pool:
     def __init__(self, queue: Queue, adapter: Adapter) -> None:
-        self._queue = queue
+        self._queue, self._adapter = queue, adapter
         self._largest = adapter.limits.buffer_bytes // BUFFER_GRAIN * BUFFER_GRAIN
-        self.capacity = _capacity(adapter)
+        self.capacity = capacity(adapter)
         self._idle: defaultdict[int, list[Buffer]] = defaultdict(list)
         self._sizes: dict[Buffer, int] = {}
         self._lent: dict[weakref.ref[object], list[Buffer]] = {}
@@ -78,6 +70,9 @@ class Pool:
         return lent
 
     def _allocate(self, size: int, wanted: int) -> Buffer:
+        if self._in_use + wanted > self.capacity and self._adapter.kind != "software":
+            # Another program may have let go of memory. One that takes more does not end a run that fitted.
+            self.capacity = max(self.capacity, capacity(self._adapter, self._in_use + self._pooled))
         if self._in_use + wanted > self.capacity:
             raise self._out_of_memory(wanted)
         if self._pooled > min(max(_SPARE_BYTES, self._peak), self.capacity - self._in_use - size):

@@ -20,12 +20,14 @@ from shadegrad.runtime.backends.base import (
     Pipeline,
     Recording,
 )
+from shadegrad.runtime.backends.statistics import Statistics
+from shadegrad.runtime.execution.pace import Pace
 from shadegrad.runtime.process import refuse_if_forked, uninterrupted
 
 _WAIT_SLICE = 0.05
 """Seconds between chances for Ctrl-C."""
 _EAGER_WORK = 2e9
-"""A batch this long starts at once, so that the device works while the host records the next."""
+"""On an idle device a batch this long starts at once, so that it works while the host records the next."""
 
 
 class Step(NamedTuple):
@@ -47,6 +49,7 @@ class Timing(NamedTuple):
     start: float
     """On the host's clock."""
     seconds: float
+    statistics: Statistics | None = None
 
 
 listeners: list[Callable[[Timing], None]] = []
@@ -54,8 +57,14 @@ listeners: list[Callable[[Timing], None]] = []
 
 
 class Queue:
-    def __init__(self, backend: Backend, name: str = "", timestamps: bool = False) -> None:
-        self.backend, self._name = backend, name
+    def __init__(
+        self, backend: Backend, name: str = "", timestamps: bool = False, pace: Pace | None = None
+    ) -> None:
+        """Without a `pace`, a submission takes as much work as a launch may."""
+        self.backend, self._name, self._pace = backend, name, pace
+        self.profiled = True
+        """Whether `listeners` hear of its dispatches."""
+        self._statistics: dict[Pipeline, Statistics | None] = {}
         self.clock = "device" if timestamps else "host"
         """The host's also counts recording, submitting and waiting."""
         self._lock = threading.RLock()
@@ -77,19 +86,30 @@ class Queue:
         refuse_if_forked()
         return self._lock
 
+    def budget(self, work_limit: float) -> float:
+        """The work that a submission should have at most, unless it is a single launch."""
+        return self._pace.budget(work_limit) if self._pace else work_limit
+
+    def statistics(self, pipeline: Pipeline) -> Statistics | None:
+        with self.lock:
+            if pipeline not in self._statistics:
+                self._statistics[pipeline] = self.backend.statistics(pipeline)
+            return self._statistics[pipeline]
+
     def record(self, steps: Sequence[Step], buffers: Sequence[Sequence[Buffer]], work_limit: float) -> None:
         """Appends dispatches; `buffers` has those of each slot. The caller holds the lock."""
         if self._recording:
             self.flush()
         recent, changed, batch = self._used, self._written, self._batch
+        pace = self._pace
         for pipeline, windows, writable, params, groups, work, label in steps:
-            if self._work + work > work_limit:
+            if batch and self._work + work > (pace.budget(work_limit) if pace else work_limit):
                 self.flush()
             used, bindings = [], []
             for slot, index, offset, size in windows:
                 used.append(buffer := buffers[slot][index])
                 bindings.append((buffer, offset, size))
-            if listeners and label.op:
+            if listeners and label.op and self.profiled:
                 self._time(Dispatch(pipeline, tuple(bindings), params, groups, False), label)
                 continue
             written = [*compress(used, writable)]
@@ -104,7 +124,9 @@ class Queue:
             # Skips the constructor, which is Python code.
             batch.append(tuple.__new__(Dispatch, (pipeline, tuple(bindings), params, groups, barrier)))
             self._work += work
-            self._recording = len(batch) >= MAX_BATCH or self._work >= _EAGER_WORK
+            self._recording = len(batch) >= MAX_BATCH or (
+                self._work >= _EAGER_WORK and (not pace or pace.idle)
+            )
             if self._recording:
                 self.flush()
 
@@ -116,8 +138,12 @@ class Queue:
         seconds = self.backend.elapsed() if on_device else time.perf_counter() - start
         if self._seconds is not None:
             self._seconds += seconds
+        if self.backend.compile_only:
+            seconds = 0.0
         for listener in listeners[:]:
-            listener(Timing(label, self._name, self.clock, start, seconds))
+            listener(
+                Timing(label, self._name, self.clock, start, seconds, self.statistics(dispatch.pipeline))
+            )
 
     def make_recordings(self, owner: object, batches: Sequence[Sequence[Dispatch]]) -> list[Recording]:
         """They last while `owner` lives, which must keep their buffers."""
@@ -127,16 +153,20 @@ class Queue:
                 uninterrupted(lambda dispatches: made.append(self.backend.record(dispatches)), batch)
         return made
 
-    def replay(self, recordings: Sequence[Recording], singly: Iterable[tuple[Dispatch, Label]]) -> None:
-        """Starts recordings, whose dispatches `singly` gives to a profile. The caller holds the lock."""
+    def replay(
+        self, recordings: Iterable[tuple[Recording, float]], singly: Iterable[tuple[Dispatch, Label]]
+    ) -> None:
+        """Starts recordings, given with their work, or for a profile `singly`. The caller holds the lock."""
         if listeners or self._seconds is not None:
             for dispatch, label in singly:
                 self._time(dispatch, label)
             return
         self.flush()
-        for recording in recordings:
+        for recording, work in recordings:
             self._wait(MAX_IN_FLIGHT - 1)
             uninterrupted(self.backend.replay, recording)
+            if self._pace:
+                self._pace.submitted(work, time.perf_counter())
 
     def flush(self) -> None:
         with self.lock:
@@ -149,6 +179,8 @@ class Queue:
 
     def _submit(self) -> None:
         self.backend.submit(self._batch, self._seconds is not None)
+        if self._pace:
+            self._pace.submitted(self._work, time.perf_counter())
         self._work, self._staged, self._recording = 0.0, 0, False
         self._batch.clear()
         self._in_batch.clear()
@@ -156,8 +188,11 @@ class Queue:
         self._written.clear()
 
     def _wait(self, running: int) -> None:
+        since = time.perf_counter()
         while not self.backend.wait(_WAIT_SLICE, running):
             pass
+        if self._pace:
+            self._pace.waited(running, since, time.perf_counter())
 
     def finish(self) -> None:
         with self.lock:

@@ -12,6 +12,8 @@ from shadegrad.runtime.backends.bindings import BindingCache
 from shadegrad.runtime.backends.failures import DISCARDED, NEVER_TIMED
 from shadegrad.runtime.backends.lifetime import close_with, finish_at_exit
 from shadegrad.runtime.backends.params import PARAMS_BYTES, pack_params
+from shadegrad.runtime.backends.statistics import Statistics
+from shadegrad.runtime.backends.vulkan import executables
 from shadegrad.runtime.backends.vulkan.api import NULL, VK, ffi, struct
 from shadegrad.runtime.backends.vulkan.commands import (
     BEFORE_HOST_READ,
@@ -115,6 +117,14 @@ class VulkanBackend(Backend):
         if count not in self._layouts:
             self._layouts[count] = Layout(self._device, count)
         return create_pipeline(self._device, code, self._layouts[count], writable, robust)
+
+    def statistics(self, pipeline: Pipeline) -> Statistics | None:
+        self._device.raise_if_lost()
+        return executables.statistics(self._device, pipeline)
+
+    def listings(self, pipeline: Pipeline) -> dict[str, str]:
+        self._device.raise_if_lost()
+        return executables.listings(self._device, pipeline)
 
     def submit(self, dispatches: Sequence[Dispatch], timed: bool = False) -> None:
         self._device.raise_if_lost()

@@ -3,10 +3,16 @@
 from shadegrad.core.errors import DeviceLostError
 from shadegrad.core.limits import Limits
 from shadegrad.runtime.backends.vulkan.api import NULL, Functions, Handle, Struct, check, ffi, strings, struct
-from shadegrad.runtime.backends.vulkan.physical import NEEDS, SIZE_CONTROL, PhysicalDevice, Subgroups
+from shadegrad.runtime.backends.vulkan.physical import (
+    FLOAT_CONTROLS,
+    NEEDS,
+    SIZE_CONTROL,
+    PhysicalDevice,
+    Subgroups,
+)
 
 PORTABILITY_SUBSET = "VK_KHR_portability_subset"
-EXTRAS = ("pipeline_robustness",)
+EXTRAS = ("pipeline_robustness", "executable_info")
 """What no plan depends on, and is switched on wherever it is offered."""
 
 
@@ -18,6 +24,8 @@ class Device:
         self.subgroups = physical.subgroups() if "subgroups" in limits.features else Subgroups()
         # The specification demands this extension of any device that lists it, as MoltenVK does.
         extensions = [PORTABILITY_SUBSET] if PORTABILITY_SUBSET in physical.extensions else []
+        self.float_controls = physical.float_controls()
+        extensions += [FLOAT_CONTROLS] * any(self.float_controls)
         self.extras = frozenset(filter(physical.offers, EXTRAS))
         enabled = limits.features | self.extras
         wanted = [item for feature in NEEDS if feature in enabled for item in NEEDS[feature].items()]

@@ -4,10 +4,21 @@ from functools import partial
 
 from shadegrad.core.errors import DeviceError, NoDeviceError
 from shadegrad.runtime.backends.base import Adapter
-from shadegrad.runtime.backends.vulkan.api import VERSION_1_1, listed, text
+from shadegrad.runtime.backends.vulkan.api import VERSION_1_1, VK, listed, text
 from shadegrad.runtime.backends.vulkan.backend import VulkanBackend
 from shadegrad.runtime.backends.vulkan.instance import INSTALL_HINT, shared_instance
+from shadegrad.runtime.backends.vulkan.memory import heaps
 from shadegrad.runtime.backends.vulkan.physical import PhysicalDevice
+
+_OTHER_DRIVERS = 2
+DRIVER_RANKS = {
+    VK.DRIVER_ID_MESA_RADV: 0,
+    VK.DRIVER_ID_INTEL_OPEN_SOURCE_MESA: 0,
+    VK.DRIVER_ID_NVIDIA_PROPRIETARY: 0,
+    VK.DRIVER_ID_AMD_OPEN_SOURCE: 1,
+    VK.DRIVER_ID_MESA_DOZEN: 3,
+}
+"""ggml's order. Dozen only translates to Direct3D 12."""
 
 
 def adapters() -> list[Adapter]:
@@ -37,13 +48,18 @@ def usable(devices: list[PhysicalDevice]) -> list[PhysicalDevice]:
 
 
 def describe(device: PhysicalDevice) -> Adapter:
+    limits = device.limits()
     return Adapter(
         name=text(device.properties.deviceName),
         kind=device.kind,
         vendor_id=device.properties.vendorID,
         driver=device.driver(),
-        limits=device.limits(),
+        limits=limits,
         open=partial(VulkanBackend, device),
         memory_bytes=device.largest_heap(),
         device_id=device.properties.deviceID,
+        heaps=partial(heaps, device),
+        gpu_ids=device.gpu_ids(),
+        driver_rank=DRIVER_RANKS.get(device.driver_id(), _OTHER_DRIVERS),
+        has_matrix_units="matrices" in limits.features,
     )

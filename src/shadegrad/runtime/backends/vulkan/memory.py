@@ -5,9 +5,11 @@ from dataclasses import dataclass
 
 from shadegrad.core.errors import OutOfMemoryError
 from shadegrad.core.integers import round_up
+from shadegrad.runtime.backends.base import Heap
 from shadegrad.runtime.backends.failures import check_buffer_size
 from shadegrad.runtime.backends.vulkan.api import NULL, VK, WHOLE_SIZE, Handle, Struct, ffi, struct
 from shadegrad.runtime.backends.vulkan.device import Device
+from shadegrad.runtime.backends.vulkan.physical import PhysicalDevice
 
 # Some drivers allow only 4096 allocations, so buffers up to a quarter of a block share one.
 BLOCK_BYTES = 64 << 20
@@ -18,6 +20,19 @@ HOST_COHERENT = VK.MEMORY_PROPERTY_HOST_COHERENT_BIT
 HOST_CACHED = VK.MEMORY_PROPERTY_HOST_CACHED_BIT
 # Every other property marks memory for a special use, or needs a feature.
 ORDINARY = DEVICE_LOCAL | HOST_VISIBLE | HOST_COHERENT | HOST_CACHED
+
+
+def heaps(physical: PhysicalDevice) -> list[Heap]:
+    memory, budget = physical.memory, physical.memory_budget()
+    types = memory.memoryTypes[0 : memory.memoryTypeCount]
+    return [
+        Heap(
+            memory.memoryHeaps[index].size,
+            max(0, budget.heapBudget[index] - budget.heapUsage[index]) if budget else None,
+            bool(memory.memoryHeaps[index].flags & VK.MEMORY_HEAP_DEVICE_LOCAL_BIT),
+        )
+        for index in sorted({item.heapIndex for item in types if not item.propertyFlags & ~ORDINARY})
+    ]
 
 
 class Block:

@@ -5,10 +5,12 @@ from typing import NamedTuple
 
 from shadegrad.core.limits import BASELINE_FEATURES, Limits, MatrixUnit
 from shadegrad.runtime.backends.base import AMD, INTEL, Kind
-from shadegrad.runtime.backends.vulkan.api import NULL, VK, Handle, Struct, listed, struct, text
+from shadegrad.runtime.backends.vulkan.api import NULL, VK, Handle, Struct, ffi, listed, struct, text
 from shadegrad.runtime.backends.vulkan.instance import Instance, extension_names
+from shadegrad.runtime.backends.vulkan.spirv import FloatControls
 
 SIZE_CONTROL = "VK_EXT_subgroup_size_control"
+FLOAT_CONTROLS = "VK_KHR_shader_float_controls"
 NEEDS: dict[str, dict[str, tuple[str, ...]]] = {
     "matrices": {
         "VK_KHR_cooperative_matrix": ("CooperativeMatrixFeaturesKHR", "cooperativeMatrix"),
@@ -26,6 +28,12 @@ NEEDS: dict[str, dict[str, tuple[str, ...]]] = {
     },
     "pipeline_robustness": {
         "VK_EXT_pipeline_robustness": ("PipelineRobustnessFeaturesEXT", "pipelineRobustness"),
+    },
+    "executable_info": {
+        "VK_KHR_pipeline_executable_properties": (
+            "PipelineExecutablePropertiesFeaturesKHR",
+            "pipelineExecutableInfo",
+        ),
     },
 }
 """For each feature, its extensions, each with the struct and the fields that switch it on."""
@@ -123,6 +131,15 @@ class PhysicalDevice:
             software=self.kind == "software",
             matrix_unit=unit,
             cores=self._cores(),
+            matrix_attention=not self._miscompiles_attention(),
+        )
+
+    def _miscompiles_attention(self) -> bool:
+        """ggml met a bug of NVIDIA's compiler on Turing, which alone has matrix units and 32 warps an SM."""
+        return (
+            self.driver_id() == VK.DRIVER_ID_NVIDIA_PROPRIETARY
+            and "VK_NV_shader_sm_builtins" in self.extensions
+            and self._query("PhysicalDeviceShaderSMBuiltinsPropertiesNV").shaderWarpsPerSM == 32
         )
 
     def _cores(self) -> int:
@@ -188,6 +205,40 @@ class PhysicalDevice:
     def largest_heap(self) -> int:
         heaps = self.memory.memoryHeaps[0 : self.memory.memoryHeapCount]
         return max(int(heap.size) for heap in heaps if heap.flags & VK.MEMORY_HEAP_DEVICE_LOCAL_BIT)
+
+    def memory_budget(self) -> Struct | None:
+        if "VK_EXT_memory_budget" not in self.extensions:
+            return None
+        budget = struct("PhysicalDeviceMemoryBudgetPropertiesEXT")
+        self.instance.vk.GetPhysicalDeviceMemoryProperties2(
+            self.handle, struct("PhysicalDeviceMemoryProperties2", pNext=budget)
+        )
+        return budget
+
+    def float_controls(self) -> FloatControls:
+        if FLOAT_CONTROLS not in self.extensions:
+            return FloatControls()
+        offered = self._query("PhysicalDeviceFloatControlsProperties")
+        # Keeping f32's subnormals too would slow some GPUs, and no kernel needs them.
+        apart = offered.denormBehaviorIndependence != VK.SHADER_FLOAT_CONTROLS_INDEPENDENCE_NONE
+        return FloatControls(
+            infinities32=bool(offered.shaderSignedZeroInfNanPreserveFloat32),
+            infinities16=bool(offered.shaderSignedZeroInfNanPreserveFloat16),
+            subnormals16=bool(offered.shaderDenormPreserveFloat16 and apart),
+        )
+
+    def gpu_ids(self) -> frozenset[bytes]:
+        # MoltenVK gives both GPUs of a dual card one UUID, and software drivers share no hardware.
+        if self.kind == "software" or self.driver_id() == VK.DRIVER_ID_MOLTENVK:
+            return frozenset()
+        ids = self._query("PhysicalDeviceIDProperties")
+        # Windows' drivers may disagree on the UUID, but not on the LUID.
+        found = [ids.deviceUUID, *[ids.deviceLUID] * bool(ids.deviceLUIDValid)]
+        return frozenset(ffi.buffer(each)[:] for each in found if any(each))
+
+    def driver_id(self) -> int:
+        known = "VK_KHR_driver_properties" in self.extensions
+        return int(self._query("PhysicalDeviceDriverProperties").driverID) if known else 0
 
     def driver(self) -> str:
         if "VK_KHR_driver_properties" not in self.extensions:

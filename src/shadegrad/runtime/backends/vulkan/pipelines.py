@@ -101,11 +101,23 @@ class Pipeline:
     layout: Layout
     outputs: tuple[int, ...]
     """The bindings that it may write."""
+    code: bytes
+    robust: bool
 
 
 def create_pipeline(
     device: Device, code: bytes | str, layout: Layout, writable: Sequence[bool], robust: bool
 ) -> Pipeline:
+    spirv.needs(code)
+    assert isinstance(code, bytes)
+    code = spirv.with_float_controls(code, device.float_controls)
+    outputs = tuple(index for index, written in enumerate(writable) if written)
+    return Pipeline(build(device, code, layout, robust), layout, outputs, code, robust)
+
+
+def build(
+    device: Device, code: bytes, layout: Layout, robust: bool, flags: int = 0, cache: Handle = NULL
+) -> Handle:
     workgroup, subgroups = spirv.needs(code)
     words = ffi.new("uint32_t[]", len(code) // 4)
     ffi.memmove(words, code, len(code))
@@ -132,12 +144,13 @@ def create_pipeline(
             module=module,
             pName=ffi.new("char[]", b"main"),
         )
-        info = struct("ComputePipelineCreateInfo", pNext=unchecked, stage=stage[0], layout=layout.handle)
-        result = device.vk.CreateComputePipelines(device.handle, NULL, 1, info, NULL, handle)
+        info = struct(
+            "ComputePipelineCreateInfo", pNext=unchecked, flags=flags, stage=stage[0], layout=layout.handle
+        )
+        result = device.vk.CreateComputePipelines(device.handle, cache, 1, info, NULL, handle)
         device.destroy("ShaderModule", module)
         device.check(result, "compile a shader")
         if result or not handle[0]:
             # Adreno's drivers report a failure as VK_INCOMPLETE, and crash when the pipeline is bound.
             raise DeviceError("Vulkan could not compile a shader: the driver made no pipeline")
-    outputs = tuple(index for index, written in enumerate(writable) if written)
-    return Pipeline(device.own("Pipeline", handle[0]), layout, outputs)
+    return device.own("Pipeline", handle[0])
