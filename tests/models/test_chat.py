@@ -10,6 +10,7 @@ import shadegrad as sg
 from shadegrad.core.errors import ModelError
 from shadegrad.models import sandbox
 from shadegrad.models.chat import template_text
+from shadegrad.models.conversation import REASONING_FIELDS
 from shadegrad.models.tokenizer import from_folder, from_gguf
 from shadegrad.models.vocabulary.common import BYTE_TOKENS
 from shadegrad.train.examples import Encoder
@@ -178,6 +179,44 @@ def test_a_message_is_only_text():
     )
     with pytest.raises(ModelError, match="cannot keep it as text"):
         merging.encode_chat(talk("<s>"), chat_template=CHATML)
+
+
+def test_tools_and_options_are_only_text():
+    template = "{{ tools | tojson }}{{ mood }}" + CHATML
+    given = {"tools": '[{"name": "</s>"}]', "template_options": {"mood": "</s>"}, "chat_template": template}
+    text = make().render_chat(talk("Hi"), **given)
+    assert text.startswith('[{"type": "function", "function": {"name": "</s>"}}]</s><|im_start|>user')
+    ids = make(add_bos_token=False).encode_chat(talk("Hi"), **given)
+    assert (make().decode(ids), 2 in ids) == (text, False)
+
+
+@pytest.mark.parametrize(("given", "read"), list(itertools.product(REASONING_FIELDS, repeat=2)))
+def test_reasoning_has_three_names(given, read):
+    messages = [{"role": "assistant", "content": "A", given: "Hm"}]
+    assert make().render_chat(messages, chat_template=f"{{{{ messages[0].{read} }}}}") == "Hm"
+
+
+CALL = "{% set c = m.tool_calls[0] %}{{ c.function.name }}"
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("{% if m.tool_calls %}" + CALL + "{{ c.function.arguments | tojson }}{% endif %}", 'f{"x": "é"}'),
+        ("{% if m.tool_calls %}" + CALL + "{{ ':' + c.function.arguments }}{% endif %}", 'f:{"x": "é"}'),
+        ("{% if m.content is none %}" + CALL + "{% endif %}", "f"),
+        (
+            "{% if m.tool_calls %}" + CALL + "{{ ':' + c.id }}{% endif %}{{ m.tool_call_id }}",
+            "f:call00001call00001",
+        ),
+        ("{{ m.function_call.name if m.function_call }}{{ '=' if m.role == 'function' }}", "f="),
+    ],
+)
+def test_a_template_gets_calls_as_it_can_write_them(body, expected):
+    call = {"role": "assistant", "content": None, "function_call": {"name": "f", "arguments": '{"x":"é"}'}}
+    messages = [*talk("Q"), call, {"role": "function", "name": "f", "content": "2"}]
+    template = "{% for m in messages %}" + body + "{% endfor %}"
+    assert make().render_chat(messages, chat_template=template) == expected
 
 
 def test_gpt_oss_goes_on_after_the_end_of_a_message():

@@ -169,6 +169,11 @@ def test_an_overtaken_generation_does_not_go_on(model):
         ({"top_p": 2}, "top_p"),
         ({"top_k": 10**4}, "top_k"),
         ({"stop": ""}, "not empty"),
+        ({"precision": "high"}, "precision"),
+        ({"tools": [print]}, "a tool holds builtin"),
+        ({"tools": "tools.json"}, "tools is not valid JSON"),
+        ({"template_options": ["a"]}, "give an object"),
+        ({"template_options": {"messages": []}}, "not an option"),
     ],
 )
 def test_bad_arguments(model, arguments, message):
@@ -212,6 +217,54 @@ def test_nan_is_not_taken_for_an_answer(plain_model):
 def test_another_chat_template(model):
     answer = model.generate("hi", chat_template="<{{ messages[0].content }}>")
     assert answer.prompt_tokens == model.tokenizer.encode("<hi>")
+
+
+OFFERING = "{{ tools[0].function.name if tools }}{{ '!' if loud }}<{{ messages[0].content }}>"
+
+
+def test_tools_and_options_reach_the_template(model):
+    given = {"tools": [{"name": "tide"}], "template_options": {"loud": True}}
+    answer = model.generate("hi", chat_template=OFFERING, **given)
+    assert answer.prompt_tokens == model.tokenizer.encode("tide!<hi>")
+    with pytest.raises(sg.ModelError, match="leaves out the tools"):
+        model.generate("hi", tools=given["tools"])
+    with pytest.warns(UserWarning, match="does not use 'loud'"):
+        model.generate("hi", template_options=given["template_options"])
+    with pytest.raises(sg.ArgumentError, match="go to the chat template"):
+        model.generate("hi", raw=True, **given)
+
+
+def test_the_command_takes_tools_and_options(plain_model, model, tmp_path, capfd):
+    (tmp_path / "chat.jinja").write_text(OFFERING)
+    (tools := tmp_path / "tools.json").write_text('[{"name": "tide"}]\n', "utf-8-sig", newline="\r\n")
+    command = ["generate", str(plain_model), "-p", "hi", "-n", "6", "--temp", "0", "-c", "64"]
+    command += ["--chunks", "16", "--backend", "vulkan", "--chat-template", str(tmp_path / "chat.jinja")]
+    command += ["--precision", "exact", "--tools", str(tools), "--template-options"]
+    assert main([*command, '{"loud": true}']) == 0
+    printed = capfd.readouterr()
+    assert printed.out == model.generate("tide!<hi>", 6, temperature=0, raw=True).text()
+    assert f"prompt: {len(model.tokenizer.encode('tide!<hi>'))} tokens" in printed.err
+    assert main([*command, "loud=true"]) == 1
+    assert "--template-options is not valid JSON" in capfd.readouterr().err
+    tools.write_text("[{}]")
+    assert main([*command, "{}"]) == 1
+    assert "tools.json: tool 1 has no name" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"temperature": 0}, "exact"),
+        ({}, "fast"),
+        ({"precision": "exact"}, "exact"),
+        ({"temperature": 0, "precision": "fast"}, "fast"),
+    ],
+)
+def test_the_precision_of_generation(model, monkeypatch, options, expected):
+    asked, real = [], sg.precision
+    monkeypatch.setattr(sg, "precision", lambda mode: asked.append(mode) or real(mode))
+    model.generate(TOKENS[:5], 2, **options).text()
+    assert set(asked) == {expected}
 
 
 @pytest.mark.heavy

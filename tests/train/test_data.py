@@ -70,7 +70,7 @@ def save(tmp_path):
         {"system": "S", "messages": turns([{"type": "text", "text": "Q\n"}, "\nI"], [{"text": "A"}])},
         {
             "system": "S",
-            "conversations": [{"from": "Human", "value": "Q\n\nI"}, {"from": "gpt", "value": "A"}],
+            "conversations": [{"from": "Human ", "value": "Q\n\nI"}, {"from": "gpt", "value": "A"}],
         },
         {"system": "S", "prompt": turns("Q\n\nI"), "completion": turns("", "A")[1:]},
         {"system": "S", "instruction": "Q", "input": "I", "output": "A", "messages": None},
@@ -86,8 +86,51 @@ def test_which_answers_count():
     talk = turns("q", "A", "q", "B", "q", "C")
     assert learned([{"messages": talk}], assistant_loss_only=True) == "A</s>B</s>C</s>"
     assert learned([{"prompt": talk[:3], "completion": talk[3:]}], assistant_loss_only=True) == "B</s>C</s>"
-    talk[3]["weight"] = 0
-    assert learned([{"messages": talk}], assistant_loss_only=True) == "A</s>C</s>"
+
+
+@pytest.mark.parametrize("mark", [{"weight": 0}, {"weight": "0"}, {"label": False}, {"label": "False"}])
+def test_what_is_marked_is_not_learned(mark):
+    talk = turns("p", "A", "q", "B")
+    talk[1] |= mark
+    assert learned([{"messages": talk}], assistant_loss_only=True) == "B</s>"
+    assert learned([{"messages": talk}]) == "user:p</s><s>assistant:<s>user:q</s><s>assistant:B</s>"
+    talk[2] |= mark
+    assert learned([{"messages": talk}]) == "user:p</s><s>assistant:<s>user:</s><s>assistant:B</s>"
+    good = {"prompt": "q", "completion": "A", "weight": 1, "label": True}
+    bad = [each | mark for each in (good, {"messages": turns("q", "B")}, {"text": "C"})]
+    for only in (False, True):
+        assert learned([*bad, good], assistant_loss_only=only) == "A</s>"
+    assert prepare([*bad, good])[2].startswith("dropped 3 records with the weight 0 or the label false\n")
+    with pytest.raises(DataError, match="every record has the weight 0 or the label false"):
+        prepare(bad)
+
+
+def test_a_label_that_names_a_class_is_ignored_aloud():
+    assert "ignoring the fields 'label', 'weight'" in prepare([{"text": "ab", "label": 0, "weight": 0.5}])[2]
+
+
+@pytest.mark.parametrize(
+    ("length", "longest", "context"),
+    [(9, 4096, 512), (512, 4096, 512), (513, 4096, 640), (1500, 4096, 1536), (900, 700, 700), (600, 64, 512)],
+)
+def test_rows_are_long_enough_for_the_data(length, longest, context, save):
+    said, records = [], [{"text": "a" * length}]
+    rows, _ = data.prepare(records, CHAT, Settings(), None, said.append, longest=longest)
+    assert rows.shape == (1, 4, context)
+    assert (2 in rows[0, 1], "truncated" in str(said)) == (length <= context, length > context)
+    assert ("that the model was trained for" in str(said)) == (longest < 512)
+    assert prepare(save("a" * length, "a.txt"))[0].shape[-1] == 512
+
+
+def test_several_files(save, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    save(json.dumps({"text": "a" * 600}))
+    rows, _, said = prepare(["~/data.jsonl", save("b" * 1000, "b.txt")])
+    text = CHAT.decode(rows[:, 1][rows[:, 1] != IGNORED])
+    assert (rows.shape[-1], text.count("a"), text.count("b")) == (640, 599, 999)
+    assert "data.jsonl: 1 example" in said
+    with pytest.raises(DataError, match=r"empty\.txt leaves nothing to learn"):
+        prepare(["~/data.jsonl", save("", "empty.txt")])
 
 
 @pytest.mark.parametrize("arguments", [{"x": 1}, '{"x":1}'])

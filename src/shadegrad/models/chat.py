@@ -52,7 +52,7 @@ def read_tools(path: Path) -> list[dict[str, Any]] | None:
 
 def _with_reasoning_aliases(message: Message) -> Message:
     """Templates differ in the name under which they look for an answer's reasoning."""
-    reasoning = next(filter(None, map(message.get, REASONING_FIELDS)), None)
+    reasoning = next((x for x in map(message.get, REASONING_FIELDS) if x and isinstance(x, str)), None)
     if reasoning is None:
         return message
     return message | {name: message.get(name) or reasoning for name in REASONING_FIELDS}

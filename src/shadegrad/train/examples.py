@@ -14,7 +14,7 @@ from shadegrad.models.chat import Template
 from shadegrad.models.conversation import REASONING_FIELDS, Conversation
 from shadegrad.models.long_text import shared_start
 from shadegrad.models.tokenizer import Tokenizer
-from shadegrad.train.omissions import Omission, omissions
+from shadegrad.train.omissions import REASONING, SYSTEM, TOOLS, Omission, omissions
 from shadegrad.train.packing import Example
 from shadegrad.train.records import Chat, Completion, Instruction, Record
 from shadegrad.train.restoring import RestoringTemplate, with_last_prompt, with_last_reasoning
@@ -23,7 +23,13 @@ from shadegrad.train.turns import Encoded, Turns
 _NO_ASSISTANT = (
     "plain text has no assistant to learn from; give conversations, or turn assistant_loss_only off"
 )
-_KNOWN_FIELDS = {"role", "content", "tool_calls", "tool_call_id", "weight", "label", *REASONING_FIELDS}
+_KNOWN_FIELDS = {"role", "content", "tool_calls", "tool_call_id", "weight", "label"}
+
+
+def _is_known(role: str, name: str, value: Any) -> bool:
+    """Whether a message's field is checked as a text, or holds none. A result's name repeats its call's."""
+    reasoning = name in REASONING_FIELDS and isinstance(value, str)
+    return reasoning or name in _KNOWN_FIELDS or (role, name) == ("tool", "name")
 
 
 def _serious(found: set[Omission]) -> set[Omission]:
@@ -51,8 +57,11 @@ class Encoder:
             raise DataError("this is a conversation, but the model has no chat template; give chat_template")
         conversation = replace(record.conversation, options={**self.options, **record.conversation.options})
         found = omissions(self._template, conversation, self.assistant_only)
-        for restored in (self._with_last_prompt, with_last_reasoning):
-            if _serious(found):
+        for mends, restored in (
+            ({SYSTEM, TOOLS}, self._with_last_prompt),
+            ({REASONING}, with_last_reasoning),
+        ):
+            if found & mends:
                 with suppress(ModelError):
                     other = restored(conversation)
                     left = omissions(self._template, other, self.assistant_only)
@@ -105,8 +114,7 @@ class Encoder:
             name
             for message in conversation.messages
             for name, value in message.items()
-            # A result's name repeats that of its call.
-            if value and name not in _KNOWN_FIELDS and (message["role"], name) != ("tool", "name")
+            if value and not _is_known(message["role"], name, value)
         }
         named = {"option": {*self.options, *conversation.options}, "messages' field": fields}
         return {

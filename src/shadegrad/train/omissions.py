@@ -110,7 +110,6 @@ class _Marker:
             return {
                 self._text(str(name), TOOL_DETAILS) if key == "properties" else name: self._schema(each, name)
                 for name, each in value.items()
-                if each is not None or key != "properties"
             }
         if isinstance(value, list):
             return [self._schema(each, key) for each in value]
@@ -144,21 +143,22 @@ def omissions(template: Template, conversation: Conversation, answers_only: bool
     for mark, following, between in zip(marks, marks[1:], parts[2::2], strict=False):
         if mark % 2 == 0 and following == mark + 1 and _holds(between, texts[mark // 2][0]):
             written.setdefault(mark // 2, between)
-    lost = set(range(len(texts))) - written.keys()
+    kept = set(written)
     if "".join(parts[::2]) != rendered:
-        # The marks changed what the template did, so the real text must bear them out.
-        lost |= set(_not_found(written, rendered))
+        # The marks changed what the template did, as by passing a limit on length, so the real text decides.
+        begun = {mark // 2: written.get(mark // 2, texts[mark // 2][0]) for mark in marks}
+        kept = begun.keys() - set(_not_found(begun, rendered))
+    found = {kind for number, (_, kind) in enumerate(texts) if number not in kept}
     if answers_only:
         kinds = [texts[number][1] for number in written]
         last = max((at for at, kind in enumerate(kinds) if kind in (ANSWER, CALLS)), default=len(kinds))
-        late = {SYSTEM, TOOLS}.intersection(kinds[last:]).difference(kinds[:last])
-        return {texts[number][1] for number in lost} | late
-    return {texts[number][1] for number in lost}
+        found |= {SYSTEM, TOOLS}.intersection(kinds[last:]).difference(kinds[:last])
+    return found
 
 
 def _holds(written: str, text: str) -> bool:
     """Templates may escape, indent or change the case."""
-    if written in (text, json.dumps(text)[1:-1] if len(written) != len(text) else text):
+    if written == text or written == json.dumps(text)[1:-1]:
         return True
     letters = iter(written.casefold())
     return all(each in letters for each in text.casefold() if each.isalnum())

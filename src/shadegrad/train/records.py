@@ -65,17 +65,18 @@ def parse(value: Any) -> tuple[Record | None, list[str]]:
             f"the record has the fields {reprlib.repr(list(fields))}; give messages, conversations, "
             "prompt and completion, instruction and output, or text"
         )
-    marks = {name: _mark(name, fields.get(name)) for name in ("weight", "label")}
+    # A record's label that is a number names a class.
+    marks = {"weight": _mark(fields.get("weight")), "label": _mark(fields.get("label"), numbers=False)}
     unused = [str(name) for name in fields if marks.get(name) is None]
     return None if False in marks.values() else record, unused
 
 
-def _mark(name: str, value: Any) -> bool | None:
-    """Whether a `weight` or a `label` says to learn. A label that is a number names a class."""
+def _mark(value: Any, numbers: bool = True) -> bool | None:
+    """Whether a `weight` or a `label` says to learn. None if it says neither."""
     if isinstance(value, str):
         # Spreadsheets export them as text.
         value = {"true": True, "false": False, "1": 1, "0": 0, "1.0": 1, "0.0": 0}.get(value.strip().lower())
-    return bool(value) if isinstance(value, bool) or (name == "weight" and value in (0, 1)) else None
+    return bool(value) if isinstance(value, bool) or (numbers and value in (0, 1)) else None
 
 
 def _wrong(what: str, value: Any, wanted: str) -> DataError:
@@ -126,7 +127,7 @@ def _chat(prompt: list[Message], rest: list[Message], fields: dict[str, Any]) ->
     muted = [
         at
         for at, each in enumerate(messages)
-        if any(_mark(name, each.get(name)) is False for name in ("weight", "label"))
+        if False in (_mark(each.get("weight")), _mark(each.get("label")))
     ]
     return Chat(checked(messages, tools, _fields(options, "the options")), len(prompt), frozenset(muted))
 
@@ -141,11 +142,11 @@ def _message(value: Any, what: str) -> Message:
     message = _fields(value, what)
     role = message.pop("role" if "role" in message else "from", None)
     content = message.pop("content" if "content" in message else "value", None)
-    if not isinstance(role, str) or role.lower() not in _ROLES:
+    if not isinstance(role, str) or role.strip().lower() not in _ROLES:
         raise _wrong(f"the role of {what}", role, "system, user, assistant or tool")
-    if _mark("weight", message.get("weight", 1)) is None:
+    if _mark(message.get("weight", 1)) is None:
         raise _wrong(f"the weight of {what}", message["weight"], "0 or 1")
-    message = with_tool_calls({"role": _ROLES[role.lower()], "content": content, **message}, what)
+    message = with_tool_calls({"role": _ROLES[role.strip().lower()], "content": content, **message}, what)
     content = message["content"]
     if message["role"] == "tool" and _is_data(content):
         content = json.dumps(content, ensure_ascii=False, default=str)
