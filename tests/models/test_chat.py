@@ -4,7 +4,6 @@ import tracemalloc
 from datetime import datetime
 
 import pytest
-from tokenizers import pre_tokenizers
 
 import shadegrad as sg
 from shadegrad.core.errors import ModelError
@@ -12,7 +11,7 @@ from shadegrad.models import sandbox
 from shadegrad.models.chat import template_text
 from shadegrad.models.conversation import REASONING_FIELDS
 from shadegrad.models.tokenizer import from_folder, from_gguf
-from shadegrad.models.vocabulary.common import BYTE_TOKENS
+from shadegrad.models.vocabulary.common import ALPHABET, BYTE_TOKENS
 from shadegrad.train.examples import Encoder
 from shadegrad.train.records import parse
 
@@ -69,7 +68,7 @@ AWKWARD = [
 
 
 def make(family="gpt2", **more):
-    letters = sorted(pre_tokenizers.ByteLevel.alphabet()) if family == "gpt2" else [*BYTE_TOKENS, "▁"]
+    letters = sorted(ALPHABET) if family == "gpt2" else [*BYTE_TOKENS, "▁"]
     tokens = [*SPECIAL, *letters, "ĊĊ"]
     fields = {"model": family, "pre": "llama-bpe", "tokens": tokens, "merges": ["Ċ Ċ"], "bos_token_id": 1}
     fields |= {"eos_token_id": 2, "token_type": [3] * len(SPECIAL) + [1] * (len(letters) + 1), **more}

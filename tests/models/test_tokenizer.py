@@ -1,16 +1,23 @@
 import importlib
 import json
 import random
+from functools import cache
 
 import gguf
+import numpy as np
 import pytest
 import tokenizers
-from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors, trainers
+from model_fixtures import BYTE_LEVEL as GPT2_STAGE
+from model_fixtures import added_token, tokenizer_json
 
 import shadegrad as sg
 from shadegrad.core.errors import ModelError
-from shadegrad.models.tokenizer import from_folder, from_gguf, gguf_fields
-from shadegrad.models.vocabulary.common import BYTE_TOKENS, SPLITTINGS
+from shadegrad.models import write_gguf
+from shadegrad.models.sources.opening import open_model
+from shadegrad.models.tokenizer import from_folder, from_gguf
+from shadegrad.models.vocabulary import backend, read_folder
+from shadegrad.models.vocabulary import write_gguf as vocabulary_keys
+from shadegrad.models.vocabulary.common import ALPHABET, BYTE_TOKENS, SPLITTINGS
 
 SPECIAL = ["<unk>", "<s>", "</s>", "<|im_start|>", "<|im_end|>"]
 WORDS = (
@@ -34,47 +41,78 @@ def texts(seed, count, extra=()):
     return ["".join(rng.choices(bits, k=rng.randint(0, 14))) for _ in range(count)]
 
 
+def learn_merges(corpus, tokens, count):
+    """Joins frequent neighbours, also across words, so that a wrong split shows. One letter is one token."""
+    rng, merges, letters = random.Random(0), [], {each: chr(0x100 + at) for at, each in enumerate(tokens)}
+    text = "\0".join("".join(map(letters.get, each)) for each in corpus)
+    while len(merges) < count:
+        pair = max((text[at : at + 2] for at in rng.choices(range(len(text) - 1), k=4)), key=text.count)
+        if "\0" not in pair:
+            left, right = (tokens[ord(each) - 0x100] for each in pair)
+            if left + right not in tokens:
+                text = text.replace(pair, chr(0x100 + len(tokens)))
+                merges.append([left, right])
+                tokens.append(left + right)
+    return merges
+
+
 def train(family):
-    """A small tokenizer with the structure that tokenizer.json has in this family."""
-    made = tokenizers.Tokenizer(models.BPE())
-    alphabet = pre_tokenizers.ByteLevel.alphabet() if family in BYTE_LEVEL else []
-    if family in ("gpt-2", "smollm"):
-        digits = [pre_tokenizers.Digits(individual_digits=True)] * (family == "smollm")
-        cutting = pre_tokenizers.Sequence([*digits, pre_tokenizers.ByteLevel(add_prefix_space=False)])
-    elif family in BYTE_LEVEL:
-        split = pre_tokenizers.Split(Regex(BYTE_LEVEL[family].patterns[0]), "isolated")
-        cutting = pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(False, use_regex=False)])
-    elif family == "metaspace":
-        cutting = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
-    else:
-        prefix = [normalizers.Prepend("▁")] * (family == "prepend")
-        made.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", "▁")])
-        cutting = pre_tokenizers.Split(" ", "merged_with_previous") if family == "gemma" else None
-    made.pre_tokenizer = cutting
-    trainer = trainers.BpeTrainer(
-        vocab_size=900, special_tokens=SPECIAL, initial_alphabet=alphabet, show_progress=False
-    )
+    return json.loads(trained_json(family))
+
+
+@cache
+def trained_json(family):
+    """A small tokenizer.json with the structure that this family has."""
     # Without emoji, so that they fall back on bytes.
-    made.train_from_iterator([each for each in texts(0, 500, MARKS) if max(each + " ") < "😀"], trainer)
-    model = json.loads(made.to_str())["model"]
-    ids, merges = model["vocab"], [tuple(pair) for pair in model["merges"]]
+    corpus = [each for each in texts(0, 500, MARKS) if max(each + " ") < "😀"]
     if family in BYTE_LEVEL:
-        made.model = models.BPE(ids, merges, ignore_merges=BYTE_LEVEL[family].whole_words)
-        made.decoder = decoders.ByteLevel()
+        corpus, letters = [[ALPHABET[byte] for byte in each.encode()] for each in corpus], sorted(ALPHABET)
+        cutting = [{"type": "Digits", "individual_digits": True}] * (family == "smollm") + [GPT2_STAGE]
+        if family not in ("gpt-2", "smollm"):
+            cutting = [backend.splitting(BYTE_LEVEL[family].patterns[0]), backend.byte_level()]
+        stages = {"pre_tokenizer": backend.pre_tokenizers(cutting), "decoder": GPT2_STAGE}
+        options = {"ignore_merges": BYTE_LEVEL[family].whole_words}
     else:
-        for text in BYTE_TOKENS:
-            ids.setdefault(text, len(ids))
-        made.model = models.BPE(ids, merges, unk_token="<unk>", byte_fallback=True)
-        steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-        made.decoder = decoders.Sequence(steps + [decoders.Strip(" ", 1)] * (family != "gemma"))
-        made.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
-    made.add_tokens([AddedToken("<think>", normalized=False)])
-    return made
+        corpus = [each.replace(" ", "▁") for each in corpus]
+        letters, stages = [*sorted(set("".join(corpus))), *BYTE_TOKENS], piece_stages(family)
+        options = {"unk_token": "<unk>", "byte_fallback": True}
+    tokens = [*SPECIAL, *letters]
+    merges = learn_merges(corpus, tokens, 640)
+    made = tokenizer_json(tokens, merges, SPECIAL, **stages)
+    made["model"] |= options
+    made["added_tokens"].append(added_token(len(tokens), "<think>"))
+    return json.dumps(made)
+
+
+def piece_stages(family):
+    prefix = [{"type": "Prepend", "prepend": "▁"}] * (family == "prepend")
+    stages = {"normalizer": backend.normalizers([*prefix, backend.replacing(" ", "▁")])}
+    if family == "metaspace":
+        stages = {"pre_tokenizer": backend.metaspace("▁", "first")}
+    elif family == "gemma":
+        stages["pre_tokenizer"] = backend.splitting("", "MergedWithPrevious") | {"pattern": {"String": " "}}
+    steps = [backend.replacing("▁", " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
+    steps += [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] * (family != "gemma")
+    bos = {"SpecialToken": {"id": "<s>", "type_id": 0}}
+    a, b = ({"Sequence": {"id": each, "type_id": 0}} for each in "AB")
+    opening = {"type": "TemplateProcessing", "single": [bos, a], "pair": [bos, a, b]}
+    opening["special_tokens"] = {"<s>": {"id": "<s>", "ids": [1], "tokens": ["<s>"]}}
+    return stages | {"decoder": {"type": "Sequence", "decoders": steps}, "post_processor": opening}
+
+
+def library_tokenizer(made):
+    loaded = tokenizers.Tokenizer.from_str(json.dumps(made))
+    return loaded.compile() if hasattr(loaded, "compile") else loaded
+
+
+def gguf_fields(folder, size):
+    """Only llama.cpp's keys, as in a file from another converter."""
+    return vocabulary_keys.fields(read_folder.read(folder), size)
 
 
 def save(folder, made, **config):
     folder.mkdir(exist_ok=True)
-    made.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer.json").write_text(json.dumps(made))
     config = {"bos_token": "<s>", "eos_token": "</s>", "tokenizer_class": "PreTrainedTokenizerFast"} | config
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
     return folder
@@ -103,7 +141,7 @@ def test_a_folder_and_its_gguf_give_the_same_ids_and_the_text_back(trained, fami
     assert fields["tokenizer.ggml.pre"] == (family if family in BYTE_LEVEL else "default")
     assert len(fields["tokenizer.ggml.tokens"]) == 1300
     ours, converted = from_folder(folder), from_gguf(fields, "x.gguf")
-    library = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    library = library_tokenizer(train(family))
     assert (ours.bos, ours.eos, ours.stop_tokens) == (converted.bos, converted.eos, {2, 4}) == (1, 2, {2, 4})
     for text in texts(1, 100, [*SPECIAL, "<think>"]):
         assert ours.encode(text) == converted.encode(text) == library.encode(text).ids
@@ -167,20 +205,20 @@ def test_a_gguf_vocabulary_that_cannot_be_used_is_refused(trained, family, key, 
 def test_what_gguf_cannot_name_is_refused(trained, tmp_path):
     with pytest.raises(ModelError, match="but the model has 300 tokens"):
         gguf_fields(trained("smollm"), 300)
-    made = tokenizers.Tokenizer.from_file(str(trained("smollm") / "tokenizer.json"))
-    made.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
+    made = train("smollm")
+    made["pre_tokenizer"] = GPT2_STAGE | {"add_prefix_space": True}
     with pytest.raises(ModelError, match=r"GGUF cannot describe the pre-tokenizer .*add_prefix_space"):
         gguf_fields(save(tmp_path, made), 1300)
-    made.normalizer = normalizers.Lowercase()
+    made["normalizer"] = {"type": "Lowercase"}
     with pytest.raises(ModelError, match="GGUF cannot describe the normalizer Lowercase"):
         gguf_fields(save(tmp_path, made), 1300)
 
 
 def test_the_files_beside_tokenizer_json_are_read(trained, tmp_path):
-    made = tokenizers.Tokenizer.from_file(str(trained("smollm") / "tokenizer.json"))
-    size, whole = made.get_vocab_size(), made.encode("1234567").ids
-    made.enable_truncation(2)
-    made.enable_padding(length=20)
+    made = train("smollm")
+    size, whole = len(made["model"]["vocab"]) + 1, library_tokenizer(made).encode("1234567").ids
+    made["truncation"] = {"direction": "Right", "max_length": 2, "strategy": "LongestFirst", "stride": 0}
+    made["padding"] = {"strategy": {"Fixed": 20}, "direction": "Right", "pad_id": 0, "pad_token": "<unk>"}
     templates = [{"name": "tools", "template": "T"}, {"name": "default", "template": "D"}]
     save(tmp_path, made, eos_token={"content": "<stop>"}, chat_template=templates)
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": [3, 4]}', "utf-8-sig")
@@ -192,11 +230,103 @@ def test_the_files_beside_tokenizer_json_are_read(trained, tmp_path):
     assert (converted.stop_tokens, converted.chat_template) == (tokenizer.stop_tokens, "A\nB")
 
 
+@pytest.mark.parametrize("family", ["smollm", "qwen2", "prepend", "metaspace", "gemma"])
+def test_a_tokenizer_as_the_installed_library_saves_it(trained, tmp_path, family):
+    resaved = json.loads(tokenizers.Tokenizer.from_str(json.dumps(train(family))).to_str())
+    folders = trained(family), save(tmp_path, resaved)
+    assert gguf_fields(folders[0], 1300) == gguf_fields(folders[1], 1300)
+    first, second = map(from_folder, folders)
+    for text in texts(6, 50, SPECIAL):
+        assert first.encode(text) == second.encode(text)
+
+
+@pytest.fixture
+def written(changed_model, tmp_path):
+    """Gives the tokenizers of a folder and of the GGUF file made from it, and the notes on that."""
+
+    def write(made, stops=(2,), **config):
+        table = {"model.embed_tokens.weight": np.ones((1300, 64), np.float32), "lm_head.weight": None}
+        folder = changed_model(table, vocab_size=1300, tie_word_embeddings=True, eos_token_id=list(stops))
+        result = write_gguf(save(folder, made, **config), tmp_path / "m.gguf", "f16")
+        return from_folder(folder), open_model(result.path).load_tokenizer(), result.notes
+
+    return write
+
+
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        *((family, {}) for family in [*BYTE_LEVEL, *PIECES]),
+        ("prepend", {"tokenizer_class": "LlamaTokenizer"}),
+        ("prepend", {"tokenizer_class": "LlamaTokenizer", "add_prefix_space": False}),
+    ],
+)
+def test_a_written_tokenizer_behaves_as_its_source(written, family, config):
+    made = train(family)
+    size = len(made["model"]["vocab"]) + 1
+    flags = {"<l>": "lstrip", "<r>": "rstrip", "quick": "single_word", "<n>": "normalized", "▁▁x": "special"}
+    listed = {size + at: {"content": x, "normalized": False, flags[x]: True} for at, x in enumerate(flags)}
+    if family in BYTE_LEVEL:
+        made["normalizer"] = {"type": "NFC"}
+        made["model"]["ignore_merges"] ^= True
+    template = "{{ [bos_token, eos_token, unk_token | d, pad_token | d] }}{{ messages[0].content }}"
+    source, copy, _ = written(
+        made, (2, 3, 20, 21, 22), added_tokens_decoder=listed, chat_template=template, **config
+    )
+    assert (copy.bos, copy.eos, copy.stop_tokens) == (source.bos, source.eos, {2, 3, 4, 20, 21, 22})
+    assert copy.decode(range(1300)) == source.decode(range(1300))
+    for text in texts(7, 200, [*MARKS, *SPECIAL, *flags, "<think>"]):
+        for parse in (True, False):
+            assert copy.encode(text, parse_special=parse) == source.encode(text, parse_special=parse), text
+    chat = [{"role": "user", "content": "Hi"}]
+    assert copy.encode_chat(chat) == source.encode_chat(chat)
+
+
+def test_a_tokenizer_without_merges_is_written(written):
+    made = tokenizer_json([*SPECIAL, *ALPHABET], [], SPECIAL, pre_tokenizer=GPT2_STAGE, decoder=GPT2_STAGE)
+    assert written(made)[1].encode("ab") == [5 + 97, 5 + 98]
+
+
+@pytest.mark.parametrize("added", [True, False])
+@pytest.mark.parametrize("family", ["smollm", "gemma"])
+def test_a_tag_of_html_does_not_stop_the_text(written, tmp_path, family, added):
+    made = train(family)
+    made["added_tokens"][2]["special"] = False
+    made["added_tokens"] = [each for each in made["added_tokens"] if added or each["id"] != 2]
+    source, copy, notes = written(made, (4, 20, 21, 22), eos_token="<|im_end|>")
+    assert "also stops at </s>" in notes[0] and "does not stop at" in notes[1]
+    foreign = from_gguf(values(gguf_fields(save(tmp_path, made, eos_token="<|im_end|>"), 1300)), "x.gguf")
+    assert (source.stop_tokens, copy.stop_tokens, foreign.stop_tokens) == ({4, 20, 21, 22},) * 2 + ({4},)
+    for tokenizer in (source, copy, foreign):
+        ids = tokenizer.encode("<s>9</s>5", add_special=False, parse_special=False)
+        assert tokenizer.decode(ids) == "<s>9</s>5"
+        assert 2 in ids or not added
+
+
+def test_a_stop_token_that_a_converter_left_untyped_still_stops(trained):
+    fields = values(gguf_fields(trained("smollm"), 1300))
+    fields |= {"tokenizer.ggml.token_type": [1] * 1300, "tokenizer.ggml.eos_token_id": 0}
+    del fields["tokenizer.ggml.eot_token_id"]
+    assert from_gguf(fields, "x.gguf").stop_tokens == {0, 4}
+    assert from_gguf(fields | {"tokenizer.chat_template": "{{ messages }}</s>"}, "x").stop_tokens == {0, 2, 4}
+
+
+def test_a_separate_template_for_tools_is_used_and_written(written):
+    plain = "\n{% macro m() %}D{% endmacro %}{{ m() }}{{ messages | length }}\n  "
+    tool_use = "  {% for t in tools %}T{% endfor %}{{ messages | length }}\n\n"
+    templates = [{"name": "default", "template": plain}, {"name": "tool_use", "template": tool_use}]
+    chat, tools = [{"role": "user", "content": "Hi"}], [{"type": "function", "function": {"name": "f"}}]
+    for tokenizer in written(train("smollm"), chat_template=templates)[:2]:
+        assert tokenizer.chat_template == plain
+        assert tokenizer.render_chat(chat) == tokenizer.render_chat(chat, chat_template=plain) == "\nD1\n  "
+        assert tokenizer.render_chat(chat, tools=tools) == "T1\n"
+
+
 @pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer_config.json", "generation_config.json"])
 def test_a_damaged_file_is_named(trained, tmp_path, name):
     with pytest.raises(ModelError, match=r"tokenizer\.json is missing"):
         from_folder(tmp_path)
-    save(tmp_path, tokenizers.Tokenizer.from_file(str(trained("smollm") / "tokenizer.json")))
+    save(tmp_path, train("smollm"))
     (tmp_path / name).write_text('{"a": [')
     with pytest.raises(ModelError, match=f"{name}(: the tokenizer is damaged| is not valid JSON)"):
         from_folder(tmp_path)

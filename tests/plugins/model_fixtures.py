@@ -10,7 +10,6 @@ from functools import cache
 import numpy as np
 import pytest
 import safetensors.numpy
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from shadegrad.core.errors import ModelError
 from shadegrad.models import load
@@ -18,6 +17,7 @@ from shadegrad.models.architectures import transformers_name
 from shadegrad.models.export import write_gguf
 from shadegrad.models.sources.opening import open_model
 from shadegrad.models.sources.transformers_config import read_config
+from shadegrad.models.vocabulary.common import ALPHABET
 
 pytest_plugins = ["model_judges"]
 
@@ -28,6 +28,7 @@ TEMPLATE = (
     "{% for each in messages %}<|im_start|>{{ each.role }}\n{{ each.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
 SIZES = {
     "vocab_size": 320,
     "hidden_size": 64,
@@ -77,16 +78,29 @@ TINY = {
 }
 
 
+def added_token(token, content, **flags):
+    plain = dict.fromkeys(("special", "normalized", "single_word", "lstrip", "rstrip"), False)
+    return {"id": token, "content": content, **plain, **flags}
+
+
+def tokenizer_json(tokens, merges, special, **stages):
+    """Written by hand, as the versions of `tokenizers` share no other way to make one."""
+    ids = {token: index for index, token in enumerate(tokens)}
+    added = [added_token(ids[each], each, special=True) for each in special]
+    empty = dict.fromkeys(
+        ("truncation", "padding", "normalizer", "pre_tokenizer", "post_processor", "decoder")
+    )
+    model = {"type": "BPE", "vocab": ids, "merges": merges}
+    return {"version": "1.0", "added_tokens": added, **empty, **stages, "model": model}
+
+
 def save_tokenizer(folder):
     """Byte-level BPE as GPT-2's, with as many tokens as the tiny models have."""
     letters = string.ascii_lowercase
     merges = [("Ġ", each) for each in letters] + [(a, b) for a in "thnrsld" for b in "aeiou"]
-    tokens = [*SPECIAL, *sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
-    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, merges))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(SPECIAL)
-    tokenizer.save(str(folder / "tokenizer.json"))
+    tokens = [*SPECIAL, *sorted(ALPHABET), *map("".join, merges)]
+    saved = tokenizer_json(tokens, merges, SPECIAL, pre_tokenizer=BYTE_LEVEL, decoder=BYTE_LEVEL)
+    (folder / "tokenizer.json").write_text(json.dumps(saved))
     config = dict(zip(("pad_token", "bos_token", "eos_token"), SPECIAL, strict=True))
     config |= {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": TEMPLATE}
     (folder / "tokenizer_config.json").write_text(json.dumps(config))

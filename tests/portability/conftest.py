@@ -72,6 +72,11 @@ def python(tmp_path):
     return Python(sys.executable, {k: v for k, v in os.environ.items() if k not in _CHOICES}, tmp_path)
 
 
+@pytest.fixture(params=["LOWEST", "NEWEST"])
+def python_with_other_versions(python, request):
+    return replace(python, executable=_provided(f"{request.param}_PYTHON"))
+
+
 @pytest.fixture
 def kompute_python(python):
     return replace(python, executable=_provided("KOMPUTE_PYTHON")).on_driver("LAVAPIPE")

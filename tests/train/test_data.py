@@ -4,11 +4,10 @@ import re
 
 import numpy as np
 import pytest
-from tokenizers import pre_tokenizers
 
 from shadegrad.core.errors import ArgumentTypeError, DataError, ModelError
 from shadegrad.models.tokenizer import from_gguf
-from shadegrad.models.vocabulary.common import BYTE_TOKENS
+from shadegrad.models.vocabulary.common import ALPHABET, BYTE_TOKENS
 from shadegrad.train import data, data_files
 from shadegrad.train.packing import IGNORED
 from shadegrad.train.settings import Settings
@@ -23,7 +22,7 @@ PROSE = "Grüße, 世界!\n\nOne  line\u2028and the next 😀\n" * 3
 
 
 def make(family="gpt2", template=None, bos=False):
-    letters = sorted(pre_tokenizers.ByteLevel.alphabet()) if family == "gpt2" else [*BYTE_TOKENS, "▁"]
+    letters = sorted(ALPHABET) if family == "gpt2" else [*BYTE_TOKENS, "▁"]
     tokens = ["<unk>", "<s>", "</s>", *letters, "Ġx"]
     fields = {"model": family, "pre": "llama-bpe", "tokens": tokens, "merges": ["Ġ x"], "add_bos_token": bos}
     fields |= {"bos_token_id": 1, "eos_token_id": 2, "token_type": [3] * 3 + [1] * (len(letters) + 1)}

@@ -2,17 +2,20 @@
 
 import os
 import sysconfig
+import tomllib
+from collections.abc import Iterable
 from pathlib import Path
 
 from .components import GLSLANG, LAVAPIPE, SPIRV_VAL, fetch_validation_layer
 from .managers import apt_install, conda_install
-from .process import FETCHED, SetupError, output_of, say
+from .process import FETCHED, ROOT, SetupError, output_of, say
 from .virtualenv import Virtualenv
 from .vulkan import order_drivers
 from .vulkan_probe import probe
 
 KOMPUTE = "kp==0.9.0"
 KOMPUTE_NUMPY = "numpy<2"
+_NEWEST = ("--upgrade", "--upgrade-strategy=eager")
 
 
 def provide(venv: Virtualenv) -> None:
@@ -30,7 +33,27 @@ def provide(venv: Virtualenv) -> None:
         SHADEGRAD_TEST_OLD_LAVAPIPE=_driver_manifest("/usr/share/vulkan/icd.d", "lvp_icd*.json"),
         SHADEGRAD_TEST_SWIFTSHADER=_driver_manifest("/usr/lib/chromium", "vk_swiftshader_icd.json"),
         SHADEGRAD_TEST_KOMPUTE_PYTHON=str(_kompute_environment().python),
+        SHADEGRAD_TEST_LOWEST_PYTHON=str(_environment("lowest", lowest_versions()).python),
+        SHADEGRAD_TEST_NEWEST_PYTHON=str(_environment("newest", _NEWEST).python),
     )
+
+
+def lowest_versions() -> list[str]:
+    """Each dependency of the package and its `models` extra, pinned to its floor."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    pins = []
+    for requirement in (*project["dependencies"], *project["optional-dependencies"]["models"]):
+        if ">=" not in (floor := requirement.partition(",")[0]):
+            raise SetupError(f"pyproject.toml: {requirement} must start with its lowest version, as >=X.")
+        pins.append(floor.replace(">=", "=="))
+    return pins
+
+
+def _environment(name: str, versions: Iterable[str]) -> Virtualenv:
+    """Apart from .venv, where transformers decides the versions of the libraries that it shares with us."""
+    venv = Virtualenv(FETCHED / name)
+    venv.install_project("models", constraints=["pytest", *versions])
+    return venv
 
 
 def _driver_manifest(folder: str, pattern: str) -> str:

@@ -10,7 +10,6 @@ from gguf import GGML_QUANT_VERSION, LlamaFileType
 
 from shadegrad.core.dtypes import F32, FLOATS, WRITABLE, as_dtype
 from shadegrad.core.errors import ArgumentError, ModelError
-from shadegrad.models import tokenizer
 from shadegrad.models.architectures import gguf_name, part_of
 from shadegrad.models.formats.conversion import choose_types
 from shadegrad.models.formats.disk import as_path
@@ -19,10 +18,15 @@ from shadegrad.models.formats.tensors import Stored
 from shadegrad.models.sources import gguf_model
 from shadegrad.models.sources.hyperparameters import RopeSettings
 from shadegrad.models.sources.opening import Source, open_model
+from shadegrad.models.tokenizer import Tokenizer
+from shadegrad.models.vocabulary import own_keys, read_folder
+from shadegrad.models.vocabulary import write_gguf as vocabulary_keys
+from shadegrad.models.vocabulary.common import reading
 from shadegrad.ops import checks
 
 TYPES = (*WRITABLE, *FLOATS)
-_FILE_TYPES = {"f32": "ALL_F32", "mxfp4": "MOSTLY_MXFP4_MOE"}
+_FILE_TYPES = {each.name.partition("_")[2].lower(): int(each) for each in LlamaFileType} | {"mxfp4": 38}
+"""The last is MOSTLY_MXFP4_MOE, which gguf 0.18 has no name for."""
 
 
 @dataclass(frozen=True)
@@ -125,9 +129,13 @@ def write_gguf(
     if source.folder:
         keys |= {"general.type": "model", "general.name": Path(os.path.abspath(source.name)).name}
         fields = {key: as_field(value) for key, value in keys.items()}
-        fields |= tokenizer.gguf_fields(source.folder, source.hparams.vocabulary)
-    file_type = LlamaFileType[_FILE_TYPES.get(wanted, f"MOSTLY_{wanted.upper()}")]
-    fields["general.file_type"] = as_field(int(file_type))
+        with reading(source.folder):
+            vocabulary, size = read_folder.read(source.folder), source.hparams.vocabulary
+            fields |= vocabulary_keys.fields(vocabulary, size) | own_keys.fields(vocabulary, size)
+            # A tokenizer that cannot be built must not be found out only when the file is read.
+            Tokenizer(vocabulary)
+        notes += vocabulary_keys.notes(vocabulary, fields)
+    fields["general.file_type"] = as_field(_FILE_TYPES[wanted])
     fields["general.quantization_version"] = as_field(GGML_QUANT_VERSION)
     types, architecture = choose_types(tensors, wanted), source.hparams.architecture.name
     write_file(path, architecture, fields, tensors, types, model=source.name, progress=progress)

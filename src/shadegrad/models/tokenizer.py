@@ -5,26 +5,23 @@ import operator
 import re
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tokenizers import AddedToken, normalizers
 
 from shadegrad.core.dtypes import Array
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError, ModelError
 from shadegrad.models import chat
 from shadegrad.models.conversation import Conversation, Messages, Tools, check_text, checked
-from shadegrad.models.formats.gguf_reader import Field
 from shadegrad.models.long_text import encode_in_windows
-from shadegrad.models.vocabulary import read_folder, read_gguf, write_gguf
-from shadegrad.models.vocabulary.common import BYTE_TOKENS, SPACE, Vocabulary, reading
+from shadegrad.models.vocabulary import backend, read_folder, read_gguf
+from shadegrad.models.vocabulary.common import ALPHABET, BYTE_TOKENS, SPACE, Vocabulary, reading
 
 _BREAK = "\ufdd0\ufdd1"
 """Two noncharacters. Within a special token's text they hide it; the normalizer then drops them."""
-_UNPRINTABLE = (*range(0x21), *range(0x7F, 0xA1), 0xAD)
-_AS_LATIN1 = {0x100 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
-"""GPT-2's alphabet is Latin-1, with these letters in place of the unprintable bytes."""
+_AS_LATIN1 = {ord(letter): byte for byte, letter in enumerate(ALPHABET)}
 
 
 def from_gguf(fields: Mapping[str, Any], name: str) -> "Tokenizer":
@@ -38,41 +35,34 @@ def from_folder(folder: Path) -> "Tokenizer":
         return Tokenizer(read_folder.read(folder))
 
 
-def gguf_fields(folder: Path, vocabulary: int) -> dict[str, Field]:
-    """The `tokenizer.*` keys of a GGUF file, for a model with `vocabulary` rows of embedding."""
-    with reading(folder):
-        return write_gguf.fields(read_folder.read(folder), vocabulary)
+def _either(with_tools: str, without: str) -> str:
+    """One template that writes exactly what either would. Jinja drops a template's last line feed."""
+    first, second = with_tools.removesuffix("\n"), without.removesuffix("\n")
+    return "{% if tools %}\n" + first + "{%+ else %}\n" + second + "{%+ endif %}"
 
 
 class Tokenizer:
     """Get one from `Model.tokenizer`."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary, self._backend = vocabulary, vocabulary.backend
-        backend = self._backend
+        rules = vocabulary.rules
+        special = {token: x for token, x in rules.added.items() if x.special or token in vocabulary.ends}
+        # They must be looked for before the normalizer drops the breaks.
+        self._added = {**rules.added, **{token: x._replace(normalized=False) for token, x in special.items()}}
+        normalizer = backend.normalizers([backend.replacing(_BREAK, ""), *backend.steps(rules.normalizer)])
+        self._backend = backend.build(
+            rules.model, self._added, normalizer=normalizer, pre_tokenizer=rules.pre_tokenizer
+        )
+        # The library has its own copy of the tokens and merges, and ours can take 100 MB.
+        self._vocabulary = replace(vocabulary, rules=replace(rules, model={"vocab": {}}))
         self.bos, self.eos = vocabulary.named.get("bos"), vocabulary.named.get("eos")
         self.chat_template = vocabulary.chat_template
         self.stop_tokens = vocabulary.ends
         """Every token that ends generation."""
-        if {backend.token_to_id("<|return|>"), backend.token_to_id("<|call|>")} <= vocabulary.ends:
+        if set(map(self._backend.token_to_id, ("<|return|>", "<|call|>"))) <= vocabulary.ends:
             # In gpt-oss this closes one message of several.
-            self.stop_tokens -= {backend.token_to_id("<|end|>")}
-
-        self._added = backend.get_added_tokens_decoder()
-        special = [each for token, each in self._added.items() if each.special or token in vocabulary.ends]
-        # They must be looked for before the normalizer drops the breaks.
-        backend.add_tokens(
-            [
-                AddedToken(
-                    x.content, single_word=x.single_word, lstrip=x.lstrip, rstrip=x.rstrip, normalized=False
-                )
-                for x in special
-                if x.normalized
-            ]
-        )
-        own = [backend.normalizer] if backend.normalizer else []
-        backend.normalizer = normalizers.Sequence([normalizers.Replace(_BREAK, ""), *own])
-        self._special = {each.content for each in special if len(each.content) > 1} | {_BREAK}
+            self.stop_tokens -= {self._backend.token_to_id("<|end|>")}
+        self._special = {each.content for each in special.values() if len(each.content) > 1} | {_BREAK}
         self._lengths = {len(each) for each in self._special}
         self._openings = re.compile(f"[{re.escape(''.join({each[0] for each in self._special}))}]")
 
@@ -96,7 +86,7 @@ class Tokenizer:
         """The text that `tokens` add to those in `after`, each character as soon as all its bytes came."""
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
         decoder.decode(b"".join(map(self._bytes, after[-3:])))
-        prefixed = self._vocabulary.space_prefix and len(after) == 0
+        prefixed = self._vocabulary.rules.space_prefix and len(after) == 0
         for token in tokens:
             piece = self._bytes(token)
             if text := decoder.decode(piece.removeprefix(b" ") if prefixed else piece):
@@ -164,7 +154,7 @@ class Tokenizer:
         text: str = (
             self._added[token].content if token in self._added else self._backend.id_to_token(token) or ""
         )
-        if not self._vocabulary.byte_level:
+        if not self._vocabulary.rules.byte_level:
             return bytes([BYTE_TOKENS[text]]) if text in BYTE_TOKENS else text.replace(SPACE, " ").encode()
         if token in self._added:
             return text.encode()
@@ -175,6 +165,8 @@ class Tokenizer:
         if source is None and self.chat_template is None:
             raise ModelError(f"{name} has no chat template; give one, or use plain text")
         tokens = {f"{role}_token": self._backend.id_to_token(token) or "" for role, token in named.items()}
+        if source is None and self.chat_template and self._vocabulary.tool_template:
+            source = _either(self._vocabulary.tool_template, self.chat_template)
         return chat.Template(
             check_text(self.chat_template if source is None else source, "chat_template"), name, tokens
         )

@@ -1,5 +1,6 @@
 """Writes the GGUF container."""
 
+import struct
 from collections.abc import Mapping
 from contextlib import closing
 from io import BufferedWriter
@@ -24,6 +25,16 @@ _VALUE_TYPES = {
 _OF_THE_CONTAINER = ("split.", "general.alignment", "general.architecture")
 
 
+class _Writer(GGUFWriter):
+    def _pack_val(
+        self, val: Any, vtype: GGUFValueType, add_vtype: bool, sub_type: GGUFValueType | None = None
+    ) -> bytes:
+        # The library refuses an empty array, but llama.cpp needs the merges' key even with no merges.
+        if val == []:
+            return struct.pack("<IIQ", vtype, sub_type, 0)
+        return super()._pack_val(val, vtype, add_vtype, sub_type)
+
+
 def as_field(value: Any) -> Field:
     if isinstance(value, list):
         return value, GGUFValueType.ARRAY, _VALUE_TYPES[type(value[0])]
@@ -41,10 +52,9 @@ def write_file(
     progress: bool = False,
 ) -> None:
     """The file appears whole or not at all. `model` is what messages call the tensors' owner."""
-    writer = GGUFWriter(None, architecture)
+    writer = _Writer(None, architecture)
     for key, (value, kind, item) in fields.items():
-        # The writer refuses an empty array, which says no more than a missing key.
-        if not key.startswith(_OF_THE_CONTAINER) and value != []:
+        if not key.startswith(_OF_THE_CONTAINER):
             writer.add_key_value(key, value, kind, item)
     for name, size in byte_sizes(tensors, types).items():
         writer.add_tensor_info(name, tensors[name].shape, F32.numpy, size, GGML_TYPES[types[name]])

@@ -4,13 +4,15 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-import tokenizers
-
 from shadegrad.core.errors import ModelError
+from shadegrad.models.vocabulary.backend import Added, Json
 
 SPACE = "\u2581"
 """How SentencePiece writes a space."""
 BYTE_TOKENS = {f"<0x{byte:02X}>": byte for byte in range(256)}
+_UNPRINTABLE = (*range(0x21), *range(0x7F, 0xA1), 0xAD)
+ALPHABET = "".join(chr(0x100 + _UNPRINTABLE.index(x) if x in _UNPRINTABLE else x) for x in range(256))
+"""GPT-2's letter for each byte: Latin-1, with other letters in place of the unprintable ones."""
 
 # llama.cpp ends generation at tokens with these texts, whatever the file says.
 STOP_TEXTS = (
@@ -22,21 +24,44 @@ STOP_TEXTS = (
 )
 
 
+def is_stop(token: Added) -> bool:
+    """Whether an added token ends a turn by its text alone. Gemma has "</s>" as a tag of HTML."""
+    return token.content in STOP_TEXTS and (token.special or token.content != "</s>")
+
+
 @dataclass(frozen=True)
-class Vocabulary:
-    name: str
-    backend: tokenizers.Tokenizer
-    """Turns text into ids, and adds none of its own."""
+class Rules:
+    """How text becomes ids, in the words of tokenizer.json."""
+
+    model: Json
+    added: Mapping[int, Added]
+    normalizer: Json | None
+    pre_tokenizer: Json | None
     byte_level: bool
     """Tokens spell bytes in GPT-2's alphabet; otherwise they are SentencePiece's."""
     space_prefix: bool
     """A space goes before the text, and decoding drops it."""
+
+    def __post_init__(self) -> None:
+        # The library panics, rather than raises, on some merges that make no token.
+        ids, skipped = self.model["vocab"], len(self.model.get("continuing_subword_prefix") or "")
+        for left, right in self.model.get("merges", ()):
+            if left + right[skipped:] not in ids:
+                raise ValueError(f"the merge {f'{left} {right}'!r} makes no token of the vocabulary")
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    name: str
+    rules: Rules
     add_bos: bool
     named: Mapping[str, int]
     """Ids by "bos", "eos", "unk" and "pad", for those that exist."""
     ends: frozenset[int]
     """The tokens that end a turn."""
     chat_template: str | None
+    tool_template: str | None
+    """For conversations with tools, where the model has a separate one."""
 
 
 @contextmanager

@@ -1,54 +1,64 @@
 """Reads the tokenizer files that transformers saves."""
 
-import json
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-import tokenizers
-from tokenizers import AddedToken, pre_tokenizers
-
 from shadegrad.core.errors import ModelError
 from shadegrad.models.formats.disk import read_json, read_text
-from shadegrad.models.vocabulary.common import SPACE, STOP_TEXTS, Vocabulary, reading
+from shadegrad.models.vocabulary import backend, tokenizer_json
+from shadegrad.models.vocabulary.backend import Added, Json
+from shadegrad.models.vocabulary.common import SPACE, Rules, Vocabulary, is_stop, reading
 
-_TEMPLATE = "chat_template.jinja"
+_TEMPLATES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 _ESSENTIAL = ("tokenizer.json", "tokenizer_config.json", "generation_config.json")
-FILES = (*_ESSENTIAL, _TEMPLATE, "special_tokens_map.json", "chat_template.json")
+FILES = (*_ESSENTIAL, *_TEMPLATES.values(), "special_tokens_map.json", "chat_template.json")
 """All that is read beside config.json."""
 _ROLES = ("bos", "eos", "unk", "pad")
-_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 def read(folder: Path) -> Vocabulary:
     path = folder / "tokenizer.json"
     if not path.is_file():
         raise ModelError(f"{folder}: tokenizer.json is missing; transformers' `save_pretrained` writes one")
-    with reading(path):
-        backend = tokenizers.Tokenizer.from_str(read_text(path))
-    backend.no_truncation()
-    backend.no_padding()
     config = _optional(folder / "tokenizer_config.json")
     if "added_tokens_decoder" not in config:
         config |= _optional(folder / "special_tokens_map.json")
     model, generation = _optional(folder / "config.json"), _optional(folder / "generation_config.json")
     sources = [generation, model, model.get("text_config") or {}]
+    roles = {role: _text(config[f"{role}_token"]) for role in _ROLES if config.get(f"{role}_token")}
+    with reading(path):
+        saved = tokenizer_json.read(path)
+        added, ids = _number(saved["model"]["vocab"], _added_tokens(saved, config, roles.values()))
+        rules, first = _rules(saved, added, config, path), tokenizer_json.first_token(saved)
 
-    named = _add_tokens(backend, config)
-    sample = backend.encode("a")
-    add_bos = sample.sequence_ids[:1] == [None]
-    if add_bos:
-        named["bos"] = sample.ids[0]
-    backend.post_processor = None
-    for role in ("bos", "eos"):
-        if listed := _listed(backend, sources, role):
-            named.setdefault(role, listed[0])
-    ends = {*_listed(backend, sources, "eos"), *([named["eos"]] if "eos" in named else [])}
-    for token, added in backend.get_added_tokens_decoder().items():
-        # Gemma has "</s>" as a tag of HTML.
-        if added.content in STOP_TEXTS and (added.special or added.content != "</s>"):
-            ends.add(token)
+    named = {role: ids[text] for role, text in roles.items()} | ({} if first is None else {"bos": first})
+    listed = {role: _listed(sources, role, set(ids.values())) for role in ("bos", "eos")}
+    named = {role: tokens[0] for role, tokens in listed.items() if tokens} | named
+    ends = {*listed["eos"], named.get("eos"), *(token for token, each in added.items() if is_stop(each))}
+    templates = _templates(folder, config)
+    return Vocabulary(
+        name=str(folder),
+        rules=rules,
+        add_bos=first is not None,
+        named=named,
+        ends=frozenset(token for token in ends if token is not None),
+        chat_template=templates.get("default") or None,
+        tool_template=templates.get("tool_use") or None,
+    )
 
-    decoders = steps(backend.decoder)
+
+def essential(folder: Path, absent: list[str]) -> list[str]:
+    """Those of the `absent` files for which nothing in the folder stands in."""
+    has_template = _templates(folder, _optional(folder / "tokenizer_config.json")).get("default")
+    return [
+        name for name in absent if name in _ESSENTIAL or (name == _TEMPLATES["default"] and not has_template)
+    ]
+
+
+def _rules(saved: Json, added: Mapping[int, Added], config: Json, path: Path) -> Rules:
+    normalizer, pre_tokenizer = saved.get("normalizer"), saved.get("pre_tokenizer")
+    decoders = backend.steps(saved.get("decoder"))
     byte_level = any(step["type"] == "ByteLevel" for step in decoders)
     if not byte_level and SPACE not in str(decoders):
         kinds = ", ".join(step["type"] for step in decoders) or "none"
@@ -60,72 +70,55 @@ def read(folder: Path) -> Vocabulary:
         # transformers lets these two settings overrule tokenizer.json.
         space_prefix = config.get("add_prefix_space") is not False
         scheme = "never" if not space_prefix else "always" if config.get("legacy") else "first"
-        backend.normalizer = None
-        backend.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, scheme, split=False)
-    return Vocabulary(
-        name=str(folder),
-        backend=backend,
-        byte_level=byte_level,
-        space_prefix=space_prefix,
-        add_bos=add_bos,
-        named=named,
-        ends=frozenset(ends),
-        chat_template=_chat_template(folder, config),
-    )
-
-
-def essential(folder: Path, absent: list[str]) -> list[str]:
-    """Those of the `absent` files for which nothing in the folder stands in."""
-    has_template = _chat_template(folder, _optional(folder / "tokenizer_config.json"))
-    return [name for name in absent if name in _ESSENTIAL or (name == _TEMPLATE and not has_template)]
-
-
-def steps(stage: Any) -> list[dict[str, Any]]:
-    """A normalizer, pre-tokenizer or decoder as a flat list, in the words of tokenizer.json."""
-
-    def flat(step: dict[str, Any]) -> list[dict[str, Any]]:
-        if step["type"] != "Sequence":
-            return [step]
-        return [each for parts in step.values() if isinstance(parts, list) for p in parts for each in flat(p)]
-
-    return [] if stage is None else flat(json.loads(stage.__getstate__()))
+        normalizer, pre_tokenizer = None, backend.metaspace(SPACE, scheme)
+    return Rules(saved["model"], added, normalizer, pre_tokenizer, byte_level, space_prefix)
 
 
 def _optional(path: Path) -> dict[str, Any]:
     return read_json(path) if path.exists() else {}
 
 
-def _add_tokens(backend: tokenizers.Tokenizer, config: dict[str, Any]) -> dict[str, int]:
-    """Adds the tokens that only the settings name, and gives the ids of those with a role."""
-    listed = sorted(config.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0]))
-    backend.add_tokens(
-        [AddedToken(each["content"], **{f: each[f] for f in _FLAGS if f in each}) for _, each in listed]
-    )
+def _text(entry: Any) -> str:
+    return str(entry["content"] if isinstance(entry, dict) else entry)
 
-    def text(entry: Any) -> str:
-        return str(entry["content"] if isinstance(entry, dict) else entry)
 
-    roles = {role: text(config[f"{role}_token"]) for role in _ROLES if config.get(f"{role}_token")}
+def _added_tokens(saved: Json, config: Json, roles: Iterable[str]) -> list[Added]:
+    """Those of tokenizer.json, and then those that only the settings name."""
+    listed = sorted((config.get("added_tokens_decoder") or {}).items(), key=lambda item: int(item[0]))
+    tokens = {}
+    for entry in [*saved.get("added_tokens", ()), *(each for _, each in listed)]:
+        flags = {"normalized": not entry.get("special")} | entry
+        tokens[entry["content"]] = Added(**{key: flags[key] for key in Added._fields if key in flags})
     extra = config.get("extra_special_tokens") or config.get("additional_special_tokens") or []
-    known = {each.content for each in backend.get_added_tokens_decoder().values()}
-    wanted = [*roles.values(), *map(text, extra.values() if isinstance(extra, dict) else extra)]
-    backend.add_special_tokens([each for each in wanted if each not in known])
-    return {role: token for role, each in roles.items() if (token := backend.token_to_id(each)) is not None}
+    for text in [*roles, *map(_text, filter(None, extra.values() if isinstance(extra, dict) else extra))]:
+        tokens.setdefault(text, Added(text, special=True))
+    return [each for each in tokens.values() if each.content]
 
 
-def _listed(backend: tokenizers.Tokenizer, sources: list[dict[str, Any]], role: str) -> list[int]:
+def _number(vocab: Any, tokens: list[Added]) -> tuple[dict[int, Added], dict[str, int]]:
+    """The added tokens by id, and every token's id. As in the library, a new token takes the next one."""
+    ids = dict(vocab) if isinstance(vocab, dict) else {each[0]: token for token, each in enumerate(vocab)}
+    added, following = {}, len(vocab)
+    for each in tokens:
+        token = ids.setdefault(each.content, following)
+        added[token], following = each, max(following, token + 1)
+    return added, ids
+
+
+def _listed(sources: list[Json], role: str, known: set[int]) -> list[int]:
     """The ids of a role in the first configuration that has any."""
     given: Any = next(
         (each for source in sources if (each := source.get(f"{role}_token_id")) is not None), []
     )
-    tokens = given if isinstance(given, list) else [given]
-    return [token for token in tokens if token >= 0 and backend.id_to_token(token) is not None]
+    return [int(token) for token in (given if isinstance(given, list) else [given]) if token in known]
 
 
-def _chat_template(folder: Path, config: dict[str, Any]) -> str | None:
-    if (path := folder / _TEMPLATE).is_file():
-        return read_text(path) or None
-    template = config.get("chat_template") or _optional(folder / "chat_template.json").get("chat_template")
-    if isinstance(template, list):
-        template = {each["name"]: each["template"] for each in template}
-    return (template.get("default") if isinstance(template, dict) else template) or None
+def _templates(folder: Path, config: Json) -> dict[str, str]:
+    """By name. Those in files of their own come first."""
+    files = {name: read_text(folder / file) for name, file in _TEMPLATES.items() if (folder / file).is_file()}
+    if "default" in files:
+        return files
+    given: Any = config.get("chat_template") or _optional(folder / "chat_template.json").get("chat_template")
+    if isinstance(given, list):
+        given = {each["name"]: each["template"] for each in given}
+    return (given if isinstance(given, dict) else {"default": given}) | files

@@ -1,17 +1,16 @@
-"""Builds from a GGUF file's metadata the tokenizer that llama.cpp would."""
+"""A GGUF file's tokenizer: the one that llama.cpp would build, or the source's if the file keeps that."""
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import tokenizers
 from gguf import TokenType
-from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers
 
 from shadegrad.core.errors import ModelError
-from shadegrad.models.vocabulary import common
-from shadegrad.models.vocabulary.common import SPACE, Splitting, Vocabulary
+from shadegrad.models.vocabulary import backend, common, own_keys
+from shadegrad.models.vocabulary.backend import Added
+from shadegrad.models.vocabulary.common import SPACE, Rules, Splitting, Vocabulary
 
+TEMPLATE, TOOL_TEMPLATE = "tokenizer.chat_template", "tokenizer.chat_template.tool_use"
 LONGEST_TOKEN = 1024
 KEYS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 """GGUF's word for each named token."""
@@ -50,44 +49,49 @@ def read(metadata: Mapping[str, Any], name: str) -> Vocabulary:
     family = fields.get("model")
     if family not in ("gpt2", "llama"):
         raise ModelError(f"{name}: the tokenizer model {family!r} is not supported; 'gpt2' and 'llama' are")
-    ids = _ids(fields)
-    count = len(ids)
-    if family == "gpt2":
-        splitting = _splitting(fields)
-        backend = _byte_level(fields, ids, splitting)
-        space_prefix, add_bos, defaults = False, splitting.whole_words, {}
-    else:
-        space_prefix, add_bos = bool(fields.get("add_space_prefix", True)), True
-        defaults = {"unk": 0, "bos": 1, "eos": 2}
-        backend = _sentence_piece(fields, ids, space_prefix)
-    found = {role: fields.token(key, count, defaults.get(role, -1)) for role, key in KEYS.items()}
+    texts, template = fields.get("tokens"), metadata.get(TEMPLATE) or None
+    exact = own_keys.RULES in metadata
+    defaults = {"unk": 0, "bos": 1, "eos": 2} if family == "llama" and not exact else {}
+    found = {role: fields.token(key, len(texts), defaults.get(role, -1)) for role, key in KEYS.items()}
     named = {role: token for role, token in found.items() if token is not None}
-    add_bos = bool(fields.get("add_bos_token", add_bos))
+    by_key = {named.get("eos"), *(fields.token(key, len(texts)) for key in _END_KEYS)}
+    ends = {token for token in by_key if token is not None}
+    if exact:
+        rules, stops = own_keys.read(metadata, texts)
+    else:
+        ids = _ids(fields)
+        added = _added(fields, ids, ends, template or "")
+        stops = {token for token, each in added.items() if common.is_stop(each)}
+        rules = (_byte_level if family == "gpt2" else _sentence_piece)(fields, ids, added)
+    add_bos = bool(fields.get("add_bos_token", family == "llama" or _splitting(fields).whole_words))
     if add_bos and "bos" not in named:
         raise ModelError(f"{name}: text must start with BOS, but tokenizer.ggml.bos_token_id names no token")
-
-    stops = {ids[text] for text in common.STOP_TEXTS if text in ids}
-    kinds = fields.per_token("token_type", count, TokenType.NORMAL)
-    whole = {*_CONTROL, TokenType.USER_DEFINED}
-    backend.add_tokens(
-        [
-            AddedToken(text, normalized=False, special=kinds[token] in _CONTROL or token in stops)
-            for text, token in ids.items()
-            if kinds[token] in whole or token in stops
-        ]
-    )
-    ends = {*stops, named.get("eos"), *(fields.token(key, count) for key in _END_KEYS)}
-    template = metadata.get("tokenizer.chat_template") or None
     return Vocabulary(
         name=name,
-        backend=backend,
-        byte_level=family == "gpt2",
-        space_prefix=space_prefix,
+        rules=rules,
         add_bos=add_bos,
         named=named,
-        ends=frozenset(token for token in ends if token is not None),
+        ends=frozenset(ends | stops),
         chat_template=template,
+        tool_template=metadata.get(TOOL_TEMPLATE) or None,
     )
+
+
+def _added(fields: _Fields, ids: dict[str, int], ends: set[int], template: str) -> dict[int, Added]:
+    """llama.cpp takes every token with the text of a stop for a control token, as old converters lost types.
+
+    But "</s>" or "<EOT>" can be ordinary text, so here that needs a further sign.
+    """
+    kinds, added = fields.per_token("token_type", len(ids), TokenType.NORMAL), {}
+    for text, token in ids.items():
+        mistyped = text in common.STOP_TEXTS and (
+            token in ends or text in template or text.startswith(("<|", "<\uff5c", "<end_of_"))
+        )
+        if mistyped or kinds[token] in _CONTROL:
+            added[token] = Added(text, special=True)
+        elif kinds[token] == TokenType.USER_DEFINED:
+            added[token] = Added(text)
+    return added
 
 
 def _ids(fields: _Fields) -> dict[str, int]:
@@ -110,21 +114,14 @@ def _splitting(fields: _Fields) -> Splitting:
     raise ModelError(f"{fields.name}: the pre-tokenizer {pre!r} is not supported; these are: {known}")
 
 
-def _byte_level(fields: _Fields, ids: dict[str, int], splitting: Splitting) -> tokenizers.Tokenizer:
-    merges = [merge.partition(" ")[::2] for merge in fields.get("merges")]
-    # The library panics, rather than raises, on some merges that make no token.
-    if unknown := next((pair for pair in merges if pair[0] + pair[1] not in ids), None):
-        raise ModelError(f"{fields.name}: the merge {' '.join(unknown)!r} makes no token of the vocabulary")
-    backend = tokenizers.Tokenizer(models.BPE(ids, merges, ignore_merges=splitting.whole_words))
-    steps: list[Any] = [
-        pre_tokenizers.Split(Regex(_ascii_case(each)), "isolated") for each in splitting.patterns
-    ]
-    steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False))
+def _byte_level(fields: _Fields, ids: dict[str, int], added: dict[int, Added]) -> Rules:
+    splitting, merges = _splitting(fields), [merge.partition(" ")[::2] for merge in fields.get("merges")]
+    model = {"type": "BPE", "vocab": ids, "merges": merges, "ignore_merges": splitting.whole_words}
+    steps = [backend.splitting(_ascii_case(each)) for each in splitting.patterns]
     # A byte without a token is dropped, and its neighbours do not merge across it.
-    if missing := "".join(each for each in pre_tokenizers.ByteLevel.alphabet() if each not in ids):
-        steps.append(pre_tokenizers.Split(Regex(f"[{re.escape(missing)}]"), "removed"))
-    backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
-    return backend
+    if missing := [byte for byte in range(0x80) if common.ALPHABET[byte] not in ids]:
+        steps.append(backend.splitting("[{}]".format("".join(f"\\x{x:02x}" for x in missing)), "Removed"))
+    return Rules(model, added, None, backend.pre_tokenizers([*steps, backend.byte_level()]), True, False)
 
 
 def _ascii_case(pattern: str) -> str:
@@ -134,7 +131,7 @@ def _ascii_case(pattern: str) -> str:
     return pattern.replace(common.UPPER, r"[\p{L}&&[^a-z]]").replace(common.LOWER, r"[\p{L}&&[^A-Z]]")
 
 
-def _sentence_piece(fields: _Fields, ids: dict[str, int], space_prefix: bool) -> tokenizers.Tokenizer:
+def _sentence_piece(fields: _Fields, ids: dict[str, int], added: dict[int, Added]) -> Rules:
     """Any two pieces that spell a token may merge, in the order of its score."""
     if missing := next((each for each in common.BYTE_TOKENS if each not in ids), None):
         raise ModelError(f"{fields.name}: the vocabulary lacks the byte token {missing}")
@@ -147,7 +144,7 @@ def _sentence_piece(fields: _Fields, ids: dict[str, int], space_prefix: bool) ->
         for cut in range(len(text) - 1, 0, -1)
         if (left := text[:cut]) in ids and (right := text[cut:]) in ids
     ]
-    backend = tokenizers.Tokenizer(models.BPE(ids, merges, byte_fallback=True))
-    prefix = [normalizers.Prepend(SPACE)] if space_prefix else []
-    backend.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", SPACE)])
-    return backend
+    space_prefix = bool(fields.get("add_space_prefix", True))
+    steps = [{"type": "Prepend", "prepend": SPACE}] * space_prefix + [backend.replacing(" ", SPACE)]
+    model = {"type": "BPE", "vocab": ids, "merges": merges, "byte_fallback": True}
+    return Rules(model, added, backend.normalizers(steps), None, False, space_prefix)

@@ -8,28 +8,28 @@ from gguf import GGUFValueType, TokenType
 from shadegrad.core.errors import ModelError
 from shadegrad.models.formats.gguf_reader import Field
 from shadegrad.models.vocabulary import common
+from shadegrad.models.vocabulary.backend import steps
 from shadegrad.models.vocabulary.common import SPACE, Vocabulary
-from shadegrad.models.vocabulary.read_folder import steps
-from shadegrad.models.vocabulary.read_gguf import KEYS
+from shadegrad.models.vocabulary.read_gguf import KEYS, TEMPLATE, TOOL_TEMPLATE
 
 
 def fields(source: Vocabulary, size: int) -> dict[str, Field]:
-    model = json.loads(source.backend.to_str())["model"]
-    if model["type"] != "BPE":
-        _refuse(source, f"a {model['type']} tokenizer")
+    model = source.rules.model
+    if model.get("type") != "BPE":
+        _refuse(source, f"a {model.get('type', 'non-BPE')} tokenizer")
     for option in ("dropout", "continuing_subword_prefix", "end_of_word_suffix"):
-        if model[option]:
+        if model.get(option):
             _refuse(source, f"BPE with {option}")
     texts, kinds = _tokens(source, model, size)
     found: dict[str, Field] = {
-        "model": ("gpt2" if source.byte_level else "llama", GGUFValueType.STRING, None),
-        "pre": (_pre(source, model) if source.byte_level else "default", GGUFValueType.STRING, None),
+        "model": ("gpt2" if source.rules.byte_level else "llama", GGUFValueType.STRING, None),
+        "pre": (_pre(source, model) if source.rules.byte_level else "default", GGUFValueType.STRING, None),
         "tokens": (texts, GGUFValueType.ARRAY, GGUFValueType.STRING),
         "token_type": (kinds, GGUFValueType.ARRAY, GGUFValueType.INT32),
         "add_bos_token": (source.add_bos, GGUFValueType.BOOL, None),
         "add_eos_token": (False, GGUFValueType.BOOL, None),
     }
-    if source.byte_level:
+    if source.rules.byte_level:
         merges = [" ".join(pair) for pair in model["merges"]]
         found["merges"] = (merges, GGUFValueType.ARRAY, GGUFValueType.STRING)
     else:
@@ -39,8 +39,26 @@ def fields(source: Vocabulary, size: int) -> dict[str, Field]:
         found[f"{key}_token_id"] = (token, GGUFValueType.UINT32, None)
     result = {f"tokenizer.ggml.{key}": field for key, field in found.items()}
     if source.chat_template:
-        result["tokenizer.chat_template"] = (source.chat_template, GGUFValueType.STRING, None)
+        result[TEMPLATE] = (source.chat_template, GGUFValueType.STRING, None)
+    if source.tool_template:
+        result[TOOL_TEMPLATE] = (source.tool_template, GGUFValueType.STRING, None)
+        result["tokenizer.chat_templates"] = (["tool_use"], GGUFValueType.ARRAY, GGUFValueType.STRING)
     return result
+
+
+def notes(source: Vocabulary, written: dict[str, Field]) -> list[str]:
+    """Where llama.cpp, given these keys, stops at other tokens than the model does."""
+    texts = written["tokenizer.ggml.tokens"][0]
+    keys = (f"tokenizer.ggml.{role}_token_id" for role in ("eos", "eot", "eom"))
+    theirs = {texts[written[key][0]] for key in keys if key in written} | set(common.STOP_TEXTS).intersection(
+        texts
+    )
+    ours = {texts[token] for token in source.ends if token < len(texts)}
+    differences = {
+        "also stops at {}, which is plain text in this model": theirs - ours,
+        "does not stop at {}": ours - theirs,
+    }
+    return [f"llama.cpp {note.format(', '.join(sorted(each)))}" for note, each in differences.items() if each]
 
 
 def _refuse(source: Vocabulary, what: str) -> NoReturn:
@@ -54,17 +72,17 @@ def _tokens(source: Vocabulary, model: dict[str, Any], size: int) -> tuple[list[
             raise ModelError(
                 f"{source.name}: the tokenizer has the id {token}, but the model has {size} tokens"
             )
-        is_byte = not source.byte_level and text in common.BYTE_TOKENS
+        is_byte = not source.rules.byte_level and text in common.BYTE_TOKENS
         texts[token], kinds[token] = text, TokenType.BYTE if is_byte else TokenType.NORMAL
-    for token, added in source.backend.get_added_tokens_decoder().items():
+    for token, added in source.rules.added.items():
         # Gemma 3's text models have no row for the image token.
         if token >= size:
             continue
         texts[token] = added.content
         if added.special:
-            kinds[token] = TokenType.UNKNOWN if added.content == model["unk_token"] else TokenType.CONTROL
+            kinds[token] = TokenType.UNKNOWN if added.content == model.get("unk_token") else TokenType.CONTROL
         # llama.cpp would print the marks in a user-defined run of spaces; merges reach it as well.
-        elif source.byte_level or SPACE not in added.content or added.content not in model["vocab"]:
+        elif source.rules.byte_level or SPACE not in added.content or added.content not in model["vocab"]:
             kinds[token] = TokenType.USER_DEFINED
     return texts, [int(kind) for kind in kinds]
 
@@ -74,17 +92,15 @@ def _named(source: Vocabulary, texts: list[str]) -> dict[str, int]:
     # llama.cpp finds the others by their text.
     others = sorted(token for token in source.ends - {named.get("eos")} if token < len(texts))
     unknown = [token for token in others if texts[token] not in common.STOP_TEXTS]
-    if len(unknown) > 2:
-        _refuse(source, f"so many stop tokens: {[texts[token] for token in unknown]}")
     turn_ends = [token for token in others if texts[token] in ("<|eot_id|>", "<|im_end|>", "<end_of_turn>")]
     return named | dict(zip(("eot", "eom"), unknown or turn_ends[:1], strict=False))
 
 
 def _pre(source: Vocabulary, model: dict[str, Any]) -> str:
     # Qwen composes accents first. llama.cpp does not, which matters only for text that is not composed.
-    if others := [step["type"] for step in steps(source.backend.normalizer) if step["type"] != "NFC"]:
+    if others := [step["type"] for step in steps(source.rules.normalizer) if step["type"] != "NFC"]:
         _refuse(source, f"the normalizer {others[0]}")
-    patterns, cutting = [], steps(source.backend.pre_tokenizer)
+    patterns, cutting = [], steps(source.rules.pre_tokenizer)
     for step in cutting:
         match step:
             case {"type": "Digits", "individual_digits": True}:
@@ -100,15 +116,15 @@ def _pre(source: Vocabulary, model: dict[str, Any]) -> str:
     fitting = [each for each in common.SPLITTINGS if each.patterns == tuple(patterns)]
     if not fitting:
         _refuse(source, f"the pre-tokenizer that splits by {patterns}")
-    return min(fitting, key=lambda each: each.whole_words != model["ignore_merges"]).names[0]
+    return min(fitting, key=lambda each: each.whole_words != bool(model.get("ignore_merges"))).names[0]
 
 
 def _space_prefix(source: Vocabulary, model: dict[str, Any]) -> bool:
     """Whether a space goes before the text, once the rest is seen to be what llama.cpp does."""
-    if not model["byte_fallback"] or not common.BYTE_TOKENS.keys() <= model["vocab"].keys():
+    if not model.get("byte_fallback") or not common.BYTE_TOKENS.keys() <= model["vocab"].keys():
         _refuse(source, "a SentencePiece vocabulary without a token for every byte")
     prefix = False
-    for step in steps(source.backend.normalizer) + steps(source.backend.pre_tokenizer):
+    for step in steps(source.rules.normalizer) + steps(source.rules.pre_tokenizer):
         match step:
             case {"type": "Prepend", "prepend": "\u2581"}:
                 prefix = True
@@ -119,7 +135,7 @@ def _space_prefix(source: Vocabulary, model: dict[str, Any]) -> bool:
             case {"type": "Replace", "pattern": {"String": " "}, "content": "\u2581"}:
                 pass
             # Gemma splits at spaces when none is left.
-            case {"type": "Split", "pattern": {"String": " "}} if source.backend.normalizer:
+            case {"type": "Split", "pattern": {"String": " "}} if source.rules.normalizer:
                 pass
             case _:
                 _refuse(source, f"the step {json.dumps(step)}")
