@@ -8,6 +8,7 @@ import hypothesis
 import pytest
 
 import shadegrad as sg
+from shadegrad.core.planner import SCHEDULE_FEATURES
 from shadegrad.core.profiles import PROFILES
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=150)
@@ -18,6 +19,25 @@ os.environ["SHADEGRAD_TUNING"] = "0"
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Most shaders here run once, and lavapipe compiles them in half the time without LLVM's optimiser.
 os.environ.setdefault("GALLIVM_PERF", "nopt")
+
+
+def needed_features(item):
+    """Those that its `needs` marks name, and that of a `schedule` or a `job` among its parameters."""
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    schedules = [parameters.get("schedule"), getattr(parameters.get("job"), "schedule", None)]
+    marked = {feature for mark in item.iter_markers("needs") for feature in mark.args}
+    return marked | {feature for name, feature in SCHEDULE_FEATURES.items() if name in schedules}
+
+
+def pytest_collection_modifyitems(config, items):
+    """Where the device lacks features, `tools/test` runs once without them, and once for them elsewhere."""
+    without, only = (os.environ.get(f"SHADEGRAD_TEST_{part}", "").split() for part in ("WITHOUT", "ONLY"))
+    kept, others = [], []
+    for item in items:
+        needed = needed_features(item)
+        (kept if needed.isdisjoint(without) and (not only or needed & set(only)) else others).append(item)
+    config.hook.pytest_deselected(items=others)
+    items[:] = kept
 
 
 @pytest.fixture(params=["vulkan", "webgpu"])

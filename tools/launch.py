@@ -3,7 +3,7 @@
 import os
 import sys
 
-from bootstrap import heavy_tests, peers, vulkan
+from bootstrap import features, heavy_tests, peers, vulkan
 from bootstrap.process import ROOT, SetupError, say
 from bootstrap.virtualenv import Virtualenv
 
@@ -28,10 +28,14 @@ def test(args: list[str]) -> list[str]:
         args = [arg for arg in args if arg != "--all"]
         selection = []
         heavy_tests.provide(VENV)
+    lacking = features.provide(VENV)
     args = with_absolute_paths(args)
     os.chdir(ROOT)
     # -P: otherwise the top-level links `ops`, `runtime` and `shaders` would be importable.
-    return [str(VENV.python), "-P", "-m", "pytest", "--dist", "worksteal", "-n", "2", *selection, *args]
+    command = [str(VENV.python), "-P", "-m", "pytest", "--dist", "worksteal", "-n", "2", *selection, *args]
+    if lacking:
+        sys.exit(features.run_in_two_parts(command, lacking))
+    return command
 
 
 def with_absolute_paths(args: list[str]) -> list[str]:

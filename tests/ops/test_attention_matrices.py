@@ -16,6 +16,8 @@ from shadegrad.ops.attention.forward import ATTENTION
 from shadegrad.testing.arguments import plan_case
 from shadegrad.testing.compare import nmse
 
+pytestmark = pytest.mark.needs("matrices")
+
 TOKENS = 100
 
 

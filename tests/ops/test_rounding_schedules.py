@@ -17,6 +17,8 @@ from shadegrad.testing import runner
 from shadegrad.testing.arguments import plan_case
 from shadegrad.testing.compare import ROUNDING_TOLERANCE, nmse
 
+pytestmark = pytest.mark.needs("matrices", "packed_dots")
+
 
 def templates(limits, precision, tokens, x_type, weight_type):
     inputs = {"x": Input((tokens, 4096), x_type), "weight": Input((4096, 4096), weight_type)}

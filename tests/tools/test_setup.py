@@ -17,7 +17,12 @@ PROGRAMS = {
         *" pip install "*) echo "pip $*" >>"$CALLS"; echo noise
                            sleep "${PIP_SECONDS:-0}"; exit "${PIP_STATUS:-0}";;
         *"import pip"*) echo 1;;
-        *" pytest "*) printf '%s\\n' "$@";;
+        *limits.features*) echo "features: subgroups"
+                           [ ! -e "$MACHINE/old" ] || { [ -e "$MACHINE/new" ] && [ -z "$STAYS_DEFAULT" ]; } &&
+                           echo matrices packed_dots; true;;
+        *" pytest "*) printf '%s\\n' "$@"
+                      echo "pytest $SHADEGRAD_TEST_WITHOUT|$SHADEGRAD_TEST_ONLY|$VK_DRIVER_FILES" >>"$CALLS"
+                      [ -z "$SHADEGRAD_TEST_ONLY" ] && exit "${FIRST:-0}" || exit "${SECOND:-0}";;
         *) exec "$REAL_PYTHON" "$@";;
         esac""",
     "shadegrad": 'pwd; printf "%s\\n" "$@"; env >"$MACHINE/env"; exit "${STATUS:-0}"',
@@ -31,7 +36,7 @@ PROGRAMS = {
         glslang) printf '#!/bin/sh\\necho "Glslang Version: 11:16.0.0"' >"$prefix/bin/glslang"
                  chmod +x "$prefix/bin/glslang";;
         libvulkan-loader) : >"$prefix/lib/libvulkan.so.1"; : >"$MACHINE/loader";;
-        mesa-lavapipe*) : >"$prefix/lib/libvulkan_lvp.so"; : >"$MACHINE/driver"
+        mesa-lavapipe*) : >"$prefix/lib/libvulkan_lvp.so"; : >"$MACHINE/driver"; : >"$MACHINE/new"
                         echo '{"ICD": {}}' >"$prefix/share/vulkan/icd.d/lvp_icd.x86_64.json";;
         esac""",
     "apt-get": 'for last; do :; done; echo "apt $last" >>"$CALLS"; echo noise',
@@ -163,6 +168,37 @@ def test_quick_tests_leave_out_heavy_ones_and_keep_the_callers_paths(equipped):
     (equipped.folder / "test_x.py").touch()
     arguments = equipped.run("test_x.py::one", "-k", "bin", tool="test").stdout.splitlines()
     assert arguments[-7:] == ["-n", "2", "-m", "not heavy", f"{equipped.folder}/test_x.py::one", "-k", "bin"]
+
+
+def test_debian_12s_driver_and_glslang_get_newer_ones_beside_them_for_the_tests_only(equipped):
+    equipped.has("old")
+    equipped.run()
+    assert equipped.calls("conda") == []
+    assert equipped.run(tool="test", DEVICE_KIND="software").returncode == 0
+    assert equipped.calls("conda") == ["glslang", "mesa-lavapipe=26.2"]
+    assert (equipped.calls("pytest"), equipped.calls("apt")) == (["||"], [])
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "status"), [(0, 5, 0), (5, 0, 0), (1, 0, 1), (0, 1, 1), (5, 5, 5)]
+)
+def test_the_users_device_runs_what_it_can_and_lavapipe_the_rest(equipped, first, second, status):
+    equipped.has("old")
+    settings = {
+        "STAYS_DEFAULT": "1",
+        "VK_DRIVER_FILES": "mine.json",
+        "FIRST": str(first),
+        "SECOND": str(second),
+    }
+    assert equipped.run(tool="test", **settings).returncode == status
+    fetched = equipped.checkout / ".tools/share/vulkan/icd.d/lvp_icd.json"
+    assert equipped.calls("pytest") == ["matrices packed_dots||mine.json", f"|matrices packed_dots|{fetched}"]
+
+
+def test_without_conda_the_tests_run_and_the_user_is_told_why_some_fail(bare):
+    bare.has("loader", "driver", "glslangValidator", "old")
+    assert "needs micromamba, mamba or conda on PATH. Those tests will fail" in bare.run(tool="test").stderr
+    assert bare.calls("pytest") == ["||"]
 
 
 def test_a_bare_machine_gets_everything_from_conda_and_nothing_is_hidden(bare):

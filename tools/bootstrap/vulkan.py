@@ -62,15 +62,18 @@ def _provide_driver() -> list[Device]:
     return devices
 
 
-def _provide_glslang() -> bool:
-    if os.environ.get("SHADEGRAD_GLSLANG"):
-        return True
+def glslang_version() -> int:
+    """The major version of the one on PATH, or 0."""
     program = shutil.which("glslang") or shutil.which("glslangValidator")
     # It prints "Glslang Version: 11:16.6.0", where the number before the colon is not the release.
     version = re.search(
         r"Glslang Version: (?:\d+:)?(\d+)", output_of(program, "--version") if program else ""
     )
-    if version and int(version[1]) >= OLDEST_GLSLANG:
+    return int(version[1]) if version else 0
+
+
+def _provide_glslang() -> bool:
+    if os.environ.get("SHADEGRAD_GLSLANG") or glslang_version() >= OLDEST_GLSLANG:
         return True
     return _fetch(GLSLANG, f"glslang {OLDEST_GLSLANG} or later is missing")
 
