@@ -61,7 +61,7 @@ def test_a_small_gpu_never_nears_the_watchdog(simulated):
 def test_a_fast_integrated_gpu_gets_long_submissions_until_it_slows_down(simulated):
     gpu, run = simulated(5e12, cores=40)
     run(2000, 5e9)
-    assert min(gpu.durations[-10:-1]) > TARGET_SECONDS / 2
+    assert min(gpu.durations[-10:-1]) > TARGET_SECONDS / 5
     gpu.speed /= 10
     run(2000, 5e9)
     assert max(gpu.durations[-100:]) < 2 * TARGET_SECONDS

@@ -26,9 +26,9 @@ class Pace:
         self._free_from = 0.0
         """The device cannot have started the first of them before this."""
 
-    @property
-    def idle(self) -> bool:
-        return not self._running
+    def should_start(self, work: float) -> bool:
+        """Whether a batch should go now. The host may record nothing more for a long time."""
+        return not self._running or work >= self._budget / 4
 
     def budget(self, launch_work: float) -> float:
         """The work for one submission, on a device that a profile may hold to smaller launches."""

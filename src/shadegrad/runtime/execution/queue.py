@@ -27,7 +27,7 @@ from shadegrad.runtime.process import refuse_if_forked, uninterrupted
 _WAIT_SLICE = 0.05
 """Seconds between chances for Ctrl-C."""
 _EAGER_WORK = 2e9
-"""On an idle device a batch this long starts at once, so that it works while the host records the next."""
+"""A batch this long may start at once, so that the device works while the host records the next."""
 
 
 class Step(NamedTuple):
@@ -125,7 +125,7 @@ class Queue:
             batch.append(tuple.__new__(Dispatch, (pipeline, tuple(bindings), params, groups, barrier)))
             self._work += work
             self._recording = len(batch) >= MAX_BATCH or (
-                self._work >= _EAGER_WORK and (not pace or pace.idle)
+                self._work >= _EAGER_WORK and (not pace or pace.should_start(self._work))
             )
             if self._recording:
                 self.flush()
