@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from shadegrad.models.architectures import ARCHITECTURES, ATTENTION, DENSE
 from shadegrad.models.formats.disk import read_json
+from shadegrad.models.formats.safetensors_reader import INDEX, SINGLE
 from shadegrad.models.formats.values import Values
 from shadegrad.models.sources.hyperparameters import (
     MAX_LAYERS,
@@ -193,6 +194,7 @@ def _refuse_unsupported(config: Values, architecture: str) -> None:
             f"if that computes a plain {architecture}, remove the key",
         )
     config.choice("is_causal", (True,), True)
+    config.choice("transformers_weights", (SINGLE, INDEX), SINGLE)
 
 
 def _refuse_other_maths(config: Values, architecture: str) -> None:

@@ -41,14 +41,14 @@ def _from_format_2(saved: Json, path: Path) -> None:
     """That format has the byte alphabet in the model, and spaces in a stage of their own."""
     cutting = steps(saved.get("pre_tokenizer"))
     for step in steps(saved.get("normalizer")) + cutting:
-        match step:
-            case {"pattern": {"Regex": {"pattern": regex}}}:
-                step["pattern"] = {"Regex": regex}
+        pattern: Json = step.get("pattern", {})
+        if isinstance(pattern.get("Regex"), dict):
+            pattern["Regex"] = pattern["Regex"]["pattern"]
         if step["type"] == "Split":
             step.update({"behavior": "Isolated", "invert": False} | step)
     match saved.get("piece_normalizer"):
-        case {"type": "Metaspace", "whitespace_match": "only_space"} as piece:
-            cutting.insert(0, backend.metaspace(piece["replacement"], piece["prepend"]))
+        case {"type": "Metaspace", "whitespace_match": "only_space", "replacement": mark, "prepend": scheme}:
+            cutting.insert(0, backend.metaspace(mark, scheme))
         case None:
             pass
         case other:
