@@ -1,9 +1,10 @@
-"""What tools/run, test, bench and dev each need, and the command that each then becomes."""
+"""What tools/run, test, bench, compilers and dev each need, and the command that each then becomes."""
 
 import os
 import sys
 
 from bootstrap import features, heavy_tests, peers, vulkan
+from bootstrap.components import GLSLANG
 from bootstrap.process import ROOT, SetupError, say
 from bootstrap.virtualenv import Virtualenv
 
@@ -58,9 +59,21 @@ def bench(args: list[str]) -> list[str]:
             peers.provide(VENV, args)
         elif "--chart" in options:
             peers.provide_matplotlib(VENV)
+    return module(python, "tools.benchmarks", args)
+
+
+def compilers(args: list[str]) -> list[str]:
+    prepare()
+    if vulkan.glslang_version() < features.FULL_GLSLANG and not os.environ.get("SHADEGRAD_GLSLANG"):
+        # An older one would leave out the kernels on matrix units and packed dot products.
+        GLSLANG.fetch_from_conda()
+    return module(str(VENV.python), "tools.gpu_compilers", args)
+
+
+def module(python: str, name: str, args: list[str]) -> list[str]:
     folders = [str(ROOT / "src"), str(ROOT), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
-    return [python, "-Pm", "tools.benchmarks", *args]
+    return [python, "-Pm", name, *args]
 
 
 def dev(args: list[str]) -> list[str]:
@@ -73,7 +86,8 @@ def dev(args: list[str]) -> list[str]:
 def main() -> int:
     os.environ.setdefault("PATH", os.defpath)
     try:
-        command = {"run": run, "test": test, "bench": bench, "dev": dev}[sys.argv[1]](sys.argv[2:])
+        tools = {"run": run, "test": test, "bench": bench, "compilers": compilers, "dev": dev}
+        command = tools[sys.argv[1]](sys.argv[2:])
         os.execvp(command[0], command)
     except (SetupError, OSError) as error:
         say(str(error))

@@ -80,3 +80,9 @@ def python_with_other_versions(python, request):
 @pytest.fixture
 def kompute_python(python):
     return replace(python, executable=_provided("KOMPUTE_PYTHON")).on_driver("LAVAPIPE")
+
+
+@pytest.fixture
+def mesa():
+    """The folder of GPU drivers and their mock devices."""
+    return _provided("MESA")

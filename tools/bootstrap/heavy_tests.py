@@ -6,6 +6,7 @@ import tomllib
 from collections.abc import Iterable
 from pathlib import Path
 
+from . import mesa
 from .components import GLSLANG, LAVAPIPE, SPIRV_VAL, fetch_validation_layer
 from .managers import apt_install, conda_install
 from .process import FETCHED, ROOT, SetupError, output_of, say
@@ -31,6 +32,7 @@ def provide(venv: Virtualenv) -> None:
         SHADEGRAD_TEST_LLAMA_BIN=str(conda_install("llama.cpp=*=cpu*") / "bin"),
         SHADEGRAD_TEST_LAVAPIPE=str(LAVAPIPE.published),
         SHADEGRAD_TEST_OLD_LAVAPIPE=_driver_manifest("/usr/share/vulkan/icd.d", "lvp_icd*.json"),
+        SHADEGRAD_TEST_MESA=str(mesa.provide()),
         SHADEGRAD_TEST_SWIFTSHADER=_driver_manifest("/usr/lib/chromium", "vk_swiftshader_icd.json"),
         SHADEGRAD_TEST_KOMPUTE_PYTHON=str(_kompute_environment().python),
         SHADEGRAD_TEST_LOWEST_PYTHON=str(_environment("lowest", lowest_versions()).python),

@@ -1,0 +1,35 @@
+"""For `--load`: an op with a shader that crashes its compiler, one that is invalid, and a sound one."""
+
+import os
+import runpy
+import signal
+from array import array
+from pathlib import Path
+
+from shadegrad.custom import Case, Input
+from shadegrad.runtime.execution import connection
+
+OP_CAPABILITY, FLOAT64, HEADER_BYTES = 17, 10, 20
+
+op = runpy.run_path(Path(__file__).parents[3] / "examples/l2_normalize.py")["L2_NORMALIZE"]
+op.cases = lambda: [Case(x=Input((2, 8), dtype)) for dtype in ("bf16", "f16", "f32")]
+compile_shader, compile_glsl = connection.Connection._compile, connection.compile_glsl
+
+
+def with_float64(text):
+    """The device is opened without that feature."""
+    code = compile_glsl(text)
+    return (
+        code[:HEADER_BYTES] + array("I", [2 << 16 | OP_CAPABILITY, FLOAT64]).tobytes() + code[HEADER_BYTES:]
+    )
+
+
+def compile_badly(self, shader, *arguments):
+    dtype = str(shader.bindings[0].dtype)
+    if dtype == "bf16":
+        os.kill(os.getpid(), signal.SIGSEGV)
+    connection.compile_glsl = with_float64 if dtype == "f16" else compile_glsl
+    return compile_shader(self, shader, *arguments)
+
+
+connection.Connection._compile = compile_badly
