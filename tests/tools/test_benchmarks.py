@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
-NEED_LIBRARIES = {"chart", "onnx_graphs", "onnx_runtime", "peft_cpu", "pytorch"}
+NEED_LIBRARIES = {"chart", "onnx_graphs", "onnx_runtime", "peft_lora", "pytorch"}
 
 
 @pytest.fixture(scope="module")

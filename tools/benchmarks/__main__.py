@@ -11,6 +11,7 @@ import platform
 import re
 import shlex
 import sys
+from collections import defaultdict
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -22,8 +23,8 @@ from .results import Results
 from .sections import Section, sections
 from .worker import CONTENDERS, Worker
 
-GPU_SECONDS = 450
-"""Leaves half a minute of eight for starting, stopping and drawing."""
+GPU_SECONDS = 540
+"""Leaves one minute of ten for starting, stopping and drawing."""
 FORMATS = {"console": report.as_text, "markdown": report.as_markdown, "json": Results.to_json}
 
 
@@ -49,20 +50,20 @@ def new_file(text: str) -> Path:
 def command_line() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="tools/bench", description=__doc__, allow_abbrev=False)
     add = parser.add_argument
-    keys = ["software", "gpu", *(section.table.key for section in sections(ModelSizes()))]
-    about = f"of {', '.join(keys)}; the first two are groups, and the default is the device's"
+    keys = list(dict.fromkeys(name for section in sections(ModelSizes()) for name in section.names))
+    about = f"of {', '.join(keys)}; software, gpu and ggml are groups, and the default is the device's"
     add("-s", "--sections", nargs="+", choices=keys, metavar="NAME", help=about)
     add("-p", "--filter", type=regex, default="", metavar="REGEX", help="only the steps whose names match")
     add("--list", action="store_true", help="print the names of the steps and stop")
     add("--only", nargs="+", choices=CONTENDERS, metavar="NAME", help=f"of {', '.join(CONTENDERS)}")
     add("--device", type=regex, default="", metavar="REGEX", help="the device's name; by default the best")
-    add("--scale", type=positive, default=1, metavar="N", help="divide the GPU sizes; 16 suits lavapipe")
+    add("--scale", type=positive, default=1, metavar="N", help="divide the GPU sizes; 64 suits lavapipe")
     add("--deadline", type=positive, metavar="SECONDS", help=f"by default {GPU_SECONDS} on a GPU, else none")
     add("--offline", action="store_true", help="fetch and install nothing; GGML_LIBDIR implies it")
     add("--output", choices=FORMATS, default="console")
     add("--chart", type=new_file, metavar="FILE.svg", help="draw the speed-ups; .png works too")
     add("--save", type=new_file, metavar="FILE.json", help="keep the results, rewritten after each step")
-    add("--load", type=Path, metavar="FILE.json", help="show saved results, and measure nothing")
+    add("--load", nargs="+", type=Path, metavar="FILE.json", help="show saved runs as one; measure nothing")
     return parser
 
 
@@ -79,7 +80,7 @@ def choose(parser: argparse.ArgumentParser, args: argparse.Namespace, default: s
     chosen = [
         section
         for section in sections(ModelSizes(args.scale))
-        if wanted & {section.table.key, section.default_on} and matching(section, args.filter)
+        if wanted & set(section.names) and matching(section, args.filter)
     ]
     if not chosen:
         parser.error(f"no step of {', '.join(wanted)} matches {args.filter.pattern!r}; see --list")
@@ -92,15 +93,17 @@ def run(bench: Bench, chosen: list[Section], pattern: re.Pattern[str], save: Pat
         table.not_run = list(steps)
         results.tables.append(table)
     todo = [(section, name) for section in chosen for name in matching(section, pattern)]
-    for number, ((_, table, steps), name) in enumerate(todo, 1):
+    total, spent = len(todo), defaultdict(float)
+    for number in range(1, total + 1):
         bench.deadline.check()
-        known_failures = len(results.failures)
+        # Sections share the time evenly, so that a deadline leaves no target wholly unmeasured.
+        (_, table, steps), name = todo.pop(min(range(len(todo)), key=lambda at: spent[todo[at][0].table.key]))
+        known_failures, start = len(results.failures), bench.deadline.elapsed()
         for row in steps[name](bench):
             table.rows.append(row)
-            say(
-                f"[{number}/{len(todo)}, {bench.deadline.elapsed():.0f} s] {table.key}: {report.as_line(row)}"
-            )
+            say(f"[{number}/{total}, {bench.deadline.elapsed():.0f} s] {table.key}: {report.as_line(row)}")
         table.not_run.remove(name)
+        spent[table.key] += bench.deadline.elapsed() - start
         for failure in results.failures[known_failures:]:
             say(f"FAILED {failure}")
         results.setting |= {each.name: each.version for each in bench.workers.values() if each.version}
@@ -135,6 +138,20 @@ def measure(parser: argparse.ArgumentParser, args: argparse.Namespace) -> Result
     return results
 
 
+def load(parser: argparse.ArgumentParser, paths: list[Path]) -> Results:
+    runs = []
+    for path in paths:
+        try:
+            runs.append(Results.from_json(path.read_text()))
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            parser.error(f"--load: {path} holds no saved run: {error}")
+        if (runs[-1].device, runs[-1].scale) != (runs[0].device, runs[0].scale):
+            parser.error(f"--load: {path} is from another device, driver or --scale than {paths[0]}")
+    for later in runs[1:]:
+        runs[0].add(later)
+    return runs[0]
+
+
 def main() -> int:
     parser = command_line()
     args = parser.parse_args()
@@ -144,13 +161,7 @@ def main() -> int:
         for section in choose(parser, args, {section.table.key for section in sections(ModelSizes())}):
             print("\n".join(f"{section.table.key}: {name}" for name in matching(section, args.filter)))
         return 0
-    if args.load:
-        try:
-            results = Results.from_json(args.load.read_text())
-        except (OSError, ValueError, LookupError, TypeError) as error:
-            parser.error(f"--load: {args.load} holds no saved run: {error}")
-    else:
-        results = measure(parser, args)
+    results = load(parser, args.load) if args.load else measure(parser, args)
     if args.save:
         args.save.write_text(results.to_json())
     print(FORMATS[args.output](results), flush=True)

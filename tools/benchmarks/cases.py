@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from .random_model import RandomModel
 from .row_ops import FORMULAS, Rows
 from .workloads import Attention, AttentionBackward, Chain, Linear, LinearId, Matmul, OutProd, Workload
 
@@ -89,8 +90,40 @@ LOSS_TOLERANCE = 0.02
 """Our base is quantised, and PEFT's is not."""
 
 QUANTISED = ("q4_0", "q8_0", "q4_k", "q6_k")
-BANDWIDTH_PERCENT = 75
-CUDA_PERCENT = 40
+BANDWIDTH_PERCENT = 85
+CUDA_PERCENT = 50
+GPU_OVER_LLAMA_BENCH = 1.1
+SAME_WEIGHTS_LOSS_TOLERANCE = 0.003
+"""PEFT has the dequantised weights of our file, so only rounding parts the two."""
+
+LLAMA_3_8B = RandomModel(
+    "Llama 3 8B",
+    "llama",
+    layers=32,
+    width=4096,
+    hidden=14336,
+    heads=32,
+    kv_heads=8,
+    vocabulary=128256,
+    context=8192,
+    rope_base=5e5,
+    eps=1e-5,
+    tied=False,
+)
+QWEN3_1_7B = RandomModel(
+    "Qwen3 1.7B",
+    "qwen3",
+    layers=28,
+    width=2048,
+    hidden=6144,
+    heads=16,
+    kv_heads=8,
+    vocabulary=151936,
+    context=40960,
+    rope_base=1e6,
+    eps=1e-6,
+    tied=True,
+)
 
 
 @dataclass(frozen=True)
@@ -115,6 +148,7 @@ class ModelSizes:
             self._rows("cross_entropy_backward", 512, 128256),
             self._rows("geglu", 512, 14336),
             *(self._linear(1, m, dtype) for dtype in QUANTISED for m in (4096, 14336)),
+            *(self._rows(op) for op in ("rms_norm", "rope", "swiglu", "add")),
         ]
 
     @property
@@ -127,9 +161,17 @@ class ModelSizes:
         ]
 
     @property
-    def against_ggml(self) -> list[Workload]:
-        """The most telling first, since the deadline takes from the end."""
+    def matmuls_against_ggml(self) -> list[Workload]:
+        """The most telling first, here and below, since the deadline takes from the end."""
         square, tokens = self._width(4096), self._tokens
+        return [
+            *self._linears("f16", *QUANTISED),
+            Matmul(square, square, square),
+            *(LinearId(tokens(n), square, square, dtype) for n in (1, 512) for dtype in ("q4_0", "q4_k")),
+        ]
+
+    @property
+    def others_against_ggml(self) -> list[Workload]:
         special = {
             "geglu": self._rows("geglu", 512, 14336),
             "add_id": self._rows("add_id", 512, 4096),
@@ -141,15 +183,44 @@ class ModelSizes:
         ops = [op for op in FORMULAS if not op.startswith("cross_entropy") and op != "geglu_backward"]
         rows = [special.get(op, self._rows(op)) for op in ops]
         return [
-            *self._linears("f16", *QUANTISED),
             *self._attention(),
             replace(self._attention()[0], window=128, sinks=True),
-            Matmul(square, square, square),
-            *(LinearId(tokens(n), square, square, dtype) for n in (1, 512) for dtype in ("q4_0", "q4_k")),
             *(self._rows(op, 1) for op in ("rms_norm", "rope", "swiglu", "add")),
             self._rows("embedding", dtype="q4_0"),
             *rows,
         ]
+
+    @property
+    def generating(self) -> list[RandomModel]:
+        pairs = ((LLAMA_3_8B, "q4_0"), (QWEN3_1_7B, "q4_0"), (LLAMA_3_8B, "q4_k"), (QWEN3_1_7B, "q8_0"))
+        return [self._model(model, dtype) for model, dtype in pairs]
+
+    @property
+    def trained(self) -> list[RandomModel]:
+        return [self._model(QWEN3_1_7B, "q8_0"), self._model(LLAMA_3_8B, "q4_0")]
+
+    @property
+    def prompt_and_generated(self) -> tuple[int, int]:
+        """llama-bench's defaults, which published figures use."""
+        return self._tokens(512), max(128 // self.scale, 4)
+
+    @property
+    def trained_tokens(self) -> int:
+        return self._tokens(1024)
+
+    def _model(self, model: RandomModel, dtype: str) -> RandomModel:
+        """Heads keep their size and their grouping."""
+        kv_heads = max(model.kv_heads // self.scale, 1)
+        return replace(
+            model,
+            dtype=dtype,
+            layers=max(model.layers // self.scale, 2),
+            width=self._width(model.width),
+            hidden=self._width(model.hidden),
+            heads=model.heads // model.kv_heads * kv_heads,
+            kv_heads=kv_heads,
+            vocabulary=max(model.vocabulary // self.scale, 512),
+        )
 
     def _width(self, size: int) -> int:
         """Whole blocks of any type."""
@@ -166,7 +237,7 @@ class ModelSizes:
 
     def _linears(self, *dtypes: str) -> list[Linear]:
         return [
-            self._linear(n, m, dtype) for n in (1, 8, 512, 4096) for dtype in dtypes for m in (4096, 14336)
+            self._linear(n, m, dtype) for n in (1, 512, 8, 4096) for dtype in dtypes for m in (4096, 14336)
         ]
 
     def _attention(self) -> list[Attention]:

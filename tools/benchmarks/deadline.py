@@ -16,7 +16,7 @@ class Deadline:
     def elapsed(self) -> float:
         return time.monotonic() - self._start
 
-    def patience(self, share: float = 1 / 8) -> float | None:
+    def patience(self, share: float) -> float | None:
         """How long one wait may take, so that a hang does not use up the run; None for ever."""
         if math.isinf(self._seconds):
             return None

@@ -38,7 +38,11 @@ def _blocks(results: Results) -> Iterator[tuple[str, Cells, list[str]]]:
     """The verdicts come last, where the tail of a log shows them."""
     for table in results.tables:
         if table.rows:
-            yield table.title, _cells(table), [note for row in table.rows for note in row.notes]
+            yield (
+                table.title,
+                _cells(table),
+                list(dict.fromkeys(note for row in table.rows for note in row.notes)),
+            )
     if not_run := [f"{each.key}: {'; '.join(each.not_run)}" for each in results.tables if each.not_run]:
         yield "Not run", [], not_run
     if results.failures:
@@ -49,13 +53,25 @@ def _blocks(results: Results) -> Iterator[tuple[str, Cells, list[str]]]:
             goal = f"Geometric mean of the speed-ups at least {table.least_mean:g}x"
             verdicts.append([f"{table.key}: {goal}", *map(table.mean_verdict, BACKENDS)])
         if table.goal:
-            verdicts.append([f"{table.key}: {table.goal}", *map(table.verdict, BACKENDS)])
+            verdicts.append([f"{table.key}: {table.goal}", *(_outcome(table, name) for name in BACKENDS)])
         for backend in BACKENDS:
             if names := [row.name for row in table.rows if row.verdict(backend) == "missed"]:
-                misses.append(f"Missed in {table.key} on {backend}: {'; '.join(names)}")
+                misses.append(f"{table.key} on {backend}: {'; '.join(names)}")
+    if misses:
+        yield "Missed", [], misses
     if verdicts:
         reduced = f", at sizes reduced {results.scale} times, which says nothing of the real ones"
-        yield "Targets" + reduced * (results.scale > 1), [["Target", *BACKENDS], *verdicts], misses
+        yield "Targets" + reduced * (results.scale > 1), [["Target", *BACKENDS], *verdicts], []
+
+
+def _outcome(table: Table, backend: str) -> str:
+    """The verdict, and the range of the figures behind it where they have one target."""
+    rows = [row for row in table.rows if backend in row.least | row.most]
+    figures = [row.values[backend] for row in rows if isinstance(row.values.get(backend), float)]
+    if not figures or len({_target(row) for row in rows}) > 1:
+        return table.verdict(backend)
+    ends = dict.fromkeys(map(_number, (min(figures), max(figures))))
+    return f"{table.verdict(backend)} ({' to '.join(ends)} {rows[0].unit})"
 
 
 def _cells(table: Table) -> Cells:

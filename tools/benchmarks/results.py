@@ -86,6 +86,19 @@ class Results:
     failures: list[str] = field(default_factory=list)
     """Only ours can fail a run."""
 
+    def add(self, later: Self) -> None:
+        """Takes in a later run on the same device. Its rows replace those of the same name."""
+        for name, value in later.setting.items():
+            if self.setting.setdefault(name, value) != value:
+                self.setting[name] += f"; {value}"
+        self.failures += later.failures
+        tables = {table.key: table for table in self.tables}
+        for theirs in later.tables:
+            ours = tables.setdefault(theirs.key, theirs)
+            ours.rows = list({row.name: row for row in (*ours.rows, *theirs.rows)}.values())
+            ours.not_run = [step for step in ours.not_run if step in theirs.not_run]
+        self.tables = list(tables.values())
+
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self), indent=1)
 

@@ -113,6 +113,10 @@ class Rows(Workload):
         return f"{self.op}{'' if self.dtype == 'f32' else ' ' + self.dtype} {self.rows}x{self.columns}"
 
     @property
+    def inference(self) -> bool:
+        return not (self.op.endswith("_backward") or self.op in ("cross_entropy", "adamw"))
+
+    @property
     def _checked(self) -> Array:
         return spread(self.rows, 2 * self.columns)
 

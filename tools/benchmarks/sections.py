@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 from . import cases
 from .bench import Bench, Case, both
+from .random_model import RandomModel
 from .results import Row, Table
-from .steps import checks, single_ops, whole_models
+from .steps import checks, random_models, single_ops, whole_models
 from .workloads import Workload
 
 Step = Callable[[Bench], Iterable[Row]]
@@ -19,9 +20,16 @@ class Section(NamedTuple):
     table: Table
     steps: dict[str, Step]
 
+    @property
+    def names(self) -> list[str]:
+        """Its key and its groups, any of which selects it."""
+        return [self.default_on, self.table.key.partition("-")[0], self.table.key]
+
 
 def sections(sizes: cases.ModelSizes) -> list[Section]:
-    def each(step: Callable[..., Iterable[Row]], workloads: Iterable[Workload], **options: Any) -> dict:
+    def each(
+        step: Callable[..., Iterable[Row]], workloads: Iterable[Workload | RandomModel], **options: Any
+    ) -> dict:
         return {workload.name: partial(step, workload, **options) for workload in workloads}
 
     def section(default_on: str, key: str, title: str, goal: str, steps: dict, **options: Any) -> Section:
@@ -134,10 +142,32 @@ def sections(sizes: cases.ModelSizes) -> list[Section]:
         ),
         section(
             "gpu",
-            "ggml",
-            "Speed-up over ggml's Vulkan backend at model sizes",
-            "No op behind ggml",
-            each(single_ops.against_ggml, sizes.against_ggml),
+            "ggml-matmul",
+            "Speed-up of matmuls over ggml's Vulkan backend at model sizes",
+            "No matmul behind ggml",
+            each(single_ops.against_ggml, sizes.matmuls_against_ggml),
             charted=True,
+        ),
+        section(
+            "gpu",
+            "ggml-other",
+            "Speed-up of the other ops over ggml's Vulkan backend at model sizes",
+            "No other op behind ggml",
+            each(single_ops.against_ggml, sizes.others_against_ggml),
+            charted=True,
+        ),
+        section(
+            "gpu",
+            "inference",
+            "Prefill and generation with random weights, beside llama-bench on Vulkan",
+            f"Prefill and generation {cases.GPU_OVER_LLAMA_BENCH}x llama-bench",
+            each(random_models.generation, sizes.generating),
+        ),
+        section(
+            "gpu",
+            "lora",
+            f"LoRA of rank {cases.LORA_RANK} on all modules of a random base, beside PEFT in bf16 on CUDA",
+            "",
+            each(random_models.training_step, sizes.trained),
         ),
     ]

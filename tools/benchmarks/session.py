@@ -33,6 +33,11 @@ def copies_for(distinct_bytes: int, bytes_each: int) -> int:
     return min(math.ceil(distinct_bytes / bytes_each), MOST_COPIES)
 
 
+def peak_resident_bytes() -> int:
+    """`getrusage` would count the peak of the process that started this one."""
+    return int(re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[1]) * 1024
+
+
 class Session:
     def __init__(self, contender: Contender) -> None:
         self._contender = contender
@@ -68,8 +73,7 @@ class Session:
         return time.perf_counter() - start, answer
 
     def peak_resident_bytes(self) -> int:
-        """`getrusage` would count the peak of the process that started this one."""
-        return int(re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[1]) * 1024
+        return peak_resident_bytes()
 
     def release(self) -> None:
         self._ways = []

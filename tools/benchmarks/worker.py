@@ -24,6 +24,7 @@ CONTENDERS = {
 }
 """A class in contenders/, by name since importing it needs its libraries, and its further arguments."""
 UNTUNED = {"SHADEGRAD_TUNING": "off"}
+USUAL_SHARE = 1 / 8
 
 
 class NoAnswerError(Exception):
@@ -51,10 +52,12 @@ class Worker:
         deadline: Deadline,
         env: Mapping[str, str] | None = None,
         contender: tuple[str, ...] = (),
+        share: float = USUAL_SHARE,
     ) -> None:
+        """`share` is how much of the deadline one answer may take."""
         self.name, self._contender = name, contender or CONTENDERS[name]
         self.version: str | None = None
-        self._device, self._deadline = device, deadline
+        self._device, self._deadline, self._share = device, deadline, share
         self._env = device.only_its_driver | LOADER_LOG | UNTUNED | dict(env or {})
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "output.txt")
@@ -82,7 +85,7 @@ class Worker:
             self._pipe.send((method, args))
 
     def receive(self) -> Any:
-        patience = self._deadline.patience()
+        patience = self._deadline.patience(self._share)
         if not self._pipe.poll(patience):
             self._stop()
             self._deadline.check()

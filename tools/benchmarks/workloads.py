@@ -21,6 +21,8 @@ def softmax(x: Array) -> Array:
 
 class Workload(ABC):
     tolerance: ClassVar[float] = 1e-6
+    inference: ClassVar[bool] = True
+    """Whether generation runs it, and so under `no_grad`, where activations may be rounded to 8 bits."""
 
     @property
     @abstractmethod
@@ -133,6 +135,8 @@ class Attention(AttentionShape):
 class AttentionBackward(AttentionShape):
     """The gradients of q, k and v."""
 
+    inference = False
+
     @property
     def name(self) -> str:
         return f"attention_backward {self.shape_name}"
@@ -202,6 +206,7 @@ class Matmul(Product):
 
 class OutProd(Product):
     op = "out_prod"
+    inference = False
 
     def draw(self, rng: np.random.Generator) -> Inputs:
         return self._operands(rng, (self.k, self.n), (self.k, self.m))

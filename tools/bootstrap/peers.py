@@ -52,21 +52,26 @@ def provide(venv: Virtualenv, args: Sequence[str] = ()) -> None:
     with _optional("ONNX Runtime"):
         venv.install("onnx", "onnxruntime>=1.32", "onnxruntime-ep-webgpu>=0.4")
     provide_matplotlib(venv)
-    if shutil.which("nvidia-smi"):
+    # Beside a software driver, PyTorch on the CPU stands in for CUDA.
+    has_torch_device = software or bool(shutil.which("nvidia-smi"))
+    if has_torch_device and any(runs(section, args, software) for section in ("cuda", "bandwidth")):
         with _optional("PyTorch"):
             venv.install(TORCH)
-    if runs("generation", args, software) or runs("finetune", args, software):
+    if any(runs(section, args, software) for section in ("generation", "finetune", "inference", "lora")):
         with _optional("the model sections"):
             venv.install_project("models")
-    if runs("finetune", args, software):
+    if runs("finetune", args, software) or (has_torch_device and runs("lora", args, software)):
         with _optional("PEFT"):
             venv.install(TORCH, "transformers>=5", "peft>=0.18")
 
 
 def runs(section: str, args: Sequence[str], software: bool) -> bool:
-    """Whether the arguments ask for this section of the software group."""
+    """Whether the arguments ask for this section, by name, by its group or by default."""
+    group = "software" if section in ("generation", "finetune") else "gpu"
     words = {word for arg in args for word in re.split(r"=|(?<=^-s)", arg)}
-    return bool({section, "software"} & words) if {"-s", "--sections"} & words else software
+    if {"-s", "--sections"} & words:
+        return bool({section, group} & words)
+    return group == ("software" if software else "gpu")
 
 
 @contextmanager

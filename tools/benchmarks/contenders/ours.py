@@ -61,6 +61,8 @@ class Shadegrad:
     ) -> list[Prepared]:
         cleanup.callback(self.device.empty_pool)
         cleanup.enter_context(sg.precision("fast"))
+        if workload.inference:
+            cleanup.enter_context(sg.no_grad())
         first = {name: self._upload(array) for name, array in inputs.items()}
         sets = [first, *({name: tensor.clone() for name, tensor in first.items()} for _ in range(copies - 1))]
         calls = [self._bind(workload, tensors) for tensors in sets]

@@ -1,6 +1,8 @@
 """shadegrad on a whole model. A process holds one model, so the device's peak is that model's."""
 
 import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -18,12 +20,20 @@ from shadegrad.train.settings import Settings
 from shadegrad.train.steps import Steps
 
 from .. import cases
-from ..contender import WrongError
+from ..contender import UnsupportedError, WrongError
 from ..data import Array
 from .ours import Shadegrad
 
 REFRAIN = " one two three four five six seven eight"
 """A model that works goes on repeating it, and so never stops early."""
+
+
+@contextmanager
+def _if_it_fits() -> Iterator[None]:
+    try:
+        yield
+    except sg.OutOfMemoryError as error:
+        raise UnsupportedError(str(error)) from None
 
 
 class Generator(Shadegrad):
@@ -51,18 +61,48 @@ class Generator(Shadegrad):
             return peak, weights, cache, self._model._plans.prefill_plan(chunk).memory
 
 
+class RandomGenerator(Shadegrad):
+    """With the default context and chunks. The caller checks what it gives against a formula."""
+
+    @_if_it_fits()
+    def load(self, path: Path) -> None:
+        self._model = models.load(path, device=self.device, progress=False)
+
+    @_if_it_fits()
+    def logits(self, prompt: list[int], rows: int, columns: Array) -> Array:
+        """The whole prompt is read, so that the kernels are those that are timed."""
+        with sg.precision("fast"), sg.no_grad():
+            return self._model.logits(prompt)[:rows, columns]
+
+    def prefill(self, prompt: list[int]) -> float:
+        answer = self._model.generate(prompt, 1, temperature=0)
+        answer.text()
+        return answer.prompt_seconds
+
+    def decode(self, first: int, steps: int) -> tuple[float, list[int]]:
+        answer = self._model.generate([first], 1 + steps, temperature=0)
+        answer.text()
+        if answer.steps != steps:
+            raise WrongError(f"it ended after {answer.steps} of {steps} steps: {answer.reason}")
+        return answer.generation_seconds, [first, *answer.tokens]
+
+
 class Trainer(Shadegrad):
-    def load(self, path: Path, tokens: Array) -> int:
+    @_if_it_fits()
+    def load(self, path: Path, tokens: Array, recompute: str = "off") -> int:
         """Gives the device's peak beyond the base's weights. Capturing allocates all that a step needs."""
         source, context = open_model(path), len(tokens) - 1
         decoder = Decoder(source.description, upload_weights(source, self.device, progress=False))
         self.device.reset_peak_memory()
         weights = self.device.memory().in_use
         start = initial_weights(source.tensors, ["all"], cases.LORA_RANK, cases.LORA_ALPHA, 0)
-        settings = Settings(context=context, recompute="off")
+        settings = Settings(context=context, recompute=recompute)
         self._steps = Steps(decoder, Lora(start, self.device, trainable=True), settings)
         self._rows = pack([Example(tokens, np.ones(len(tokens), bool))], context)
         return self.device.memory().peak - weights
 
     def step(self) -> float:
         return self._steps.train(self._rows, cases.LEARNING_RATE)[0]
+
+    def peak_bytes(self) -> int:
+        return self.device.memory().peak

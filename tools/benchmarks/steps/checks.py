@@ -29,7 +29,8 @@ def run_checks(bench: Bench) -> Iterator[Row]:
             dealt = commands(spec, ops[:: bench.sizes.scale])
             groups |= {(check, backend): group for check, group in dealt.items()}
     env = os.environ | bench.device.only_its_driver | UNTUNED
-    outcomes |= run_all(groups, env, bench.deadline.patience(share=0.4))
+    alone = len(bench.results.tables) == 1
+    outcomes |= run_all(groups, env, bench.deadline.patience(share=1 if alone else 0.4))
     for (check, backend), (_, said) in outcomes.items():
         bench.results.failures += [f"{backend}, {check}: {line}" for line in said]
     for check in ("test-ops", "fuzz"):

@@ -5,6 +5,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -67,7 +68,7 @@ class Entrants(ExitStack):
         }
 
 
-def _skippable(step: Callable[..., Iterator[Row]]) -> Callable[..., Iterator[Row]]:
+def skippable(step: Callable[..., Iterator[Row]]) -> Callable[..., Iterator[Row]]:
     @functools.wraps(step)
     def run(case: Case, bench: Bench, **options: Any) -> Iterator[Row]:
         try:
@@ -88,11 +89,38 @@ def _model(bench: Bench, method: str, *args: str) -> Any:
             raise SkippedError(f"it needs the `models` extra and {cases.MODEL}: {error.note}") from None
 
 
-def _missing(found: Found) -> list[str]:
-    return [f"{name}: {each.note}" for name, each in found.items() if each.status == "missing"]
+def llama_bench_phases(
+    bench: Bench, phases: list[Found], path: Path, counts: tuple[int, int], turns: int
+) -> list[Found]:
+    """Adds its times for the prompt and for generation to ours."""
+    if "ggml" not in bench.workers:
+        return phases
+    try:
+        version, *theirs = llama_bench.run(bench.device, bench.deadline, path, *counts, turns)
+        bench.results.setting[LLAMA_BENCH] = version
+    except NoAnswerError as error:
+        theirs = [Measurement(error.status, error.note)] * 2
+    return [found | {LLAMA_BENCH: each} for found, each in zip(phases, theirs, strict=True)]
 
 
-@_skippable
+def speed_rows(
+    model: str, targets: Mapping[str, float], counts: tuple[int, int], phases: list[Found]
+) -> Iterator[Row]:
+    for (label, least), count, found in zip(targets.items(), counts, phases, strict=True):
+        yield from rate_and_speed_up(f"{model}, {label} of {count} tokens", count, found, both(least))
+
+
+def rate_and_speed_up(name: str, tokens: int, found: Found, least: dict[str, float]) -> Iterator[Row]:
+    notes = [
+        f"{who}: {each.note}" for who, each in found.items() if each.status in ("missing", "unsupported")
+    ]
+    yield Row(name, ratios(dict.fromkeys(found, tokens), pick(found)), "tokens/s", notes=notes)
+    row = speed_up(Case(f"{name}, speed-up"), found, least)
+    row.milliseconds = {}
+    yield row
+
+
+@skippable
 def generation(case: Case, bench: Bench, dtype: str) -> Iterator[Row]:
     path = _model(bench, "gguf", dtype)
     # A shorter prompt would not show the model what to repeat.
@@ -107,19 +135,8 @@ def generation(case: Case, bench: Bench, dtype: str) -> Iterator[Row]:
     phases = [dict(ours.found), dict(ours.found)]
     for index, found in enumerate(phases):
         found |= {name: Measurement("ok", turns=[turn[name][index] for turn in turns]) for name in held}
-    if "ggml" in bench.workers:
-        try:
-            version, *theirs = llama_bench.run(bench.device, bench.deadline, path, *counts, LLAMA_BENCH_TURNS)
-            bench.results.setting[LLAMA_BENCH] = version
-        except NoAnswerError as error:
-            theirs = [Measurement(error.status, error.note)] * 2
-        phases = [found | {LLAMA_BENCH: each} for found, each in zip(phases, theirs, strict=True)]
-    for (label, least), count, found in zip(cases.OVER_LLAMA_BENCH.items(), counts, phases, strict=True):
-        name = f"{case.name}, {label} of {count} tokens"
-        yield Row(name, ratios(dict.fromkeys(found, count), pick(found)), "tokens/s", notes=_missing(found))
-        row = speed_up(Case(f"{name}, speed-up"), found, both(least))
-        row.milliseconds = {}
-        yield row
+    phases = llama_bench_phases(bench, phases, path, counts, LLAMA_BENCH_TURNS)
+    yield from speed_rows(case.name, cases.OVER_LLAMA_BENCH, counts, phases)
     yield from generation_memory(case, ours, held)
 
 
@@ -140,11 +157,13 @@ def _tokens(count: int) -> Array:
     return np.random.default_rng(0).integers(100, 40_000, count + 1, np.int32)
 
 
-def judge_losses(losses: list[float], peers_first: float | None) -> Measurement:
+def judge_losses(
+    losses: list[float], peers_first: float | None, tolerance: float = cases.LOSS_TOLERANCE
+) -> Measurement:
     """Every step sees the same row, and the first sees the base model alone."""
     if not (all(map(math.isfinite, losses)) and losses[-1] < losses[0]):
         return Measurement("wrong", f"the loss does not fall: {losses}")
-    if peers_first is not None and not math.isclose(losses[0], peers_first, rel_tol=cases.LOSS_TOLERANCE):
+    if peers_first is not None and not math.isclose(losses[0], peers_first, rel_tol=tolerance):
         return Measurement("wrong", f"the first loss is {losses[0]:.4f}, and PEFT's {peers_first:.4f}")
     return Measurement("ok")
 
@@ -154,10 +173,10 @@ def over_peft(values: Values, scale: float = 1.0) -> Values:
     return ratios(ours, dict.fromkeys(ours, theirs / scale if isinstance(theirs, float) else "no peer"))
 
 
-@_skippable
+@skippable
 def training_step(case: Case, bench: Bench) -> Iterator[Row]:
     path, count = _model(bench, "gguf", "q8_0"), max(cases.TRAINED_TOKENS[0] // bench.sizes.scale, 8)
-    peers = {PEFT: "peft_cpu:Peft"} if "pytorch" in bench.workers else {}
+    peers = {PEFT: "peft_lora:Peft"} if "pytorch" in bench.workers else {}
     folder = peers and _model(bench, "folder")
     with Entrants(bench, case, TRAINER, peers) as entrants:
         entrants.ask("call", "load", path, _tokens(count), only=bench.backends)
@@ -179,7 +198,7 @@ def training_step(case: Case, bench: Bench) -> Iterator[Row]:
     )
 
 
-@_skippable
+@skippable
 def training_memory(case: Case, bench: Bench) -> Iterator[Row]:
     path, held = _model(bench, "gguf", "q8_0"), {}
     for count in dict.fromkeys(max(each // bench.sizes.scale, 2) for each in cases.TRAINED_TOKENS):
