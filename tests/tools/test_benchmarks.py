@@ -1,8 +1,10 @@
 """What the benchmark checks, counts and reports. Nothing here depends on a time."""
 
+import dataclasses
 import importlib
 import importlib.util
 import json
+import math
 import os
 import shutil
 import subprocess
@@ -10,8 +12,11 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import gguf
 import numpy as np
 import pytest
+
+from shadegrad.models.sources.opening import open_model
 
 ROOT = Path(__file__).resolve().parents[2]
 NEED_LIBRARIES = {"chart", "onnx_graphs", "onnx_runtime", "peft_lora", "pytorch"}
@@ -105,6 +110,26 @@ def test_what_the_deadline_cuts_off_is_listed_and_leaves_the_target_open(b):
     assert "key: second" in b.report.as_text(results)
 
 
+def test_sections_share_the_time(b):
+    main = importlib.import_module(f"{b.bench.__package__}.__main__")
+    ran, seconds = [], {"slow": 10, "quick": 4}
+    clock = SimpleNamespace(check=lambda: None, elapsed=lambda: sum(seconds[key] for key in ran))
+
+    def section(key, count):
+        steps = {str(number): lambda _: ran.append(key) or [] for number in range(count)}
+        return b.sections.Section("gpu", b.results.Table(key, key), steps)
+
+    bench = b.bench.Bench(None, None, clock, {}, b.results.Results("a device"))
+    main.run(bench, [section("slow", 2), section("quick", 4)], main.regex(""), None)
+    assert ran == ["slow", "quick", "quick", "quick", "slow", "quick"]
+
+
+def test_each_target_is_shown_beside_the_range_of_its_figures(b):
+    table = table_of(b, {"vulkan": 2.0, "webgpu": "wrong", "ggml": 1.0}, {"vulkan": 1.0, "ggml": 3.0})
+    last = b.report.as_markdown(b.results.Results("a device", tables=[table])).splitlines()[-1]
+    assert last == "| peers: No case behind | **missed in 1 of 2 (0.500 to 3.00 x)** | **missed in 1 of 1** |"
+
+
 def test_sampled_formulas_accept_the_whole_result_and_refuse_a_wrong_one(b, monkeypatch):
     w = b.workloads
     for workload in (
@@ -163,6 +188,79 @@ def test_a_saved_run_is_shown_again_and_nothing_is_installed(b, bench, tmp_path)
     assert "| add 1x8 | 2.00 | wrong | 1.00 | **missed: 0.500 x** | wrong | >= 1 x |" in shown
 
 
+def test_runs_of_one_device_are_shown_as_one(b, bench, tmp_path):
+    first, second = (table_of(b, {"vulkan": 1.0, "ggml": 2.0}, {"vulkan": 1.0, "ggml": 3.0}) for _ in "12")
+    first.not_run, second.not_run = [first.rows.pop().name], [second.rows.pop(0).name]
+    other = b.results.Table("other", "Other", not_run=["a step"])
+    runs = {"a": ("A GPU", [first]), "b": ("A GPU", [other, second]), "c": ("Another", [second])}
+    for name, (device, tables) in runs.items():
+        (tmp_path / name).write_text(b.results.Results(device, tables=tables).to_json())
+    shown = bench("--load", "a", "b")
+    assert "  met (2.00 to 3.00 x)" in shown and "other: a step" in shown
+    with pytest.raises(AssertionError, match="c is from another device"):
+        bench("--load", "a", "c")
+
+
+def test_the_groups_select_their_sections(bench):
+    def keys(*names):
+        return {line.partition(":")[0] for line in bench("--list", "-s", *names).splitlines()}
+
+    assert keys("ggml") == {"ggml-matmul", "ggml-other"}
+    assert keys("gpu") == {"checks", "bandwidth", "cuda", "ggml-matmul", "ggml-other", "inference", "lora"}
+
+
+def test_the_random_models_have_as_many_weights_as_the_real_ones(b):
+    sizes = b.cases.ModelSizes()
+    counts = {(m.family, sum(map(math.prod, m.shapes.values()))) for m in sizes.generating + sizes.trained}
+    assert counts == {("Llama 3 8B", 8_030_261_248), ("Qwen3 1.7B", 1_720_574_976)}
+
+
+@pytest.mark.parametrize("dtype", ["q4_0", "q8_0", "q4_k", "q6_k"])
+@pytest.mark.parametrize("deviation", [1, 3e-3])
+def test_random_blocks_are_centred_and_as_large_as_asked(b, dtype, deviation):
+    values = b.random_model.random_blocks(np.random.default_rng(0), 300, 1024, dtype, deviation)[:]
+    assert values.shape == (300, 1024)
+    assert values.std() == pytest.approx(deviation, rel=0.05)
+    assert abs(values.mean()) < 0.02 * deviation
+
+
+@pytest.mark.parametrize("index", range(4))
+def test_a_random_model_is_written_whole_with_a_tokenizer(b, tmp_path, index):
+    model = b.cases.ModelSizes(256).generating[index]
+    b.random_gguf.write(model, tmp_path / "model.gguf")
+    tensors = {each.name: each.data for each in gguf.GGUFReader(tmp_path / "model.gguf").tensors}
+    assert list(tensors) == [f"{name}.weight" for name in model.shapes]
+    np.testing.assert_array_equal(tensors["blk.1.ffn_down.weight"], model.matrix("ffn_down").data)
+    np.testing.assert_array_equal(tensors["blk.1.attn_norm.weight"], model.norm("blk.1.attn_norm"))
+    tokenizer = open_model(tmp_path / "model.gguf").load_tokenizer()
+    assert tokenizer.decode([300, 301]).split() == ["w300", "w301"]
+    assert not model.matrix(model.head)[sorted(tokenizer.stop_tokens)].any()
+
+
+def test_the_formula_refuses_another_models_logits_and_tokens(b):
+    model = b.cases.ModelSizes(256).generating[0]
+    formula, tokens = b.model_formula.ModelFormula(model), model.tokens(24).tolist()
+    logits = formula.logits(tokens, formula.columns)
+    assert logits.std() == pytest.approx(2, rel=0.1)
+    assert formula.fault_in_logits(tokens, logits[:8] * 1.01) == ""
+    for change in ({"architecture": "qwen3"}, {"layers": 3}, {"rope_base": 100}):
+        other = b.model_formula.ModelFormula(dataclasses.replace(model, **change))
+        assert "NMSE" in formula.fault_in_logits(tokens, other.logits(tokens, formula.columns)), change
+    assert "NMSE" in formula.fault_in_logits(tokens, logits * np.nan)
+    text = tokens[:1]
+    for _ in range(4):
+        text.append(formula.logits(text, formula.columns)[-1].argmax())
+    assert formula.fault_in_greedy_text(text) == ""
+    assert "greedy token 5" in formula.fault_in_greedy_text([*text, tokens[1]])
+
+
+def test_only_what_generation_runs_is_timed_without_gradients(b):
+    w, rows = b.workloads, b.row_ops.Rows
+    assert all(each.inference for each in (w.Linear(8, 8, 8), w.Attention(1, 1, 8, 8), rows("rope", 8, 8)))
+    training = w.OutProd(8, 8, 8), w.AttentionBackward(1, 1, 8, 8), rows("rope_backward", 8, 8)
+    assert not any(each.inference for each in training)
+
+
 def test_llama_bench_counts_only_on_the_device_and_in_its_faster_way(b):
     build = {"backends": "Vulkan", "build_number": 1, "build_commit": "abc"}
     tests = [(8, 0, [4e9, 9e9, 5e9]), (0, 2, [1e9]), (8, 0, [6e9]), (0, 2, [5e8])]
@@ -203,6 +301,8 @@ def test_peft_is_installed_only_for_a_run_that_needs_it(b):
     for args in (["-s", "peers", "finetune"], ["--sections=software"], ["-sfinetune"]):
         assert runs("finetune", args, software=False)
     assert not runs("finetune", ["-s", "peers"], software=True)
+    assert runs("lora", [], software=False) and not runs("lora", [], software=True)
+    assert runs("lora", ["-s", "gpu"], software=True) and not runs("lora", ["-s", "cuda"], software=False)
 
 
 @pytest.mark.heavy
@@ -219,6 +319,29 @@ def test_a_gpu_case_runs_at_a_reduced_size_without_its_peers(bench):
     (row,) = json.loads(bench("-s", "bandwidth", "-p", "geglu", *options))["tables"][0]["rows"]
     assert row["milliseconds"]["ggml"] == "missing"
     assert isinstance(row["values"]["vulkan"], float)
+
+
+@pytest.mark.heavy
+def test_the_gpu_runs_models_need_no_download(request, monkeypatch, tmp_path):
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    options = ["--scale", "256", "--only", "vulkan", "pytorch", "--output", "json"]
+    shown = request.getfixturevalue("bench")("-s", "inference", "lora", "-p", "q8_0", *options)
+    inference, lora = json.loads(shown)["tables"]
+    rates = [row["values"]["vulkan"] for row in inference["rows"] if row["unit"] == "tokens/s"]
+    assert [type(each) for each in rates] == [float, float]
+    assert [type(row["values"]["vulkan"]) for row in lora["rows"]] == [float] * 3
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("index", range(2))
+def test_peft_gets_the_model_of_the_formula(b, index):
+    torch = importlib.import_module("torch")
+    peft_lora = importlib.import_module(f"{b.bench.__package__}.contenders.peft_lora")
+    model = b.cases.ModelSizes(256).trained[index]
+    base, tokens = peft_lora.in_transformers(model, torch.device("cpu"), torch.float32), model.tokens(24)
+    logits = base(torch.from_numpy(tokens).long()[None]).logits[0].detach().numpy()
+    wanted = b.model_formula.ModelFormula(model).logits(tokens, np.arange(model.vocabulary))
+    np.testing.assert_allclose(logits, wanted, atol=1e-4)
 
 
 @pytest.mark.heavy

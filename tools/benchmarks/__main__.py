@@ -57,7 +57,7 @@ def command_line() -> argparse.ArgumentParser:
     add("--list", action="store_true", help="print the names of the steps and stop")
     add("--only", nargs="+", choices=CONTENDERS, metavar="NAME", help=f"of {', '.join(CONTENDERS)}")
     add("--device", type=regex, default="", metavar="REGEX", help="the device's name; by default the best")
-    add("--scale", type=positive, default=1, metavar="N", help="divide the GPU sizes; 64 suits lavapipe")
+    add("--scale", type=positive, default=1, metavar="N", help="divide the GPU sizes; 256 suits lavapipe")
     add("--deadline", type=positive, metavar="SECONDS", help=f"by default {GPU_SECONDS} on a GPU, else none")
     add("--offline", action="store_true", help="fetch and install nothing; GGML_LIBDIR implies it")
     add("--output", choices=FORMATS, default="console")

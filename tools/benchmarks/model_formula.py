@@ -13,7 +13,7 @@ CHECKED_TOKENS = 24
 TOLERANCE = 1e-2
 """The NMSE of logits whose every matmul may round to 8 bits. An unrelated result has about 2."""
 NEAR_TIE = LOGIT_DEVIATION / 2
-"""How far below the best logit a greedy token may lie. A token picked by chance lies six times as far."""
+"""How far below the best logit a greedy token may lie. One picked by chance is about 6 below."""
 
 
 class ModelFormula:
