@@ -147,3 +147,9 @@ def test_the_example_kernel(command, capsys):
     assert (status, out.count(" 0 failed")) == (0, 3)
     runpy.run_path(EXAMPLE, run_name="__main__")
     assert capsys.readouterr().out == "[[0.6 0.8]]\n"
+
+
+def test_fuzz_leaves_out_a_schedule_that_the_profile_lacks(command):
+    status, out, err = command("fuzz --seed 3311 --cases 1 --limits adreno-830 -o out_prod -b vulkan")
+    assert status == 0, out
+    assert err.count("adreno-830 has no matrices") == 1

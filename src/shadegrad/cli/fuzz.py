@@ -88,10 +88,13 @@ def _report(
 def _trials(arguments: argparse.Namespace, ops: Sequence[Op], device: Device | None) -> list[Trial]:
     limits = profile(arguments.limits) if arguments.limits else None
     schedules = [arguments.schedule] if arguments.schedule else list(ALL_SCHEDULES)
-    for name, feature in SCHEDULE_FEATURES.items():
-        if device and feature not in device.limits.features and name in schedules:
-            print(f"{device.spec} has no {feature}, so that schedule is left out", file=sys.stderr)
-            schedules.remove(name)
+    for holder, held in ((arguments.limits, limits), (device and device.spec, device and device.limits)):
+        for name, feature in SCHEDULE_FEATURES.items():
+            if held and feature not in held.features and name in schedules:
+                schedules.remove(name)
+                # A profile's lack is said once, for the plans.
+                if held is not limits or not device:
+                    print(f"{holder} has no {feature}, so the {name} schedule is left out", file=sys.stderr)
     trials = [
         Trial(op, each, device, limits, arguments.seed)
         for op in ops
