@@ -9,7 +9,7 @@ from shadegrad.custom import Kernel, Op, Tiling, read, write
 COPY = "fn compute(lane: u32, tile: Tile) {\n    store_y(lane, load_x(lane));\n}\n"
 
 
-def run(device, path, text, x=(1.0, 2.0), encoding="utf-8", **constants):
+def run(device, path, text, x=(1.0, 2.0), encoding="utf-8", shared=None, **constants):
     class FromFile(Op):
         name = "from_file"
         cases = draw = None
@@ -17,7 +17,15 @@ def run(device, path, text, x=(1.0, 2.0), encoding="utf-8", **constants):
         def plan(self, planner, x):
             y = planner.new(x.shape)
             operands = {"x": read(x, "items"), "y": write(y, "items")}
-            planner.add(Kernel(path, Tiling(x.size, {}), operands, constants=constants))
+            planner.add(
+                Kernel(
+                    path,
+                    Tiling(x.size, {}, shared or {}),
+                    operands,
+                    constants=constants,
+                    subgroups="shuffled" in constants,
+                )
+            )
             return y
 
     if text is not None:
@@ -94,3 +102,26 @@ def test_text_constants_cannot_become_code(device, tmp_path):
 def test_an_output_cannot_be_loaded_back(device, tmp_path):
     with pytest.raises(sg.ShaderError, match="cannot call load_y"):
         run(device, tmp_path / "back.wgsl.j2", COPY.replace("load_x", "load_y"))
+
+
+TEAM_SUM = """{% from "include/team.wgsl.j2" import team_sum %}
+{{ team_sum("total", "f32", team, shuffled | default(1)) }}
+fn compute(lane: u32, tile: Tile) {
+    store_y(lane, total(lane, load_x(lane)));
+}"""
+
+
+@pytest.mark.parametrize(
+    ("lanes", "team", "shuffled"),
+    [(48, 48, 1), (96, 96, 4), (384, 384, 1), (21, 7, 1), (96, 12, 4), (100, 48, 1), (8, 2, 4)],
+)
+def test_a_team_of_any_size_sums_all_its_lanes(tmp_path, lanes, team, shuffled):
+    x, shared = np.arange(1.0, lanes + 1), {"exchange": ("f32", lanes // shuffled)}
+    constants = {"team": team} | ({"shuffled": shuffled} if shuffled > 1 else {})
+    got = run(sg.device("vulkan"), tmp_path / "team.wgsl.j2", TEAM_SUM, x, shared=shared, **constants)
+    assert got == [x[lane // team * team :][:team].sum() for lane in range(lanes)]
+
+
+def test_shuffles_that_would_cross_teams_are_refused(tmp_path):
+    with pytest.raises(sg.ShaderError, match="power of two that divides the team of 48"):
+        run(sg.device("vulkan"), tmp_path / "team.wgsl.j2", TEAM_SUM, team=48, shuffled=32)

@@ -5,7 +5,7 @@ import struct
 import traceback
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import jinja2
 from jinja2.ext import Extension
@@ -50,6 +50,11 @@ def literal(value: Any) -> Any:
     return f"from_bits({bits:#x}u)"
 
 
+def _refuse(problem: str) -> NoReturn:
+    """Lets a macro reject its arguments."""
+    raise ValueError(problem)
+
+
 def _load(name: str) -> tuple[str, str, None]:
     path = TEMPLATES / name
     try:
@@ -67,6 +72,7 @@ _environment = jinja2.Environment(
     lstrip_blocks=True,
     keep_trailing_newline=True,
 )
+_environment.globals["refuse"] = _refuse
 
 
 def render_lines(template: str, variables: Mapping[str, Any]) -> list[tuple[str, str]]:
