@@ -1,5 +1,6 @@
 """When attention takes matrix units, and that f16's narrow range never shows in its results."""
 
+import importlib
 from dataclasses import replace
 
 import numpy as np
@@ -7,7 +8,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import shadegrad as sg
-from shadegrad.core.cases import Input
+from shadegrad.core.cases import Case, Input
+from shadegrad.core.limits import MatrixUnit
 from shadegrad.core.planner import Target
 from shadegrad.core.profiles import PROFILES
 from shadegrad.ops.attention import reference
@@ -71,6 +73,18 @@ def test_each_option_plans_a_kernel_of_its_own(op, profile):
         for key, names in op.make_plan(Target(limits, "fast"), views, case.options).choices.items():
             plans = [op.make_plan(Target(limits, "fast", None, {key: n}), views, case.options) for n in names]
             assert len({tuple(stage.shader for stage in plan.stages) for plan in plans}) == len(names)
+
+
+@pytest.mark.parametrize(
+    ("profile", "unit"),
+    [("nvidia", (16, 16, 16, 32)), ("amd-rdna", (16, 16, 16, 64)), ("intel-arc", (8, 16, 16, 16))],
+)
+@pytest.mark.parametrize("size", [64, 128, 256])
+def test_the_backward_pass_stays_on_matrices_at_every_head_size(profile, unit, size):
+    limits = replace(PROFILES[profile], features=PROFILES["nvidia"].features, matrix_unit=MatrixUnit(*unit))
+    inputs = {name: Input((1, 8, 512, size)) for name in ("grad", "q", "k", "v", "out")}
+    case = Case(**inputs, lse=Input((1, 8, 512)))
+    assert matrix_kernels(plan_case(BACKWARD, case, limits, "matrix")) == 2
 
 
 def arrays(heads=(4, 2), size=64):
@@ -156,3 +170,32 @@ def test_f16_meets_the_ordinary_tolerances_with_a_gpus_tiles(work):
     tolerances = (1e-6, 1e-9, 1e-6, 1e-6, 1e-6)
     for got, want, most in zip(results, expected(results[0], *tensors), tolerances, strict=True):
         assert nmse(got, want) < most
+
+
+@pytest.mark.heavy
+def test_a_gpu_with_few_registers_and_little_shared_memory():
+    limits = replace(PROFILES["nvidia"], registers=128, shared_bytes=9 << 10)
+    tensors = arrays((1, 1))
+    results = both_passes(*tensors, sg.device("vulkan")._hold_to("test", limits), causal=True)
+    for got, want in zip(results, expected(results[0], *tensors, causal=True), strict=True):
+        assert 0 < nmse(got, want) < 2e-5
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("exact_in_bf16", [False, True])
+def test_channels_with_large_offsets_cost_no_more_than_in_pytorchs_bf16(exact_in_bf16):
+    torch, tensors = importlib.import_module("torch"), arrays()
+    tensors[0][..., 0] += 50
+    tensors[1][..., 0] += 300
+    q, k, v, grad = rounded = [torch.from_numpy(each).bfloat16().requires_grad_() for each in tensors]
+    if exact_in_bf16:
+        tensors = [each.detach().float().numpy() for each in rounded]
+    out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+    theirs = [each.detach().double().numpy() for each in (out, *torch.autograd.grad(out, (q, k, v), grad))]
+    ours = both_passes(*tensors, causal=True)
+    wanted = expected(
+        reference.forward(*(x.astype(float) for x in tensors[:3]), causal=True)[0], *tensors, causal=True
+    )
+    del ours[1], wanted[1]
+    for mine, other, want in zip(ours, theirs, wanted, strict=True):
+        assert nmse(mine, want) <= nmse(other, want)

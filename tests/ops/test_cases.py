@@ -67,6 +67,15 @@ def test_subgroup_schedule_with_a_gpus_tiles(backend, job):
     check("test", job, sg.device(backend, limits="nvidia"))
 
 
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    ("op", "index"), [("attention", 0), ("attention", -4), ("attention", -6), ("attention_backward", 0)]
+)
+def test_teams_wider_than_a_subgroup_with_few_registers(op, index):
+    job = list(runner.jobs("test", [OPS[op]], schedule="subgroup"))[index]
+    check("test", job, sg.device("vulkan", limits="intel-arc"))
+
+
 @pytest.mark.parametrize(("backend", "job"), forced("packed", every=9))
 def test_packed_schedule(backend, job):
     check("test", job, sg.device(backend, limits="nvidia"))

@@ -138,7 +138,9 @@ def test_every_feature_can_be_switched_off(python, device):
         device = sg.device("{device.spec}")
         print(sorted(device.limits.features), sg.softmax(sg.tensor(np.zeros(4), device=device)).numpy())
     """
-    off = "subgroups, vector_loads,MASK_SKIPPING timestamps,unbounded-loops matrices packed_dots"
+    off = (
+        "subgroups, vector_loads,f16_unpacking,MASK_SKIPPING timestamps,unbounded-loops matrices packed_dots"
+    )
     assert python(script, SHADEGRAD_DISABLE=off).stdout == "[] [0.25 0.25 0.25 0.25]\n"
     assert "there is no feature 'warp'" in python(script, SHADEGRAD_DISABLE="warp").stderr
 

@@ -50,8 +50,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
         type=int,
         metavar="N",
         nargs="+",
-        default=(16, 64, 256),
-        help="tokens of the prompt read at once (default: 16 64 256)",
+        default=(16, 64, 256, 512),
+        help="tokens of the prompt read at once (default: 16 64 256 512)",
     )
     parser.add_argument(
         "--cache-type", metavar="TYPE", default="f16", help="f16, q8_0 or f32 (default: %(default)s)"

@@ -83,11 +83,6 @@ class DType(str):
     def quantized(self) -> bool:
         return self.block > 1
 
-    @property
-    def has_offsets(self) -> bool:
-        """Whether a block has a minimum or a zero point besides its scale."""
-        return len(self.scales) > 1 or bool(self.nbits and self.nbits.zero)
-
     def nbytes(self, elements: int) -> int:
         return ceil_div(elements, self.block) * self.block_bytes
 

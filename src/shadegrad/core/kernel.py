@@ -54,8 +54,11 @@ class Operand(NamedTuple):
     access: Access
     vector: bool
     """The body uses `load4_` or `store4_`, which become single accesses where the layout allows."""
-    runs: bool = False
-    """The body uses `run_`, which decodes a whole run of a quantised view that is aligned to them."""
+    runs: int = 0
+    """The elements that `raw_` loads at once: 8 of a 16-bit type, or up to a run of a quantised one.
+
+    Lines of the view must start on a multiple of that, and on a block.
+    """
 
 
 def read(view: View, axes: str, *, vector: bool = False) -> Operand:

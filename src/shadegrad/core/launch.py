@@ -25,12 +25,12 @@ class Binding(NamedTuple):
     axes: tuple[str, ...]
     wide: bool
     """Four neighbours on the last axis are one aligned access."""
-    runs: bool = False
+    runs: int = 0
 
     @property
     def step(self) -> int:
         """A launch starts on a multiple of this on the last axis."""
-        return self.dtype.run if self.runs else 4 if self.wide else 1
+        return max(self.runs, self.dtype.block) if self.runs else 4 if self.wide else 1
 
 
 class Shader(NamedTuple):
@@ -53,6 +53,8 @@ class Shader(NamedTuple):
     audit: bool = False
     """The accessors check and count what the body does, in one more binding."""
     matrices: MatrixUnit | None = None
+    unpacks_f16: bool = True
+    """The driver's conversion of f16 values keeps subnormals, so it may be used."""
 
 
 @lru_cache(maxsize=4096)

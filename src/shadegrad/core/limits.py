@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 UNLIMITED = 1 << 62
 STORAGE_BUFFER_FLOOR = 8
+FEW_REGISTERS, MANY_REGISTERS = 128, 256
 GROUPS_PER_CORE = 4
 """A core hides the latency of memory by switching among several workgroups."""
 _USUAL_CORES = 64
@@ -16,12 +17,13 @@ FEATURES = {
     "matrices": "cooperative matrices of f16 with f32 sums",
     "packed_dots": "dot products of four 8-bit integers",
     "vector_loads": "loads and stores of four elements at once",
+    "f16_unpacking": "the driver's own conversion of f16 values, which may flush subnormals",
     "mask_skipping": "attention passes over hidden tiles",
     "timestamps": "timing on the device",
     "unbounded_loops": "WebGPU shaders without wgpu's forced loop counter",
 }
 # These need nothing from a driver, but can be switched off like the others.
-BASELINE_FEATURES = frozenset({"vector_loads", "mask_skipping"})
+BASELINE_FEATURES = frozenset({"vector_loads", "f16_unpacking", "mask_skipping"})
 
 CEILINGS = (
     "invocations",
@@ -75,6 +77,8 @@ class Limits:
     """Set where `features` has "matrices"."""
     cores: int = 0
     """AMD's compute units, NVIDIA's SMs, Intel's Xe cores or the like; 0 if unknown."""
+    registers: int = FEW_REGISTERS
+    """About how many 32-bit registers a lane can have before the compiler spills."""
     matrix_attention: bool = True
     """False where the matrix units may serve matmuls only."""
 
@@ -84,6 +88,11 @@ class Limits:
         if self.software:
             return 8
         return GROUPS_PER_CORE * max(self.cores or _USUAL_CORES, _FEWEST_CORES)
+
+    @property
+    def is_tight(self) -> bool:
+        """Whether kernels must spare registers. A CPU spills to its cache cheaply."""
+        return self.registers < MANY_REGISTERS and not self.software
 
     @property
     def binds_whole_buffers(self) -> bool:
@@ -109,6 +118,7 @@ class Limits:
             software=self.software and profile.software,
             matrix_attention=self.matrix_attention and profile.matrix_attention,
             cores=profile.cores if self.software else self.cores,
+            registers=profile.registers if self.software else min(self.registers, profile.registers),
         )
 
     def without(self, *features: str) -> "Limits":

@@ -33,6 +33,8 @@ class Target(NamedTuple):
     """Forces a schedule on the ops that have it."""
     tuning: Mapping[str, str] = MappingProxyType({})
     """By the key of a choice, the name of the option that was fastest on this device."""
+    training: bool = False
+    """Gradients may depend on the results, and 8-bit activations would put them off by several percent."""
 
 
 class Slot(NamedTuple):
@@ -68,7 +70,7 @@ class Planner:
     """What an op's `plan` method adds its storages and kernels to."""
 
     def __init__(self, target: Target, inputs: int) -> None:
-        self.limits, self.precision, self._schedule, self._tuning = target
+        self.limits, self.precision, self._schedule, self._tuning, self._training = target
         self._choices: dict[str, tuple[str, ...]] = {}
         self._inputs = inputs
         self._slots: list[Slot] = []
@@ -137,6 +139,10 @@ class Planner:
             raise LimitError(f"the {self._schedule} schedule needs {needs}, which the device lacks")
         return [self._schedule]
 
+    @property
+    def may_round_to_bytes(self) -> bool:
+        return self.precision == "fast" and (self._schedule == "packed" or not self._training)
+
     def use_subgroups(self) -> bool:
         """Whether the device has the subgroup schedule, and the portable one is not forced."""
         return self.schedules("subgroup", "portable")[0] == "subgroup"
@@ -147,18 +153,25 @@ class Planner:
             self._stages.append(self._split(self._resolve(kernel)))
 
     def add_reduction(
-        self, whole: Kernel, in_parts: Callable[[int], Sequence[Kernel]], *, shortest: int, state_bytes: int
+        self,
+        whole: Kernel,
+        in_parts: Callable[[int], Sequence[Kernel]],
+        *,
+        shortest: int,
+        state_bytes: int,
+        weight: int = 1,
     ) -> None:
         """Runs `whole` if its reduced axis can stay in one piece, else the kernels of `in_parts(n)`.
 
         Those keep `n` partial states, each over a share of at least `shortest` elements, and then merge
-        them. `state_bytes` is what the merge reads of each part for one result.
+        them. `state_bytes` is what the merge reads of each part for one result. A workgroup occupies the
+        device as much as `weight` usual ones.
         """
         if whole.reduction is None:
             raise ShaderError(f"{whole.template}: add_reduction needs a kernel that has a Reduction")
         space = self._resolve(whole)
         length = min(space.length(whole.reduction.axis), whole.reduction.reach)
-        parts = self.parts(space.groups, length, shortest, state_bytes)
+        parts = self.parts(space.groups * weight, length, shortest, state_bytes)
         if parts == 1:
             with suppress(LimitError):
                 stage = self._split(space, narrow_too=False)
@@ -178,7 +191,7 @@ class Planner:
         return max(1, min(wanted, room // max(1, state_bytes), limits.loop_steps // 64))
 
     def _resolve(self, kernel: Kernel) -> Space:
-        return resolve(kernel, vectors="vector_loads" in self.limits.features)
+        return resolve(kernel, self.limits.features)
 
     def _split(self, space: Space, narrow_too: bool = True) -> Stage:
         try:
@@ -187,4 +200,4 @@ class Planner:
             if not narrow_too or not any(binding.wide for binding in space.shader.bindings):
                 raise
         # Wide accesses allow cuts only between groups of four elements.
-        return Splitter(resolve(space.kernel, vectors=False), self.limits).stage()
+        return Splitter(resolve(space.kernel, self.limits.features - {"vector_loads"}), self.limits).stage()

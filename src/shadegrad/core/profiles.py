@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from shadegrad.core.errors import ArgumentError
-from shadegrad.core.limits import FEATURES, UNLIMITED, Limits, MatrixUnit
+from shadegrad.core.limits import FEATURES, FEW_REGISTERS, MANY_REGISTERS, UNLIMITED, Limits, MatrixUnit
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 
@@ -35,6 +35,7 @@ def _profile(
     subgroup_size: int,
     *,
     cores: int = 0,
+    registers: int = FEW_REGISTERS,
     dispatch_bytes: int = UNLIMITED,
     matrices: MatrixUnit | None = None,
 ) -> Limits:
@@ -52,6 +53,7 @@ def _profile(
         features=frozenset(FEATURES).difference([] if matrices else ["matrices"]),
         matrix_unit=matrices,
         cores=cores,
+        registers=registers,
     )
 
 
@@ -87,6 +89,7 @@ PROFILES = {
         8388606,
         32,
         cores=64,
+        registers=MANY_REGISTERS,
         matrices=MatrixUnit(16, 16, 16, 64),
     ),
     "nvidia": _profile(
@@ -99,6 +102,7 @@ PROFILES = {
         1048576,
         32,
         cores=64,
+        registers=MANY_REGISTERS,
         matrices=MatrixUnit(16, 16, 16, 32),
     ),
     "lavapipe": _LAVAPIPE,

@@ -1,9 +1,10 @@
 """Resolves a kernel's declaration into its iteration space and its shader."""
 
 import math
+from collections.abc import Set
 from typing import NamedTuple
 
-from shadegrad.core.dtypes import F32_MAX
+from shadegrad.core.dtypes import F16, F32_MAX
 from shadegrad.core.errors import ShaderError
 from shadegrad.core.kernel import SHARED_TYPE_BYTES, Kernel, Operand
 from shadegrad.core.launch import Binding, Shader
@@ -28,9 +29,9 @@ class Space(NamedTuple):
         return self.lengths[self.shader.axes.index(axis)]
 
 
-def resolve(kernel: Kernel, vectors: bool) -> Space:
-    """`vectors` says whether aligned operands may use four-element accesses."""
+def resolve(kernel: Kernel, features: Set[str]) -> Space:
     _check_values(kernel)
+    vectors = "vector_loads" in features
     named = {name: _named_axes(kernel, name, operand) for name, operand in kernel.operands.items()}
     batch_shape, batched = _merge_batch(kernel, named)
     batch = tuple(f"batch{i}" for i in range(len(batch_shape)))
@@ -64,6 +65,7 @@ def resolve(kernel: Kernel, vectors: bool) -> Space:
         params=tuple((k, "f32" if isinstance(v, float) else "i32") for k, v in kernel.params.items()),
         subgroups=kernel.subgroups or bool(kernel.matrices),
         matrices=kernel.matrices,
+        unpacks_f16="f16_unpacking" in features or all(binding.dtype != F16 for binding in bindings),
     )
     return Space(kernel, shader, tuple(lengths.values()), tuple(views))
 

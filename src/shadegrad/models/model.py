@@ -28,7 +28,7 @@ from shadegrad.ops.routing import MOST_KEPT
 from shadegrad.runtime.settings import PRECISIONS
 
 DEFAULT_CONTEXT = 4096
-DEFAULT_CHUNKS = (16, 64, 256)
+DEFAULT_CHUNKS = (16, 64, 256, 512)
 _MAX_CHUNK = 1 << 14
 _BYTES = bytes | bytearray
 """They are sequences of numbers, and would pass for token ids."""

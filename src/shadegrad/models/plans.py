@@ -15,6 +15,8 @@ from shadegrad.runtime.settings import current_precision
 
 GREEDY = -1
 """In place of top-k, where 0 stands for all tokens."""
+_COMPUTE_BOUND = 256
+"""From this length on, reading the weights is a small part of a chunk's time."""
 
 
 class Plans:
@@ -52,7 +54,8 @@ class Plans:
             chunk = next((each for each in self.chunks if each >= left), self.chunks[-1])
             shorter = max(each for each in self.chunks if each <= left)
             # Padding costs as much as tokens do, and each further chunk reads the weights again.
-            if not whole and left <= min(chunk // 2, 3 * shorter):
+            most = 3 * chunk // 4 if shorter >= _COMPUTE_BOUND else chunk // 2
+            if not whole and left <= min(most, 3 * shorter):
                 chunk = shorter
             count = min(chunk, left)
             given = np.array([*tokens[done : done + count], *[0] * (chunk - count), count], np.int32)

@@ -60,6 +60,11 @@ def _quantised_linear(device: Device, rng: Generator, rows: int) -> Answers:
     return answer, x @ codes.reshape(40, -1).T * float(_SUBNORMAL_SCALE)
 
 
+def _subnormal_values(device: Device, rng: Generator) -> Answers:
+    x = (_normal(rng, 256) * _SUBNORMAL_SCALE).astype(np.float16)
+    return tensor(x, device=device).astype("f32").numpy(), x.astype(np.float32)
+
+
 def _linear(device: Device, rng: Generator) -> Answers:
     x, weight = _normal(rng, 40, 96), _normal(rng, 72, 96)
     return linear(tensor(x, device=device), tensor(weight, device=device)).numpy(), x @ weight.T
@@ -73,6 +78,7 @@ CHECKS += [
     Check("a causal mask on matrix units", partial(_attention, causal=True), "matrix"),
     Check("a mask of -inf", partial(_attention, causal=False)),
     Check("a mask of -inf on matrix units", partial(_attention, causal=False), "matrix"),
+    Check("subnormal f16 values", _subnormal_values),
     Check("subnormal f16 scales", partial(_quantised_linear, rows=1)),
     Check("subnormal f16 scales on matrix units", partial(_quantised_linear, rows=40), "matrix"),
     Check("packed dot products", partial(_quantised_linear, rows=1), "packed"),

@@ -10,7 +10,7 @@ import numpy as np
 from shadegrad.core.cases import Case, Draw, Input, normal, uniform
 from shadegrad.core.dtypes import BOOL, F32, FLOATS, I32, WEIGHTS, Array
 from shadegrad.core.errors import ArgumentError, LimitError
-from shadegrad.core.integers import ceil_div, floor_pow2
+from shadegrad.core.integers import ceil_div, ceil_pow2, floor_pow2
 from shadegrad.core.planner import SCHEDULES, Planner
 from shadegrad.core.view import View
 from shadegrad.ops import checks
@@ -28,6 +28,8 @@ from shadegrad.runtime.tensor import Tensor
 
 _CHUNK_BYTES = 80 << 20
 """Scratch for one chunk of rows."""
+_GPU_CHUNK_ROWS = 512
+"""Each chunk reads the head again. So on a GPU it has this many rows, if they take no more than the head."""
 _KEPT_BYTES = {"f32": 96 << 20, "f16": 32 << 20, "bf16": 32 << 20}
 """By the type of x, the largest f32 gradient that the forward pass keeps, within 128 MiB of extra memory."""
 _MOST_CHUNKS = 4096
@@ -121,15 +123,21 @@ class _Head:
         add_fill(planner, flags := planner.new((self.count,), BOOL), 0)
         return flags
 
+    def _chunk_rows(self, budget: int) -> int:
+        limits, (classes, width) = self.planner.limits, self.weight.shape
+        row_bytes = 4 * (classes * (1 if self.loss.indexed else 2) + 2 * width)
+        if self.planner.precision == "fast" and "matrices" in limits.features:
+            # Matrix units read a copy in f16.
+            row_bytes += 2 * max(classes, width)
+        if not limits.software:
+            budget = max(budget, min(_GPU_CHUNK_ROWS * row_bytes, self.weight.dtype.nbytes(self.weight.size)))
+        return max(1, budget // row_bytes)
+
     def _add_chunks(self, results: _Results, grad: Any) -> None:
         planner, loss, (classes, width) = self.planner, self.loss, self.weight.shape
         copied = 0 if self.x.reshape((self.count, width)) else self.x.dtype.nbytes(self.x.size)
-        room = max(
-            1,
-            max(_CHUNK_BYTES - copied, _CHUNK_BYTES // 4)
-            // (4 * (classes * (1 if loss.indexed else 2) + 2 * width)),
-        )
-        height = min(full_tile_rows(planner.limits), floor_pow2(room))
+        room = self._chunk_rows(max(_CHUNK_BYTES - copied, _CHUNK_BYTES // 4))
+        height = min(full_tile_rows(planner.limits), floor_pow2(room), max(64, ceil_pow2(self.count)))
         if ceil_div(self.count, room // height * height) > _MOST_CHUNKS:
             raise LimitError(
                 f"has {self.count} rows of {classes} classes, which is too many; call it on slices"
@@ -215,7 +223,7 @@ def _draw(draw: Draw) -> Case:
 
 class LinearCrossEntropy(Op):
     name = "linear_cross_entropy"
-    schedules = SCHEDULES
+    schedules = (*SCHEDULES, "matrix")
     saves = {"x": ("d_x", "x", "weight", "target"), "weight": ("x", "weight", "target")}
 
     def plan(
@@ -293,7 +301,7 @@ class LinearCrossEntropyBackward(Op):
 
     name = "linear_cross_entropy_backward"
     backward_of = ("linear_cross_entropy",)
-    schedules = SCHEDULES
+    schedules = (*SCHEDULES, "matrix")
     numbers = ("grad",)
 
     def plan(

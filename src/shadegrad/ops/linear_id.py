@@ -141,7 +141,7 @@ class LinearIdBackward(Op):
 
     name = "linear_id_backward"
     backward_of = ("linear_id",)
-    schedules = SCHEDULES
+    schedules = (*SCHEDULES, "matrix")
 
     def plan(self, planner: Planner, grad: View, x: View, ids: View, experts: int) -> View:
         _check(planner, x, ids, experts)

@@ -212,6 +212,7 @@ class Linear(Op):
         yield Case(x=Input((300, 2100)), weight=Input((40, 2100)), bias=Input((40,)))
         for dtype in ("f16", *QUANTIZED):
             yield Case(x=Input((1024,)), weight=Input((100, 1024), dtype))
+        yield Case(x=Input((7, 768)), weight=Input((21, 768), "q6_k"))
         yield Case(x=Input((3, 4352)), weight=Input((21, 4352), "q4_k"))
         yield Case(x=Input((2, 200), "f16"), weight=Input((30, 200), "nbits4x32_f16_u8"))
         yield Case(x=Input((130, 576)), weight=Input((8, 576)))

@@ -13,7 +13,7 @@ from shadegrad.runtime import discovery
 from shadegrad.runtime.device import Device
 from shadegrad.runtime.execution.connection import Prepared
 from shadegrad.runtime.execution.storage import Storage
-from shadegrad.runtime.settings import current_precision, current_schedule
+from shadegrad.runtime.settings import current_precision, current_schedule, may_train
 from shadegrad.runtime.tape.graph import current_block, record, recording
 from shadegrad.runtime.tape.in_place import check_writable
 from shadegrad.runtime.tensor import Tensor, upload_operand
@@ -97,7 +97,7 @@ def _launch(
     spelled: str,
     wanted: frozenset[str] | None = None,
 ) -> Any:
-    parts, storages = [op, current_precision.get(), current_schedule.get(), spelled], []
+    parts, storages = [op, current_precision.get(), current_schedule.get(), may_train.get(), spelled], []
     for name, value in options.items():
         # 1, 1.0 and True are equal, but they make different plans.
         parts += name, value, type(value)
@@ -138,7 +138,9 @@ def _prepare(
     op: Op, device: Device, tensors: Mapping[str, Tensor], options: Mapping[str, Any], key: tuple[Any, ...]
 ) -> Prepared:
     plain = {name: v.item() if isinstance(v, np.generic) else v for name, v in options.items()}
-    target = Target(device.limits, current_precision.get(), current_schedule.get(), device._tuning)
+    target = Target(
+        device.limits, current_precision.get(), current_schedule.get(), device._tuning, may_train.get()
+    )
     plan = op.make_plan(target, {name: tensor._view for name, tensor in tensors.items()}, plain)
     for name, value in plain.items():
         if not _is_option(value):

@@ -3,13 +3,13 @@
 import re
 from dataclasses import replace
 
-from shadegrad.core.limits import Limits
+from shadegrad.core.limits import MANY_REGISTERS, Limits
 from shadegrad.core.profiles import (
     ADRENO_DISPATCH_BYTES,
     OLD_LAVAPIPE_LOOP_STEPS,
     launch_work,
 )
-from shadegrad.runtime.backends.base import AMD, INTEL, QUALCOMM, Adapter
+from shadegrad.runtime.backends.base import AMD, INTEL, NVIDIA, QUALCOMM, Adapter
 from shadegrad.runtime.chips import core_count
 
 
@@ -22,6 +22,8 @@ def mesa_version(adapter: Adapter) -> tuple[int, ...]:
 def with_known_faults(adapter: Adapter) -> Limits:
     cores = core_count(adapter)
     limits = replace(adapter.limits, work=launch_work(cores), cores=cores)
+    if adapter.vendor_id in (AMD, NVIDIA):
+        limits = replace(limits, registers=MANY_REGISTERS)
     # 22.3 has the loop limit and 26.2 does not; assuming it in between only costs a few launches.
     if "llvmpipe" in adapter.name and mesa_version(adapter) < (26, 2):
         limits = replace(limits, loop_steps=OLD_LAVAPIPE_LOOP_STEPS)

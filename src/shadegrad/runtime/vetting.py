@@ -24,7 +24,15 @@ from shadegrad.runtime.backends.base import Adapter
 from shadegrad.shaders import cache, glslang
 
 SWITCH = "SHADEGRAD_CHECKS"
-_SUSPECTS = ("vector_loads", "mask_skipping", "subgroups", "packed_dots", "matrices", "matrix_attention")
+_SUSPECTS = (
+    "f16_unpacking",
+    "vector_loads",
+    "mask_skipping",
+    "subgroups",
+    "packed_dots",
+    "matrices",
+    "matrix_attention",
+)
 """Each may build on those before it."""
 _TOLERANCE = 0.05
 """Of the largest value. It is far above any schedule's rounding, as the faults in question are gross."""

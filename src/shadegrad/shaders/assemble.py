@@ -97,6 +97,8 @@ def _word_type(binding: Binding) -> str:
         return f"vec4<{binding.dtype}>" if binding.wide else binding.dtype
     if binding.dtype.quantized:
         return "u32"
+    if binding.runs:
+        return "vec4<u32>"
     if binding.wide:
         return "u32" if binding.dtype.block_bytes == 1 else "vec2<u32>"
     # Neighbours share a word, and other lanes may be storing them.

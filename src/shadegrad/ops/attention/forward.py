@@ -13,7 +13,7 @@ from shadegrad.ops.attention import cases, reference
 from shadegrad.ops.attention.backward import attention_backward
 from shadegrad.ops.attention.choice import ATTENTION_SCHEDULES, choose_scheme
 from shadegrad.ops.attention.problem import Problem, describe
-from shadegrad.ops.attention.scheme import ROWS, merge_kernel
+from shadegrad.ops.attention.scheme import FEW_QUERIES, ROWS, merge_kernel
 from shadegrad.ops.scores import as_mask
 from shadegrad.runtime.op import Op, register
 from shadegrad.runtime.tensor import Tensor
@@ -60,13 +60,10 @@ def _add_kernels(planner: Planner, problem: Problem, result: View, lse: View | N
     lengths = {"lengths": read(problem.lengths, "batch")} if problem.lengths else {}
 
     def in_parts(parts: int) -> list[Kernel]:
-        outer = (*result.shape[:-1], parts * scheme.key_teams)
-        sums, softmaxes = planner.new((*outer, dv)), planner.new((*outer, 2))
+        sums, softmaxes = (planner.new((*result.shape[:-1], parts, size)) for size in (dv, 2))
         partial = {
-            "sums": update(
-                sums.unflatten(-2, parts, scheme.key_teams), f"{ROWS} parts turns dv", vector=True
-            ),
-            "softmaxes": update(softmaxes.unflatten(-2, parts, scheme.key_teams), f"{ROWS} parts turns pair"),
+            "sums": update(sums, f"{ROWS} parts dv", vector=True),
+            "softmaxes": update(softmaxes, f"{ROWS} parts pair"),
         }
         merge = {
             "sums": read(sums, "... rows parts dv", vector=True),
@@ -77,18 +74,16 @@ def _add_kernels(planner: Planner, problem: Problem, result: View, lse: View | N
             merge["sinks"] = read(problem.sinks.insert(-1), "... rows")
         if lse:
             merge["lse"] = write(lse, "... rows")
-        return [scheme.kernel(lengths | partial, parts), merge_kernel("merge", merge)]
+        # Decoding has few rows and many parts.
+        team = 8 if result.shape[3] <= FEW_QUERIES and not planner.limits.software else 1
+        return [scheme.kernel(lengths | partial, parts), merge_kernel("merge", merge, team)]
 
-    state_bytes = 4 * scheme.key_teams * (dv + 2)
-    if scheme.key_teams > 1:
-        planner.add(*in_parts(scheme.parts(planner, state_bytes)))
-        return
     direct = lengths | {"result": write(result, f"{ROWS} dv", vector=True)}
     if problem.sinks:
         direct["sinks"] = read(problem.sinks, "kv_heads heads")
     if lse:
         direct["lse"] = write(lse, ROWS)
-    planner.add_reduction(scheme.kernel(direct), in_parts, shortest=scheme.shortest, state_bytes=state_bytes)
+    planner.add_reduction(scheme.kernel(direct), in_parts, shortest=scheme.shortest, state_bytes=4 * (dv + 2))
 
 
 class Attention(Op):

@@ -1,24 +1,58 @@
 """Sizes attention's kernels for cooperative matrices. attention/matrix/frame.wgsl.j2 explains the scheme."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
-from shadegrad.core.dtypes import BF16, F16, I32
-from shadegrad.core.integers import ceil_div
-from shadegrad.core.kernel import Constant, Operand, read
+from shadegrad.core.dtypes import BF16, F16
+from shadegrad.core.integers import ceil_div, ceil_pow2, round_up
+from shadegrad.core.kernel import Constant, Operand
 from shadegrad.core.limits import Limits, MatrixUnit
 from shadegrad.core.view import View
 from shadegrad.ops.attention.problem import Problem
 from shadegrad.ops.attention.scheme import Role, Scheme
+from shadegrad.ops.frames.product_schedules import loads_eight
 
 _BAND = 16
 _EMULATED = MatrixUnit(8, 8, 8, 8)
 """Lavapipe's, which it keeps under a GPU's profile."""
 _SIDES = {"forward": ("k", "v"), "backward_queries": ("kv", "k"), "backward_keys": ("kv", "kv")}
 """The head sizes over which rows are kept, and those over which there are sums."""
-_MOST_REGISTERS = 192
-"""Of a lane, in a subgroup of 32, for kept rows and sums. Beyond it GPUs spill."""
-_TILES = ((4, 32), (4, 16), (8, 32), (8, 16), (4, 64), (2, 32), (2, 16))
-"""Subgroups, and streamed rows a step. Fewer subgroups stage more often, and fewer rows wait more often."""
+_TILES = ((4, 32), (4, 16), (2, 32), (2, 16), (8, 32), (8, 16), (1, 16))
+"""Bands, and streamed rows a step. Fewer bands stage more often, and fewer rows wait more often."""
+_SHARED_PER_SUBGROUP = 8 << 10
+"""With more, shared memory leaves a core too few subgroups to hide their waits."""
+
+
+class _Registers(NamedTuple):
+    """Of one lane."""
+
+    factor: int
+    """For a 16 x 16 matrix of f16. RDNA 3 holds a copy of it in every 16 lanes."""
+    forward: int
+    backward: int
+    """The most that kept rows and sums may take, beyond which GPUs spill or run few subgroups."""
+
+
+_REGISTERS = {64: _Registers(8, 48, 80), 32: _Registers(4, 48, 96), 16: _Registers(8, 48, 48)}
+"""By the lanes of a subgroup: AMD's, NVIDIA's and Intel's. Others are taken to be as tight as Intel's."""
+
+
+def _slices(lanes: int, role: Role, sizes: dict[str, int]) -> int:
+    """How many subgroups must share a band for their parts of it to fit the registers."""
+    registers = _REGISTERS.get(lanes, _Registers(128 // lanes, 192, 192))
+
+    def needed(slices: int) -> int:
+        kept, summed = (sum(ceil_div(sizes[side], 16 * slices) for side in sides) for sides in _SIDES[role])
+        return kept * registers.factor + summed * 256 // lanes
+
+    # A band with one subgroup needs half the barriers, which is worth more registers. Each of
+    # its columns needs a lane, though.
+    if needed(1) <= registers.backward and lanes >= _BAND:
+        return 1
+    most = registers.forward if role == "forward" else registers.backward
+    # Intel's lanes have room for four scores each, and that takes four subgroups to a band.
+    fewest = 4 if lanes == 16 and max(sizes.values()) > 32 else 2
+    return next(slices for slices in (2, 4, 8, 16) if slices >= fewest and needed(slices) <= most)
 
 
 class Matrices(Scheme):
@@ -31,93 +65,101 @@ class Matrices(Scheme):
         super().__init__(limits, problem, role)
         assert limits.matrix_unit
         self.matrices, self.lanes = limits.matrix_unit, limits.matrix_unit.lanes
-        self.workgroup, self.columns, self.block = bands * self.lanes, bands * _BAND, block
-        self.across = max(8, self.workgroup // block)
-        self.rolled = limits.matrix_unit == _EMULATED
-        self.vectors = "vector_loads" in limits.features
         self.inputs = {"q": problem.q, "k": problem.k, "v": problem.v, "grad": grad or problem.v}
+        self.words = {name for name, view in self.inputs.items() if loads_eight(limits, view)}
         self.sizes = {"k": problem.q.shape[4], "v": problem.v.shape[3]}
-        self.dims = {side: ceil_div(size, 16) * 16 for side, size in self.sizes.items()}
-        # Two elements of padding put the lines of a matrix on different banks.
-        self.pitches = {side: dims // 4 + 2 for side, dims in self.dims.items()}
-        self.pitch = self.columns // 4 + 2
+        self.bands, self.block, self.slices = bands, block, _slices(self.lanes, role, self.sizes)
+        self.workgroup, self.rows = bands * self.slices * self.lanes, bands * _BAND
+        self.dims = {side: round_up(size, 16 * self.slices) for side, size in self.sizes.items()}
+        pieces = ceil_pow2(max(self.dims.values()) // 8)
+        self.across = min(self.lanes, max(8, min(pieces, self.workgroup // block)))
+        self.columns = max(_BAND // self.slices, 4 * self.lanes // block)
+        self.quads = self.columns * block // 4 // self.lanes
+        self.tight = limits.is_tight
+        self.rolled = limits.matrix_unit == _EMULATED
+        # Padding puts the lines of a matrix on different banks.
+        self.pitches = {side: dims // 8 + 1 for side, dims in self.dims.items()}
+        self.pitch, self.weight_pitch = block // 4 + 1, block // 4 + 2
         group = problem.q.shape[2]
         heads = 1 if role == "backward_keys" else min(max(1, group & -group), bands)
-        self.tile = {"heads": heads, self.kept: self.columns // heads}
+        self.tile = {"heads": heads, self.kept: self.rows // heads}
+        self.sections = len(_SIDES[role][0])
+        if self.shared_bytes > limits.shared_bytes:
+            self.sections = 1
 
     def fits(self, limits: Limits) -> bool:
-        kept, summed = (sum(self.dims[side] for side in sides) for sides in _SIDES[self.role])
+        # An NVIDIA core has 65,536 registers, which leaves the lanes of a larger workgroup 128 each.
+        largest = 256 if self.lanes == 32 and self.role != "forward" else 512
         return (
             0 not in self.sizes.values()
-            and kept // 4 + summed // 2 <= _MOST_REGISTERS
-            and self.block <= self.workgroup <= 256
+            and self.block <= min(self.rows, self.workgroup)
+            and self.workgroup <= largest
             and super().fits(limits)
         )
 
+    @property
+    def is_lean(self) -> bool:
+        """Whether a core can run many of its subgroups at once."""
+        quads = 1 if self.tight else 4 if self.role == "forward" else 2
+        return self.quads <= quads and self.shared_bytes * self.lanes <= _SHARED_PER_SUBGROUP * self.workgroup
+
     def shared(self) -> dict[str, tuple[str, int]]:
         kept, summed = _SIDES[self.role]
-        streaming = self.block * sum(self.pitches[side] for side in "kv" + summed)
+        stepping = (
+            self.block * sum(self.pitches.values()) + self.sections * self.slices * self.rows * self.pitch
+        )
         arrays = {
             # The kept rows pass through it first.
-            "tiles": ("vec2<u32>", max(streaming, *(self.columns * self.pitches[side] for side in kept))),
-            "products": ("vec4<f32>", len(kept) * self.block * self.pitch),
-            "weights": ("vec2<u32>", len(summed) * self.block * self.pitch),
-            "fades": ("vec4<f32>", len(summed) * self.columns // 4),
+            "tiles": ("vec4<u32>", max(stepping, *(self.rows * self.pitches[side] for side in kept))),
+            "weights": ("vec2<u32>", len(summed) * self.rows * self.weight_pitch),
+            "fades": ("f32", len(summed) * self.rows),
+            "endings": ("vec4<f32>", self.rows),
         }
         if self.role == "backward_keys":
-            arrays["notes"] = ("vec4<f32>", 2 * self.block)
+            arrays["notes"] = ("f32", 3 * self.block)
         if any(view.dtype != F16 for view in self.inputs.values()):
-            arrays["scales"] = ("f32", max(4 * self.block, self.columns))
+            arrays["scales"] = ("f32", max(2 * self.block, self.rows))
         return arrays
 
     def _constants(self) -> dict[str, Constant]:
         constants: dict[str, Constant] = {
-            "COLUMNS": self.columns,
+            "BANDS": self.bands,
+            "SLICES": self.slices,
+            "QUADS": self.quads,
             "PITCH": self.pitch,
-            "LINES": 4 * self.block // self.lanes,
+            "WEIGHT_PITCH": self.weight_pitch,
+            "COLUMNS": self.columns,
             "ACROSS": self.across,
             "rolled": self.rolled,
+            "tight": self.tight,
+            "SECTIONS": self.sections,
         }
         for side, size in self.sizes.items():
             constants[f"{side.upper()}_DIMS"] = self.dims[side]
             constants[f"{side.upper()}_PITCH"] = self.pitches[side]
-            constants[f"ragged_{side}"] = size % (8 * self.across) != 0
+            constants[f"ragged_{side}"] = size != round_up(self.dims[side], 8 * self.across)
         for name, view in self.inputs.items():
             constants[f"{name}_type"] = str(view.dtype) if view.dtype in (F16, BF16) else "other"
         return constants
 
     def _steps(self, blocks: int) -> int:
-        keeping = 2 * (self.columns // self.block + 1)
-        rounds = sum(ceil_div(dims, self.block) + 1 for dims in self.dims.values())
+        keeping = 2 * (self.rows // self.block + 1)
+        parts = sum(self.dims.values()) // 16 // self.slices
         # The loops over both sides' matrices, where they are not unrolled.
-        across = self.rolled * (sum(self.dims.values()) // 16 + 4)
-        per_block = 3 + across * (1 + 2 * self.block // 16)
-        per_round = 2 + across + 6 * ceil_div(self.block, self.lanes)
-        return (blocks + 2) * per_block + keeping + 5 + rounds * per_round
+        across = self.rolled * (parts + 4)
+        per_block = 3 + 2 * self.quads * self.slices + across * (1 + 2 * self.block // 16)
+        return (blocks + 1) * per_block + keeping + 2 * across + 6 + parts * (64 // self.lanes + 1)
 
     def _operands(self, operands: dict[str, Operand]) -> dict[str, Operand]:
-        """Rows of 16-bit values as whole words: a load then takes eight, and needs no arithmetic."""
-        return {
-            name: read(_as_words(each.view), f"{each.axes}_words", vector=True)
-            if name in self.inputs
-            and self.vectors
-            and each.view.dtype in (F16, BF16)
-            and each.view.aligned(8)
-            else each
-            for name, each in operands.items()
-        }
-
-
-def _as_words(view: View) -> View:
-    shape, strides = (*view.shape[:-1], view.shape[-1] // 2), (*(s // 2 for s in view.strides[:-1]), 1)
-    return View(I32, shape, strides, view.offset // 2, view.cut // 2, view.slot)
+        """Rows of 16-bit values are loaded as whole words, eight at a time."""
+        return {name: each._replace(runs=8 * (name in self.words)) for name, each in operands.items()}
 
 
 def matrix_schemes(
     limits: Limits, problem: Problem, role: Role, grad: View | None
 ) -> Iterator[tuple[str, Scheme]]:
     """The tilings that fit, the likeliest first. A CPU gets only the one that compiles soonest."""
-    for bands, block in ((4, 16),) if limits.software else _TILES:
-        scheme = Matrices(limits, problem, role, grad, bands, block)
-        if scheme.fits(limits):
-            yield f"matrix {scheme.columns}x{block}", scheme
+    tiles = ((4, 16), (2, 16), (1, 16)) if limits.software else _TILES
+    fitting = [each for tile in tiles if (each := Matrices(limits, problem, role, grad, *tile)).fits(limits)]
+    for scheme in fitting[:1] if limits.software else sorted(fitting, key=lambda each: not each.is_lean):
+        yield f"matrix {scheme.rows}x{scheme.block}", scheme

@@ -26,7 +26,7 @@ class Scheme(ABC):
     subgroups = False
     matrices: MatrixUnit | None = None
     key_teams = 1
-    """How many partial states a workgroup keeps for each row."""
+    """How many sets of lanes share the streamed rows, each with a partial state."""
     longest: int
     """Weights that one state adds up in a launch, beyond which f32 drifts."""
     workgroup: int
@@ -54,9 +54,12 @@ class Scheme(ABC):
         """The operands as the body reads them."""
         return operands
 
+    @property
+    def shared_bytes(self) -> int:
+        return Tiling(self.workgroup, self.tile, self.shared()).shared_bytes
+
     def fits(self, limits: Limits) -> bool:
-        shared_bytes = Tiling(self.workgroup, self.tile, self.shared()).shared_bytes
-        return self.workgroup <= limits.invocations and shared_bytes <= limits.shared_bytes
+        return self.workgroup <= limits.invocations and self.shared_bytes <= limits.shared_bytes
 
     @property
     def shortest(self) -> int:
@@ -117,6 +120,7 @@ class Scheme(ABC):
                 "role": self.role,
                 "skips": self.skips,
                 "has_lengths": has_lengths,
+                "has_softcap": problem.params["softcap"] > 0,
             },
             params={**problem.params, "all_parts": parts, "k_size": dk, "v_size": dv},
             positions=("kv_heads", "heads", "queries", "keys", *(["parts"] if parts else [])),
@@ -127,10 +131,11 @@ class Scheme(ABC):
         )
 
 
-def merge_kernel(template: str, operands: dict[str, Operand]) -> Kernel:
-    """A kernel that joins each row's parts, 16 lanes to a row."""
+def merge_kernel(template: str, operands: dict[str, Operand], team: int = 1) -> Kernel:
+    """A kernel that joins each row's parts. A row has 16 teams of lanes, which share out its parts."""
     # It goes through the parts once for the row, and once for each 64 of up to 256 dimensions.
-    reduction = Reduction("parts", lambda parts: 5 * (parts + 2))
-    return Kernel(
-        f"attention/{template}.wgsl.j2", Tiling(64, {"rows": 4}), operands, reduction, {"ACROSS": 16}
-    )
+    reduction = Reduction("parts", lambda parts: 5 * (ceil_div(parts, team) + 2))
+    tiling = Tiling(64, {"rows": 4})
+    if team > 1:
+        tiling = Tiling(16 * team, {"rows": 1}, {"exchange": ("vec4<f32>", 16 * team)})
+    return Kernel(f"attention/{template}.wgsl.j2", tiling, operands, reduction, {"ACROSS": 16, "TEAM": team})

@@ -27,11 +27,16 @@ class Teams(Scheme):
         _, _, group, queries, dk = problem.q.shape
         dv = problem.v.shape[3]
 
-        # A lane takes about eight dimensions of a row.
-        self.team = min(max(ceil_pow2(max(dk, dv)) // 8, 8), limits.subgroup_size if subgroups else 32)
+        # A lane takes about eight dimensions of a row, or four if it has few registers.
+        tight = limits.is_tight
+        widest = 32 if not subgroups else limits.subgroup_size if limits.software else 64
+        self.team = min(max(ceil_pow2(max(dk, dv)) // (4 if tight else 8), 8), widest)
+        self.shuffled = min(self.team, limits.subgroup_size, 32) if subgroups else self.team
         self.vectors = ceil_div(dk, 4 * self.team), ceil_div(dv, 4 * self.team)
-        self.rows = min(self.team, floor_pow2(registers // max(2, *self.vectors)))
-        if role == "backward_keys":
+        self.rows = min(self.shuffled, floor_pow2(registers // max(2 - tight, *self.vectors)))
+        if tight and role != "forward":
+            self.rows = max(1, self.rows // 2)
+        elif role == "backward_keys":
             # It keeps four operands, and eight rows of them take LLVM four seconds to compile.
             self.rows = min(self.rows, 4)
         capacity = workgroup // self.team * self.rows
@@ -49,18 +54,23 @@ class Teams(Scheme):
         self.block = max(MASK_TILE, 4 * self.key_teams)
 
     def shared(self) -> dict[str, tuple[str, int]]:
-        if self.subgroups:
-            return {}
         products = 1 if self.role == "forward" else 2
-        # One vector of padding per row puts the rows that a team reads on different banks.
-        return {
-            "slices": ("vec4<f32>", products * self.rows * (self.workgroup + 1)),
-            "handouts": ("vec4<f32>", 2 * self.workgroup),
-        }
+        arrays = {}
+        if not self.subgroups:
+            # One vector of padding per row puts the rows that a team reads on different banks.
+            arrays["slices"] = ("vec4<f32>", products * self.rows * (self.workgroup + 1))
+            arrays["handouts"] = ("vec4<f32>", 2 * self.workgroup)
+        elif self.team > self.shuffled:
+            arrays["slices"] = ("vec4<f32>", products * self.workgroup)
+        if self.key_teams > 1:
+            arrays["states"] = ("vec2<f32>", self.workgroup // self.team * self.rows)
+            arrays["shares"] = ("vec4<f32>", max(1, self.vectors[1]) * self.workgroup)
+        return arrays
 
     def _constants(self) -> dict[str, Constant]:
         return {
             "TEAM": self.team,
+            "SHUFFLED": self.shuffled,
             "ROWS": self.rows,
             "KEY_TEAMS": self.key_teams,
             "K_VECTORS": self.vectors[0],
@@ -71,22 +81,24 @@ class Teams(Scheme):
         }
 
     def _steps(self, blocks: int) -> int:
-        per_step = 1 if self.subgroups else 1 + 2 * (self.team + 1)
-        return blocks * (2 + self.block // (4 * self.key_teams) * per_step)
+        exchanged = self.team // self.shuffled if self.subgroups else self.team
+        per_step = 1 + (2 * (exchanged + 1) if exchanged > 1 else 0)
+        joining = (self.rows + 1) * (self.key_teams + 1)
+        return blocks * (2 + self.block // (4 * self.key_teams) * per_step) + joining
 
 
 def team_schemes(limits: Limits, problem: Problem, role: Role, schedule: str) -> Iterator[tuple[str, Scheme]]:
     """The default for a schedule, and then its neighbours that fit."""
     subgroups = schedule == "subgroup"
     # A CPU spills to its cache cheaply.
-    registers = 16 if limits.software and subgroups else 8
+    registers = 16 if limits.software and subgroups else 4 if limits.is_tight else 8
     workgroup = 32 if limits.software else 128 if subgroups or limits.shared_bytes >= 32768 else 64
     default = Teams(limits, problem, role, subgroups, workgroup, registers)
     yield schedule, default
     others = {
         "more lanes": (2 * workgroup, registers),
         "fewer rows": (workgroup, registers // 2),
-        "more rows": (workgroup, 16),
+        "more rows": (workgroup, min(16, 2 * registers)),
     }
     for name, sizes in others.items() if subgroups or "subgroups" not in limits.features else ():
         other = Teams(limits, problem, role, subgroups, *sizes)

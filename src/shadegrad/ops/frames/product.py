@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-from shadegrad.core.dtypes import F32, I32, NBits
+from shadegrad.core.dtypes import F16, F32, I32, NBits
 from shadegrad.core.integers import ceil_div
 from shadegrad.core.kernel import LOOKED_UP, Kernel, Operand, Reduction, Tiling, read, scatter, update, write
 from shadegrad.core.planner import Planner
@@ -11,6 +11,7 @@ from shadegrad.core.splitting import FLOPS_PER_BYTE
 from shadegrad.core.view import View
 from shadegrad.ops.frames import product_schedules as schedules
 from shadegrad.ops.frames.elementwise import blockwise
+from shadegrad.ops.frames.rows import Rows
 from shadegrad.ops.frames.sums import sum_parts
 
 _LONGEST_SUM = 2048
@@ -58,7 +59,13 @@ class Product:
             whole = kernels.in_place() if self.choices or self.bounds else kernels.direct()
             # On a CPU the second dispatch costs as much as a few thousand steps.
             shortest = max(2048 if planner.limits.software else 256, 2 * kernels.schedule.depth)
-            planner.add_reduction(whole, kernels.in_parts, shortest=shortest, state_bytes=4 * cols)
+            planner.add_reduction(
+                whole,
+                kernels.in_parts,
+                shortest=shortest,
+                state_bytes=4 * cols,
+                weight=kernels.schedule.weight,
+            )
 
 
 def _inner_is_fast(view: View) -> bool:
@@ -79,6 +86,20 @@ def _packed(planner: Planner, left: View, run: int) -> View:
     return packed
 
 
+def _as_halves(planner: Planner, left: View, choices: View | None) -> tuple[View, View]:
+    """Rounded to f16 once for all the tiles that read it, and the unit in which each row counts."""
+    halves, units = planner.new(left.shape, F16), planner.new((*left.shape[:-1], 1))
+    Rows(
+        "product/to_halves.wgsl.j2",
+        left.shape,
+        {"x": left},
+        {"halves": halves},
+        row_outputs={"units": units},
+        present=choices and choices.insert(-1).insert(-1),
+    ).add_to(planner)
+    return halves, units.index((..., 0))
+
+
 class _Kernels:
     def __init__(self, product: Product, planner: Planner) -> None:
         self.product, self.planner = product, planner
@@ -87,8 +108,15 @@ class _Kernels:
         left_fast, right_fast = (_inner_is_fast(view) and not product.bounds for view in (left, right))
         self.schedule = schedule = schedules.choose(planner, left, right, right_fast)
         left_fast = left_fast or schedule.packs or schedule.template == "stream"
+        left_runs, units = 0, None
         if schedule.packs:
-            left = _packed(planner, left, right.dtype.run)
+            left, left_runs = _packed(planner, left, schedule.runs), schedule.runs
+        elif schedule.template == "matrix":
+            if left_fast and left.dtype != F16 and left.size and self.inner % 8 == 0:
+                left, units = _as_halves(planner, left, product.choices)
+            left_runs = 8 * schedules.loads_eight(
+                planner.limits, left if left_fast else left.transpose(-2, -1)
+            )
 
         def operand(view: View, leading: str, outer: str, inner_last: bool) -> Operand:
             leading = leading if product.choices else "" if product.bounds else "..."
@@ -97,9 +125,11 @@ class _Kernels:
             return read(view.transpose(-2, -1), f"{leading} inner {outer}".strip(), vector=True)
 
         self.inputs = {
-            "left": operand(left, "picks", "rows", left_fast)._replace(runs=schedule.packs),
+            "left": operand(left, "picks", "rows", left_fast)._replace(runs=left_runs),
             "right": operand(right, "experts", "cols", right_fast)._replace(runs=schedule.runs),
         }
+        if units:
+            self.inputs["units"] = read(units, "picks rows" if product.choices else "... rows")
         self.tile: dict[str, int] = {}
         self.positions: tuple[str, ...] = ()
         if product.choices:

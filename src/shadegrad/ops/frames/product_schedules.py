@@ -1,19 +1,31 @@
 """The ways to tile a product, each a template in product/, and which of them suits a call."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from shadegrad.core.dtypes import F16, F32, DType
-from shadegrad.core.integers import ceil_pow2, floor_pow2
+from shadegrad.core.dtypes import BF16, F16, F32, DType
+from shadegrad.core.integers import ceil_div, ceil_pow2, floor_pow2
 from shadegrad.core.kernel import Constant, Tiling
 from shadegrad.core.limits import Limits
 from shadegrad.core.planner import Planner
 from shadegrad.core.view import View
 
-_BUSY_LANES = 1 << 16
-"""What a large GPU needs in flight to reach its memory's speed."""
+_LANES_PER_GROUP = 128
+"""With `Limits.busy_groups`, what a GPU needs in flight to reach its memory's speed."""
+_SHORTEST_SPLIT = 1024
+"""The share of inner for which split-K on a large tile beats a smaller tile."""
+_TWINS = {"q6_k": 64}
+"""How far on a run's twin lies, which is decoded from the same bytes."""
 _WORTH_PACKING = 1 << 23
 """With fewer weights, one row gains less from integer dot products than the dispatch that packs it costs."""
+
+
+class _Sizes(NamedTuple):
+    batch: int
+    rows: int
+    cols: int
+    inner: int
 
 
 class Schedule(NamedTuple):
@@ -29,8 +41,10 @@ class Schedule(NamedTuple):
     terms: int = 1
     """Products that are summed before they join a lane's running sum."""
     subgroups: bool = False
-    runs: bool = False
-    """It decodes the right operand a run at a time."""
+    runs: int = 0
+    """The elements of the right operand that one raw load brings, if it makes such loads."""
+    weight: int = 1
+    """How many usual workgroups one of these stands for, in occupying the device."""
     packs: bool = False
     """It takes the left operand rounded to 8 bits."""
 
@@ -43,7 +57,7 @@ class Schedule(NamedTuple):
 
 def full_tile_rows(limits: Limits) -> int:
     """The height from which the tiled schedules run at their full speed."""
-    return 32 if limits.software else 64
+    return 32 if limits.software else 128
 
 
 def storage_kind(dtype: DType) -> str:
@@ -51,75 +65,119 @@ def storage_kind(dtype: DType) -> str:
     return "blocks" if dtype.quantized else "f32" if dtype == F32 else "halves"
 
 
+def loads_eight(limits: Limits, view: View) -> bool:
+    """Whether the last axis can be loaded as words that hold eight 16-bit floats."""
+    return view.dtype in (F16, BF16) and "vector_loads" in limits.features and view.aligned(8)
+
+
+def _run(view: View) -> int:
+    """The quantised elements along the last axis that can be decoded at once, or 0."""
+    dtype = view.dtype
+    whole = view.restride((*view.shape[:-1], dtype.block), view.strides)
+    return dtype.run if dtype.quantized and view.aligned(dtype.run) and whole.aligned(dtype.block) else 0
+
+
 def choose(planner: Planner, left: View, right: View, inner_last: bool) -> Schedule:
     """For left [..., rows, inner] and right [..., cols, inner], which lies along inner if `inner_last`."""
-    limits, rows, cols = planner.limits, left.shape[-2], right.shape[-2]
+    limits = planner.limits
+    sizes = _Sizes(math.prod(left.shape[:-2]), left.shape[-2], right.shape[-2], left.shape[-1])
     along = right if inner_last else right.transpose(-2, -1)
-    run = right.dtype.run if right.dtype.quantized and along.aligned(right.dtype.run) else 0
-    few = inner_last and rows <= (4 if limits.software else 8)
-    fast = planner.precision == "fast"
+    run, eight = _run(along), 8 * loads_eight(limits, along)
+    few = inner_last and sizes.rows <= (4 if limits.software else 8)
+    fast, one_token = planner.precision == "fast", sizes.batch * sizes.rows == 1
 
     # Wide subgroups come with fast shared memory, and then a broadcast per four multiply-adds is the slower.
     plain = ["subgroup", "portable"] if few or limits.subgroup_size <= 16 else ["portable", "subgroup"]
     special = ["matrix"] * (not few and (fast or left.dtype == right.dtype == F16))
-    special += ["packed"] * bool(fast and run and inner_last)
-    # A CPU only emulates those units.
-    slower = limits.software or (rows == 1 and cols * left.shape[-1] < _WORTH_PACKING)
+    special += ["packed"] * bool(run and inner_last and (planner.may_round_to_bytes or (fast and one_token)))
+    # An adapter's matmuls wait for memory, so rounding would gain them nothing.
+    thin = right.dtype == F32 and min(sizes.rows, sizes.inner) <= 32
+    small = sizes.rows == 1 and sizes.cols * sizes.inner < _WORTH_PACKING
     options: list[Schedule] = []
-    for name in planner.schedules(*(plain + special if slower else special + plain)):
+    # A CPU only emulates the special units.
+    for name in planner.schedules(
+        *(plain + special if limits.software or thin or small else special + plain)
+    ):
         if few:
             subgroups = name == "subgroup" or (name == "packed" and planner.use_subgroups())
-            options += _streams(limits, rows, left.shape[-1], cols, run, subgroups, packs=name == "packed")
-        elif name == "matrix":
-            options += _matrices(limits, rows, cols, left.dtype != F16 or right.dtype != F16, bool(run))
+            runs = run or eight * (not limits.software)
+            options += _streams(limits, sizes, right.dtype, runs, subgroups, packs=name == "packed")
+        elif name == "matrix" and sizes.inner:
+            options += _matrices(limits, sizes, min(run, 16) or eight, inner_last)
         elif name == "packed":
             options.append(_packed_tiles(run))
         else:
-            options += _broadcasts(limits, rows) if name == "subgroup" else _tiles(limits, rows, cols)
+            options += _broadcasts(limits, sizes.rows) if name == "subgroup" else _tiles(limits, sizes)
     kind = storage_kind(right.dtype)
     # The default follows from the sizes, and so stands for their class.
     key = f"product {kind} {'linear' if inner_last else 'outer'} {planner.precision} {options[0].name}"
     return planner.choose(key, {option.name: option for option in options})
 
 
+def _stream_shapes(limits: Limits, sizes: _Sizes, step: int) -> list[tuple[int, int]]:
+    """Workgroups and teams. The first has as many lanes and workgroups as it takes to fill the device."""
+    if limits.software:
+        # With a lane to each column, all lanes load the same element of left, which a CPU does once.
+        return [(8, 1), (32, 1)]
+    pieces, teams = sizes.inner // step, sizes.batch * ceil_div(sizes.cols, 4)
+    busy = limits.busy_groups * _LANES_PER_GROUP
+    best = 32 if pieces >= 32 or (pieces > 8 and teams * 8 < busy) else 8
+    if pieces >= 128 and teams * 32 < busy:
+        best = 128
+    workgroup = 128 if teams * best >= busy else max(best, 32)
+    return [(workgroup, best), *((128, team) for team in (8, 32, 128))]
+
+
 def _streams(
-    limits: Limits, rows: int, inner: int, cols: int, run: int, subgroups: bool, packs: bool
+    limits: Limits, sizes: _Sizes, dtype: DType, runs: int, subgroups: bool, packs: bool
 ) -> Iterator[Schedule]:
     """For a few rows, whose cost is that of reading the right operand."""
-    step = run or 4
-    best = 128 if inner // step >= 128 and cols * 8 < _BUSY_LANES else 32 if inner // step >= 32 else 8
-    # With a lane to each column, all lanes load the same element of left, which a CPU does once.
-    sizes = [(8, 1), (32, 1)] if limits.software else [(128, team) for team in (best, 8, 32, 128)]
-    for workgroup, team in sizes:
+    twin = _TWINS.get(dtype, 0) if runs and not limits.software and sizes.inner % dtype.block == 0 else 0
+    rows = min(ceil_pow2(sizes.rows), limits.registers // 32)
+    if limits.is_tight and not packs and rows > 1:
+        runs, twin = min(runs, 16), 0
+    step, decodes = (runs or 4) * (2 if twin else 1), rows >= 4 and not (limits.software or packs)
+    for workgroup, team in _stream_shapes(limits, sizes, step):
         shuffled = min(team, limits.subgroup_size, 32) if subgroups else 1
         shared = {"exchange": ("vec4<f32>", workgroup // shuffled)} if team > shuffled else {}
         yield Schedule(
             "stream",
-            Tiling(workgroup, {"rows": ceil_pow2(rows), "cols": 4 * workgroup // team}, shared),
-            {"TEAM": team, "RUN": step, "shuffled": shuffled},
+            Tiling(workgroup, {"rows": rows, "cols": 4 * workgroup // team}, shared),
+            {"TEAM": team, "RUN": runs or 4, "TWIN": twin, "decodes": decodes, "shuffled": shuffled},
             team * step,
-            closing=8 * ceil_pow2(rows),
-            terms=team * step // 4,
+            closing=8 * rows,
+            terms=team if decodes else team * step // 4,
             subgroups=shuffled > 1,
-            runs=bool(run),
+            runs=runs,
             packs=packs,
         )
 
 
-def _squares(limits: Limits, rows: int, cols: int) -> list[int]:
-    """Sides of square tiles, with the large first if there are enough of them to occupy the device."""
-    if limits.invocations < 256 or limits.shared_bytes < 32768 or min(rows, cols) < 128:
-        return [64]
-    return [128, 64] if rows * cols >= 128 * 128 * limits.busy_groups and not limits.software else [64, 128]
+def _tile_shapes(limits: Limits, sizes: _Sizes, shapes: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Those of `shapes`, largest first, that suit the sizes. The first reaches half the cores or more."""
+    roomy = limits.invocations >= 256 and limits.shared_bytes >= 32768
+    *large, smallest = shapes
+    large = [(h, w) for h, w in large if roomy and sizes.rows > h // 2 and sizes.cols > w // 2]
+
+    def fills(shape: tuple[int, int]) -> bool:
+        tiles = sizes.batch * ceil_div(sizes.rows, shape[0]) * ceil_div(sizes.cols, shape[1])
+        groups = tiles * max(1, sizes.inner // _SHORTEST_SPLIT)
+        return not limits.software and 2 * groups * _weight(*shape) >= limits.busy_groups
+
+    return [*filter(fills, large), smallest, *(shape for shape in large if not fills(shape))]
 
 
-def _tiles(limits: Limits, rows: int, cols: int) -> Iterator[Schedule]:
+def _weight(height: int, width: int) -> int:
+    return max(1, height * width // (64 * 64))
+
+
+def _tiles(limits: Limits, sizes: _Sizes) -> Iterator[Schedule]:
     """The operands pass through shared memory. A lane keeps up to 8 x 8 sums: 16 multiply-adds a load."""
     depth = 16
-    if rows <= 32:
-        shapes = [(16, 64, 4, 1) if rows <= 16 else (32, 64, 8, 1)]
+    if sizes.rows <= 32:
+        shapes = [(16, 64, 4, 1) if sizes.rows <= 16 else (32, 64, 8, 1)]
     else:
-        shapes = [(side, side, 8, 2) for side in _squares(limits, rows, cols)]
+        shapes = [(*shape, 8, 2) for shape in _tile_shapes(limits, sizes, [(128, 128), (64, 64)])]
         shapes.append((64, 64, 8, 1))
     for height, width, lane_rows, vectors in shapes:
         # Two vectors of padding put the lines that one wave stores on different banks.
@@ -129,7 +187,8 @@ def _tiles(limits: Limits, rows: int, cols: int) -> Iterator[Schedule]:
             "right_tile": ("vec4<f32>", depth * pitches["RIGHT_PITCH"]),
         }
         tiling = Tiling(height // lane_rows * width // (4 * vectors), {"rows": height, "cols": width}, shared)
-        yield Schedule("tiles", tiling, {"ROWS": lane_rows, "VECTORS": vectors, **pitches}, depth, depth + 6)
+        constants = {"ROWS": lane_rows, "VECTORS": vectors, **pitches}
+        yield Schedule("tiles", tiling, constants, depth, depth + 6, weight=min(2, _weight(height, width)))
 
 
 def _broadcasts(limits: Limits, rows: int) -> Iterator[Schedule]:
@@ -144,34 +203,38 @@ def _broadcasts(limits: Limits, rows: int) -> Iterator[Schedule]:
 def _packed_tiles(run: int) -> Schedule:
     shared = {"codes": ("vec4<u32>", 128 * run // 16), "factors": ("vec2<f32>", 128)}
     tiling = Tiling(128, {"rows": 64, "cols": 64}, shared)
-    return Schedule("packed_tiles", tiling, {"ROWS": 8}, run, terms=run // 4, runs=True, packs=True)
+    return Schedule("packed_tiles", tiling, {"ROWS": 8}, run, terms=run // 4, runs=run, packs=True)
 
 
-def _matrices(limits: Limits, rows: int, cols: int, scaled: bool, runs: bool) -> Iterator[Schedule]:
+def _matrices(limits: Limits, sizes: _Sizes, runs: int, inner_last: bool) -> Iterator[Schedule]:
     assert limits.matrix_unit
     depth, lanes = 32, limits.matrix_unit.lanes
-    sides = _squares(limits, rows, cols)
-    for height, width in [(max(16, ceil_pow2(rows)), 64)] if rows <= 32 else [(side, side) for side in sides]:
+    sums = 32 if limits.is_tight else 64
+    shapes = [(max(16, ceil_pow2(sizes.rows)), 64)]
+    if sizes.rows > 32:
+        shapes = _tile_shapes(limits, sizes, [(128, 128), (64, 128), (64, 64)])
+    for height, width in shapes:
         # Lines are padded by eight values, and either way round an operand fits in this much.
-        shared = {
-            "left_tile": ("vec2<u32>", max(height * (depth + 8), depth * (height + 8)) // 4),
-            "right_tile": ("vec2<u32>", max(width * (depth + 8), depth * (width + 8)) // 4),
-        }
-        room = (limits.shared_bytes - Tiling(0, {}, shared).shared_bytes) // (1024 + 8)
+        left, right = (max(side * (depth + 8), depth * (side + 8)) // 8 for side in (height, width))
+        scales = {name: (kind, height + width + 1) for name, kind in (("scales", "f32"), ("peaks", "u32"))}
+        # A matrix of sums takes 64 vectors of shared memory on its way out.
+        room = (limits.shared_bytes - Tiling(0, {}, scales).shared_bytes) // (64 * 16)
         down, across = height // 16, width // 16
-        subgroups = min(down * across, floor_pow2(min(2 * width // lanes, room)))
+        subgroups = min(down * across, floor_pow2(min(max(128, height * width // sums) // lanes, room)))
         while down * across * subgroups > height * width // 256:
-            down, across = (down, across // 2) if across >= down else (down // 2, across)
-        shared["finished"] = ("vec4<f32>", 64 * subgroups)
-        if scaled:
-            shared["exchange"] = ("vec2<f32>", subgroups)
+            # A matrix that lies across inner takes several times the loads, so a subgroup has few of those.
+            narrow = across >= down if inner_last else across > 1
+            down, across = (down, across // 2) if narrow else (down // 2, across)
+        vectors = max(left + right, 64 * subgroups)
+        strip, workgroup = min(across, floor_pow2(vectors // (64 * subgroups))), subgroups * lanes
         yield Schedule(
             "matrix",
-            Tiling(subgroups * lanes, {"rows": height, "cols": width}, shared),
-            {"DOWN": down, "ACROSS": across},
+            Tiling(workgroup, {"rows": height, "cols": width}, {"tiles": ("vec4<u32>", vectors), **scales}),
+            {"DOWN": down, "ACROSS": across, "STRIP": strip, "RIGHT_START": left},
             depth,
             loops=2,
-            closing=32 + down * across * (64 // lanes + 1),
+            closing=64 + 80 * ceil_div(256, workgroup) + down * across * (64 // lanes + 1),
             terms=4,
             runs=runs,
+            weight=_weight(height, width),
         )

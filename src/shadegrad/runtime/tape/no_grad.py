@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Generator
 from typing import Any, ParamSpec, TypeVar
 
+from shadegrad.runtime.settings import may_train
 from shadegrad.runtime.tape.graph import recording
 
 Arguments = ParamSpec("Arguments")
@@ -16,13 +17,14 @@ class no_grad:
     """Inside `with no_grad():`, or a function under `@no_grad()`, this thread or task records nothing."""
 
     def __init__(self) -> None:
-        self._tokens: list[contextvars.Token[bool]] = []
+        self._tokens: list[tuple[contextvars.Token[bool], contextvars.Token[bool]]] = []
 
     def __enter__(self) -> None:
-        self._tokens.append(recording.set(False))
+        self._tokens.append((recording.set(False), may_train.set(False)))
 
     def __exit__(self, *exception: object) -> None:
-        recording.reset(self._tokens.pop())
+        for token in self._tokens.pop():
+            token.var.reset(token)
 
     def __call__(self, function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         body: Any = function

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from shadegrad.core.cases import Draw
-from shadegrad.core.limits import UNLIMITED, Limits
+from shadegrad.core.limits import FEW_REGISTERS, MANY_REGISTERS, UNLIMITED, Limits
 from shadegrad.core.profiles import KIB, PROFILES
 
 _ROOMY = PROFILES["nvidia"]
@@ -18,7 +18,7 @@ def draw_limits(draw: Draw, runs: bool) -> tuple[Limits, bool]:
     if not draw.choice("tiny_limits", (False, True, True) if runs else (False, True, False)):
         return draw.choice("profile", _PROFILES), False
     features = _ROOMY.features
-    for feature in ("vector_loads", "mask_skipping"):
+    for feature in ("vector_loads", "mask_skipping", "f16_unpacking"):
         if draw.choice(f"without_{feature}", (False, False, False, True)):
             features -= {feature}
     return replace(
@@ -35,4 +35,6 @@ def draw_limits(draw: Draw, runs: bool) -> tuple[Limits, bool]:
         work=draw.choice("max_work", (UNLIMITED, UNLIMITED, 3_000_000)),
         features=features,
         software=draw.flag("software"),
+        registers=draw.choice("registers", (MANY_REGISTERS, FEW_REGISTERS)),
+        cores=draw.choice("cores", (64, 8)),
     ), True
