@@ -136,6 +136,14 @@ def test_options_and_fields_that_the_template_lacks_are_named():
     assert "leaves out the messages' field 'speaker' in 1 example" in said
 
 
+@pytest.mark.parametrize(("field", "value"), [("name", "Ann"), ("train", False), ("loss_mask", 0)])
+def test_a_field_is_named_unless_it_changes_the_text(field, value):
+    """The template has the word `name`, but only for calls."""
+    record = [ASKED | {field: value}, CALLING, says("tool", "low", name="tide"), ANSWER]
+    assert f"leaves out the messages' field '{field}' in 1 example" in run([record], WHOLE)[2]
+    assert "leaves out" not in run([record], WHOLE.replace("m.role", f"m.role ~ m.{field}"))[2]
+
+
 @pytest.mark.parametrize(
     ("old", "new", "what"),
     [

@@ -110,14 +110,22 @@ def test_a_label_that_names_a_class_is_ignored_aloud():
 
 @pytest.mark.parametrize(
     ("length", "longest", "context"),
-    [(9, 4096, 512), (512, 4096, 512), (513, 4096, 640), (1500, 4096, 1536), (900, 700, 700), (600, 64, 512)],
+    [
+        (9, 4096, 512),
+        (512, 4096, 512),
+        (513, 4096, 640),
+        (1500, 4096, 1536),
+        (900, 700, 700),
+        (600, 64, 64),
+        (9, 64, 64),
+    ],
 )
 def test_rows_are_long_enough_for_the_data(length, longest, context, save):
     said, records = [], [{"text": "a" * length}]
     rows, _ = data.prepare(records, CHAT, Settings(), None, said.append, longest=longest)
     assert rows.shape == (1, 4, context)
     assert (2 in rows[0, 1], "truncated" in str(said)) == (length <= context, length > context)
-    assert ("that the model was trained for" in str(said)) == (longest < 512)
+    assert "that the model was trained for" not in str(said)
     assert prepare(save("a" * length, "a.txt"))[0].shape[-1] == 512
 
 

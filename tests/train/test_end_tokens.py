@@ -17,7 +17,7 @@ class Began(Exception):
 
 @pytest.fixture
 def said(at_step, tmp_path, capfd):
-    """What a run says before its first step."""
+    """What a run says before its first step, even without progress."""
 
     def stop(_):
         raise Began
@@ -25,7 +25,7 @@ def said(at_step, tmp_path, capfd):
     def start(model):
         at_step(1, stop)
         with pytest.raises(Began):
-            finetune(model, RECORDS, tmp_path / "a.gguf", **OPTIONS | {"progress": True, "val_split": 0})
+            finetune(model, RECORDS, tmp_path / "a.gguf", **OPTIONS | {"val_split": 0})
         return capfd.readouterr().err
 
     return start

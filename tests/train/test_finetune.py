@@ -22,7 +22,7 @@ from shadegrad.cli import main, make_parser
 from shadegrad.models.adapters.files import read_adapter
 from shadegrad.models.sources.opening import open_model
 from shadegrad.runtime.settings import current_precision
-from shadegrad.train import checkpoint
+from shadegrad.train import checkpoint, finetune
 from shadegrad.train.settings import Settings
 from shadegrad.train.steps import Steps
 
@@ -46,6 +46,21 @@ def test_a_run_learns_and_writes_its_files(plain_model, unbroken):
     ]
     np.testing.assert_array_equal(logits[1], logits[2])
     assert np.abs(logits[1] - logits[0]).max() > 0.1
+
+
+def test_without_progress_only_what_the_user_must_know_is_said(run, plain_model, tmp_path, capfd):
+    run()
+    assert capfd.readouterr() == ("", "")
+    asked, answer = RECORDS[0]["messages"]
+    odd = [
+        {"messages": [asked, answer | {"thinking": "Hm"}]},
+        {"messages": [asked, answer | {"content": "rain " * 40}]},
+        RECORDS[0] | {"weight": 0},
+    ]
+    finetune(plain_model, RECORDS + odd, tmp_path / "b.gguf", **OPTIONS)
+    said = capfd.readouterr().err.splitlines()
+    for line, words in zip(said, ("weight 0", "leaves out the last answer's", "truncated 1"), strict=True):
+        assert words in line
 
 
 def test_ctrl_c_saves_and_resuming_gives_the_same_bits(run, unbroken, at_step, tmp_path):
@@ -285,6 +300,13 @@ def test_a_second_value_for_one_path_is_an_error(line, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(line.split())
     assert "given twice (a and b)" in capsys.readouterr().err
+
+
+def test_a_file_in_an_unknown_users_home_is_missing(run):
+    with pytest.raises(sg.Error, match="cannot be read"):
+        run(chat_template="~no such user/chat.jinja")
+    for flag in ("--chat-template", "--tools"):
+        assert main(["generate", "m", "-p", "hi", flag, "~no such user/file"]) == 1
 
 
 def test_a_later_number_overrides_an_earlier_one():

@@ -163,7 +163,7 @@ def test_every_path_may_start_with_a_tilde(plain_model, unbroken, home):
 
 def test_a_repeated_command_moves_the_earlier_run_aside(run, earlier, tmp_path, capfd):
     (tmp_path / "adapter-peft/README.md").write_text("mine")
-    second = run(learning_rate=0.01, progress=True).adapter.read_bytes()
+    second = run(learning_rate=0.01).adapter.read_bytes()
     assert f"aside, to {tmp_path / 'adapter-earlier-1'}" in capfd.readouterr().err
     assert contents(tmp_path / "adapter-earlier-1") == earlier
     assert (tmp_path / "adapter-peft/README.md").read_text() == "mine"

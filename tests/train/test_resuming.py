@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import signal
+from dataclasses import fields, replace
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ import shadegrad as sg
 from shadegrad.models.adapters.files import read_adapter, write_gguf_adapter
 from shadegrad.models.sources.opening import open_model
 from shadegrad.train import checkpoint, finetune
+from shadegrad.train.identity import configuration_digest
 
 FIXTURES = Path(__file__).with_name("fixtures")
 
@@ -84,6 +86,23 @@ def test_another_model_is_not_resumed(changed_model, plain_model, unbroken, tmp_
         finetune(other, RECORDS, tmp_path / "a.gguf", **OPTIONS, resume_from=folder)
 
 
+def test_every_setting_of_a_model_is_in_its_digest(plain_model):
+    def variants(value):
+        if isinstance(value, tuple):
+            return [(*value[:-1], each) for each in variants(value[-1])]
+        if isinstance(value, str | int | float | None):
+            return [value + "x" if isinstance(value, str) else (value or 0) + 1]
+        return [
+            replace(value, **{x.name: each})
+            for x in fields(value)
+            for each in variants(getattr(value, x.name))
+        ]
+
+    described = open_model(plain_model).description
+    models = [described, *variants(described)]
+    assert len(set(map(configuration_digest, models))) == len(models) > len(fields(described))
+
+
 def test_a_starting_adapter_with_another_alpha_is_not_resumed(run, plain_model, unbroken, tmp_path):
     source, start = open_model(plain_model), shutil.copy(unbroken.adapter, tmp_path / "start.gguf")
     run(lora=start)
@@ -128,16 +147,38 @@ def test_version_1_is_still_held_to_its_run(run, tmp_path):
         run(auto_resume=True, quantize="q8_0")
 
 
-def test_a_run_at_the_first_default_context_keeps_it(changed_model, at_step, tmp_path, capfd):
-    """A new run on this data would take longer rows."""
+LONG = {"messages": [RECORDS[0]["messages"][0], {"role": "assistant", "content": "the rain " * 120}]}
+
+
+@pytest.mark.parametrize("length", [64, 1024])
+def test_a_run_at_the_first_default_context_keeps_it(changed_model, at_step, tmp_path, capfd, length):
+    """A new run on this data would take shorter or longer rows."""
     saved = planted("checkpoint-v1-default-context.safetensors", tmp_path)
-    long = {"messages": [RECORDS[0]["messages"][0], {"role": "assistant", "content": "the rain " * 120}]}
-    given = changed_model(max_position_embeddings=1024), [*RECORDS[:4], long], tmp_path / "adapter.gguf"
+    given = changed_model(max_position_embeddings=length), [*RECORDS[:4], LONG], tmp_path / "adapter.gguf"
     options = OPTIONS | {"context": None, "num_epochs": 3, "auto_resume": True, "progress": True}
     at_step(1, lambda _: signal.raise_signal(signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
         finetune(*given, **options)
     losses, said = finetune(*given, **options).losses, capfd.readouterr().err
     assert re.findall(r"resuming after step (\d)", said) == ["1", "2"]
-    assert "truncated 1 example" in said
+    assert said.count("truncated 1 example") == 2
     assert (len(losses), losses[0]) == (3, saved.history.series("loss")[1])
+
+
+def test_another_runs_context_is_not_taken_over(changed_model, tmp_path, capfd):
+    """The newest checkpoint in the folder has the context 512, and differs only in its data."""
+    given = changed_model(max_position_embeddings=64), RECORDS, tmp_path / "b.gguf"
+    options = OPTIONS | {"context": None, "num_epochs": 3, "checkpoint_save_dir": tmp_path / "all"}
+    losses = finetune(*given, **options).losses
+    other = checkpoint.load(FIXTURES / "checkpoint-v1-default-context.safetensors")
+    own = checkpoint.load(checkpoint.listed(tmp_path / "all")[0].path)
+    checkpoint.save(other._replace(run=own.run | {"context": 512, "data_digest": "0"}), tmp_path / "all")
+    assert finetune(*given, **options | {"auto_resume": True, "progress": True}).losses == losses
+    assert f"resuming after step {len(losses)}" in capfd.readouterr().err
+
+
+def test_version_1_says_why_the_same_data_may_differ(plain_model, tmp_path):
+    planted("checkpoint-v1.safetensors", tmp_path)
+    records = [RECORDS[0] | {"weight": 0}, *RECORDS[1:]]
+    with pytest.raises(sg.ModelError, match=r"another data \(or the same, .*weights.*--lora"):
+        finetune(plain_model, records, tmp_path / "adapter.gguf", **OPTIONS, auto_resume=True)

@@ -15,7 +15,7 @@ from shadegrad.core.errors import ArgumentError, ArgumentTypeError, ModelError
 from shadegrad.models import sandbox
 from shadegrad.models.call_styles import STYLES, Style
 from shadegrad.models.conversation import REASONING_FIELDS, Conversation, Message, checked, checked_tools
-from shadegrad.models.formats.disk import read_text
+from shadegrad.models.formats.disk import as_path, read_text
 
 PROBE = "Probe7f3a"
 """A word to look for in what a template writes."""
@@ -36,14 +36,14 @@ def template_text(given: str | os.PathLike[str]) -> str:
         return str(given)
     if not isinstance(given, str | os.PathLike):
         raise ArgumentTypeError(f"chat_template is {type(given).__name__}; give Jinja text or a file's path")
-    source = read_text(path := Path(given).expanduser())
+    source = read_text(path := as_path("chat_template", given))
     if not reads_messages(source) or path.suffix.lower() == ".json":
         raise ModelError(f"{path} is not a chat template; give a Jinja file that writes out `messages`")
     return source
 
 
 def read_tools(path: Path) -> list[dict[str, Any]] | None:
-    text = read_text(path.expanduser())
+    text = read_text(path)
     try:
         return checked_tools(text)
     except (ArgumentError, ArgumentTypeError) as error:

@@ -1,5 +1,6 @@
 """Checkpoints: one safetensors file with all that a run needs to go on bit for bit."""
 
+import json
 import re
 import tempfile
 from collections.abc import Callable, Mapping
@@ -13,12 +14,9 @@ from shadegrad.models.formats import checkpoint_file
 from shadegrad.train.history import History
 from shadegrad.train.identity import Identity, differences, json_digest
 from shadegrad.train.ranks import Ranks
-from shadegrad.train.settings import Settings
 
 _NAME = re.compile(r"(?P<run>[0-9a-f]{8})-step-(?P<step>\d+)\.safetensors")
 _PARTS = ("weights", "exp_avg", "exp_avg_sq")
-_VERSION_1_CONTEXT = 512
-"""What a run without `context` had in the release that wrote version 1."""
 
 
 class Checkpoint(NamedTuple):
@@ -94,19 +92,11 @@ def load(path: Path) -> Checkpoint:
     )
 
 
-def inherited_context(place: Path, settings: Settings) -> int | None:
-    """For a command without `context`: the default of version 1, if the run to resume was started with it."""
-    wanted = settings.defining() | {"context": _VERSION_1_CONTEXT}
-    runs = {path: state["run"] for path, state in states(place).items()}
-
-    def likelihood(path: Path) -> tuple[bool, float]:
-        alike = all(
-            runs[path].get(name, value) == value for name, value in wanted.items() if name != "context"
-        )
-        return alike, path.stat().st_mtime
-
-    inherits = runs and runs[max(runs, key=likelihood)].get("context") == _VERSION_1_CONTEXT
-    return _VERSION_1_CONTEXT if inherits else None
+def recorded_rows(place: Path | None, ranks: Ranks) -> list[tuple[int, str]]:
+    """The context and the data's digest of each of the leader's checkpoints there."""
+    runs = [state["run"] for state in states(place).values()] if place and ranks.leads else []
+    own = json.dumps([(run.get("context"), run.get("data_digest")) for run in runs])
+    return [(context, digest) for context, digest in json.loads(ranks.from_leader(own.encode()))]
 
 
 def find(place: Path, identity: Identity, say: Callable[[str], None]) -> tuple[Path, Checkpoint] | None:
@@ -155,6 +145,11 @@ def _of_run(path: Path, identity: Identity) -> Checkpoint:
         {"alpha": checkpoint.weights.alpha}, {"alpha": identity.start.alpha}, "now"
     )
     if other:
+        if checkpoint.version == 1 and "another data" in other:
+            other += (
+                " (or the same, if it has what the release that wrote it misread: tools, reasoning, "
+                "weights, labels or a system message that the template drops)"
+            )
         raise ModelError(
             f"the checkpoint {path} is from a run with {other}; repeat that run's command, "
             "or start a new run without resuming (--lora takes the checkpoint to start from)"

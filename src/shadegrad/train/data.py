@@ -3,8 +3,8 @@
 import os
 import reprlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,8 @@ from shadegrad.models.sandbox import dated
 from shadegrad.models.tokenizer import Tokenizer
 from shadegrad.train.data_files import holds_json, json_values, read_text
 from shadegrad.train.examples import Encoder
+from shadegrad.train.identity import data_digest
+from shadegrad.train.inputs import Data, PathLike
 from shadegrad.train.omissions import CALLS, Omission
 from shadegrad.train.packing import Example, counted, pack, split, used
 from shadegrad.train.records import Record, parse
@@ -27,14 +29,14 @@ from shadegrad.train.settings import MAX_CONTEXT, Settings
 
 MAX_RECORDS = 10_000_000
 USUAL_CONTEXT = 512
-"""The least that is chosen. Checkpoints hold a digest of the rows, so it may not change."""
+"""The default for short examples. Checkpoints hold a digest of the rows, so it may not change."""
 _CONTEXT_STEP = 128
 _DATE = datetime(2025, 1, 1)
 """For templates that write the date. With today's, no run could resume after midnight."""
 Say = Callable[[str], object]
-PathLike = str | os.PathLike[str]
-Data = PathLike | Sequence[PathLike] | Iterable[Mapping[str, Any]]
 _Placed = list[tuple[str, Record]]
+_Source = tuple[str, list[Example] | Array]
+"""Its name, and its examples or, for plain text, its tokens."""
 
 
 def prepare(
@@ -45,24 +47,54 @@ def prepare(
     say: Say,
     vocabulary: int = 2**31,
     longest: int = MAX_CONTEXT,
+    *,
+    report: Say | None = None,
+    resumable: Collection[tuple[int, str]] = (),
 ) -> tuple[Array, Array]:
     """The rows to train on and those held out, as `pack` gives them.
 
+    `say` gets what the user must know, and `report` the sizes, which otherwise go to `say` too.
     `vocabulary` is the embedding's rows, and `longest` the context that the model was trained for.
+    `resumable` has the context and the data's digest of each checkpoint that the run might go on from.
     """
+    report = report or say
     template = None if chat_template is None else template_text(chat_template)
     options = checked_options(settings.template_options)
     encoder = Encoder(tokenizer, template, options, settings.assistant_loss_only, vocabulary)
     with dated(_DATE):
-        kept, context = _examples(data, encoder, settings, longest, say)
-    training, held_out = split(kept, settings.val_split, settings.lora_seed)
+        sources = list(_sources(data, encoder, say))
+
+    def examples(context: int, say: Say, report: Say) -> tuple[list[Example], list[Example]]:
+        kept: list[Example] = []
+        for name, source in sources:
+            found = source if isinstance(source, list) else encoder.stretches(source, context)
+            report(f"{name}: {_count(len(found), 'example')}")
+            kept += _fitted(found, name, context, settings.assistant_loss_only, say)
+        return split(kept, settings.val_split, settings.lora_seed)
+
+    def resumes(context: int) -> bool:
+        if any(context == each for each, _ in resumable):
+            with suppress(DataError):
+                packed = (pack(each, context) for each in examples(context, str, str))
+                return (context, data_digest(*packed)) in resumable
+        return False
+
+    context = settings.context or _default_context(sources, longest)
+    # Runs that wrote version 1 checkpoints had the usual context, whatever the data and the model.
+    if not settings.context and context != USUAL_CONTEXT and resumes(USUAL_CONTEXT) and not resumes(context):
+        context = USUAL_CONTEXT
+    if context > longest:
+        say(f"the context is longer than the {longest} tokens that the model was trained for")
+    training, held_out = examples(context, say, report)
+    # Stretches that open with BOS are copies, so this frees their text's tokens before the rows are made.
+    sources.clear()
     rows = pack(training, context)
-    say(
+    report(
         f"training on {_count(len(training), 'example')} in {_count(len(rows), 'row')} of {context}: "
         f"{_count(used(rows), 'token')}, {counted(rows):,} to learn"
     )
     if settings.val_split:
-        say(
+        report(
             f"holding out {_count(len(held_out), 'example')}"
             if held_out
             else "too few examples to hold any out"
@@ -84,27 +116,13 @@ def _naming(place: str) -> Iterator[None]:
         raise DataError(f"{place}: the record is nested too deeply") from None
 
 
-def _examples(
-    data: Data, encoder: Encoder, settings: Settings, longest: int, say: Say
-) -> tuple[list[Example], int]:
-    """Those of all sources, each of which fits a row, and a row's length."""
-    sources = list(_sources(data, encoder, say))
+def _default_context(sources: list[_Source], longest: int) -> int:
     records = (each for _, source in sources if isinstance(source, list) for each in source)
     needed = max((len(each.tokens) - 1 for each in records if each.teaches), default=0)
-    context = settings.context or max(
-        USUAL_CONTEXT, min(round_up(needed, _CONTEXT_STEP), longest, MAX_CONTEXT)
-    )
-    kept: list[Example] = []
-    for name, source in sources:
-        examples = source if isinstance(source, list) else encoder.stretches(source, context)
-        kept += _fitted(examples, name, context, settings.assistant_loss_only, say)
-    if settings.context is None and max(len(each.tokens) for each in kept) - 1 > longest:
-        say(f"examples are longer than the {longest} tokens that the model was trained for")
-    return kept, context
+    return min(max(round_up(needed, _CONTEXT_STEP), USUAL_CONTEXT), longest, MAX_CONTEXT)
 
 
-def _sources(data: Any, encoder: Encoder, say: Say) -> Iterator[tuple[str, list[Example] | Array]]:
-    """Each one's name, and its examples or, for plain text, its tokens."""
+def _sources(data: Any, encoder: Encoder, say: Say) -> Iterator[_Source]:
     given = [data] if isinstance(data, str | os.PathLike) else data
     if isinstance(given, list | tuple) and given and all(isinstance(x, str | os.PathLike) for x in given):
         for each in given:
@@ -205,7 +223,6 @@ def _fitted(
     advice = f"a context of {max(len(each.tokens) for each in whole) - 1} would hold them all"
     if not kept:
         raise DataError(f"{name} leaves nothing to learn: every answer starts past token {most}; {advice}")
-    say(f"{name}: {_count(len(examples), 'example')}")
     if empty := len(examples) - len(whole):
         lacking = "answer" if assistant_only else "text"
         say(f"dropped {_count(empty, 'example')} with no {lacking}")

@@ -17,13 +17,19 @@ from shadegrad.models.tokenizer import Tokenizer
 from shadegrad.train.omissions import REASONING, SYSTEM, TOOLS, Omission, omissions
 from shadegrad.train.packing import Example
 from shadegrad.train.records import Chat, Completion, Instruction, Record
-from shadegrad.train.restoring import RestoringTemplate, with_last_prompt, with_last_reasoning
+from shadegrad.train.restoring import (
+    PROMPT_END,
+    THOUGHT,
+    RestoringTemplate,
+    with_last_prompt,
+    with_last_reasoning,
+)
 from shadegrad.train.turns import Encoded, Turns
 
 _NO_ASSISTANT = (
     "plain text has no assistant to learn from; give conversations, or turn assistant_loss_only off"
 )
-_KNOWN_FIELDS = {"role", "content", "tool_calls", "tool_call_id", "weight", "label"}
+_KNOWN_FIELDS = {"role", "content", "tool_calls", "tool_call_id", "weight", "label", THOUGHT, PROMPT_END}
 
 
 def _is_known(role: str, name: str, value: Any) -> bool:
@@ -67,7 +73,7 @@ class Encoder:
                     left = omissions(self._template, other, self.assistant_only)
                     if _serious(left) < _serious(found):
                         conversation, found = other, left
-        return record._replace(conversation=conversation), found | self._unread(record.conversation)
+        return record._replace(conversation=conversation), found | self._unread(conversation)
 
     def example(self, record: Record) -> Example:
         """Of a record from `written`."""
@@ -109,20 +115,34 @@ class Encoder:
         return with_last_prompt(conversation.with_messages(messages))
 
     def _unread(self, conversation: Conversation) -> set[Omission]:
-        """The options and the messages' fields whose names the template does not have."""
+        """The options that the template never names, and the messages' other fields that it does not use."""
         fields = {
             name
             for message in conversation.messages
             for name, value in message.items()
-            if value and not _is_known(message["role"], name, value)
+            if value not in ("", [], {}) and not _is_known(message["role"], name, value)
         }
-        named = {"option": {*self.options, *conversation.options}, "messages' field": fields}
+        options = [name for name in conversation.options if not self._template.mentions(name)]
+        unused = [name for name in fields if not self._uses(conversation, name)]
         return {
             Omission(f"the {kind} {str(name)[:40]!r}")
-            for kind, names in named.items()
+            for kind, names in (("option", options), ("messages' field", unused))
             for name in names
-            if not self._template.mentions(name)
         }
+
+    def _uses(self, conversation: Conversation, field: str) -> bool:
+        """That the template names it is not enough: most have `name`, but only for tools."""
+        if not self._template.mentions(field):
+            return False
+        without = [
+            {name: x for name, x in each.items() if name != field or _is_known(each["role"], name, x)}
+            for each in conversation.messages
+        ]
+        with suppress(ModelError):
+            return self._template.render(conversation.with_messages(without)) != self._template.render(
+                conversation
+            )
+        return True
 
     def _checked(self, tokens: Array) -> Array:
         """A tokenizer may have added tokens for which the model has no embedding."""

@@ -18,7 +18,7 @@ from shadegrad.models.formats.disk import as_path
 from shadegrad.models.sources.opening import Source, open_model
 from shadegrad.models.weights import quantized_type, upload_weights
 from shadegrad.train import checkpoint
-from shadegrad.train.data import prepare
+from shadegrad.train.data import Say, prepare
 from shadegrad.train.end_tokens import unlearnable_ends
 from shadegrad.train.identity import Identity, adapter_digest, differences
 from shadegrad.train.inputs import Data, Inputs, PathLike
@@ -57,7 +57,8 @@ def finetune(
 ) -> Result:
     """Trains a LoRA adapter on data files or a list of records; under torchrun, with the other ranks.
 
-    `options` are the other flags of `shadegrad finetune`, with underscores.
+    `options` are the other flags of `shadegrad finetune`, with underscores. Without `progress`, only what the
+    user must know goes to standard error, such as data that is left out and files that are moved.
     """
     if unknown := options.keys() - {each.name for each in fields(Settings)}:
         raise ArgumentTypeError(f"finetune: there is no option {min(unknown)!r}")
@@ -68,29 +69,34 @@ def finetune(
     folder = None if checkpoint_save_dir is None else as_path("checkpoint_save_dir", checkpoint_save_dir)
     outputs = Outputs.beside(as_path("output_adapter", output_adapter), folder)
     with lossy_stderr(), joined() as ranks:
-        console = _console(progress and ranks.leads)
+        # What the user must know is said even without progress.
+        console, say = _console(progress and ranks.leads), _console(ranks.leads).print
         if ranks.leads:
             outputs.check(inputs.paths)
         target, source = ranks.device(device), open_model(model, progress=not console.quiet)
         if ranks.leads:
             outputs.check([*source.files, *filter(None, [source.folder])])
         if lora is not None and (fixed := options.keys() & {"lora_rank", "lora_alpha", "lora_modules"}):
-            console.print(f"{', '.join(sorted(fixed))}: taken from {lora} instead")
+            say(f"{', '.join(sorted(fixed))}: taken from {lora} instead")
         place = (inputs.resume_from or outputs.checkpoints) if auto_resume or inputs.resume_from else None
-        identity = _identify(source, inputs, _of_all_ranks(settings, place, ranks), quantize, console)
+        # From here on a batch is the whole step's, so a run can resume on another number of ranks.
+        settings = replace(settings, batch=settings.batch * ranks.count)
+        resumable = checkpoint.recorded_rows(place, ranks)
+        identity = _identify(source, inputs, settings, quantize, resumable, say, console.print)
         _check_same_run(identity, ranks)
-        writer = Writer(outputs, identity, inputs.paths, console.print)
-        found = _find(place, inputs, identity, writer, console) if place and ranks.leads else None
+        writer = Writer(outputs, identity, inputs.paths, say)
+        found = _find(place, inputs, identity, writer, say) if place and ranks.leads else None
         saved = checkpoint.shared(found, ranks)
 
         steps = _on_device(identity, saved.weights if saved else identity.start, target, ranks, progress)
         loop = Loop(steps, identity.settings, writer, ranks, console)
         if saved:
+            console.print(f"resuming after step {saved.step}")
             loop.restore(saved)
         loop.train(identity.rows, identity.held_out)
         weights = steps.lora.weights(loop.finite_parameters())
         if ranks.leads:
-            writer.finish(weights, loop.history)
+            console.print(f"wrote {', '.join(map(str, writer.finish(weights, loop.history)))}")
         ranks.wait()
     losses, held_out_losses = (list(loop.history.series(name).values()) for name in ("loss", "held_out_loss"))
     return Result(outputs.adapter, outputs.peft if fits_peft(weights) else None, losses, held_out_losses)
@@ -100,26 +106,20 @@ def _console(shown: bool) -> Console:
     return Console(stderr=True, quiet=not shown, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
-def _of_all_ranks(settings: Settings, resumed: Path | None, ranks: Ranks) -> Settings:
-    """From here on a batch is the whole step's, so a run can resume on another number of ranks."""
-    settings = replace(settings, batch=settings.batch * ranks.count)
-    context = checkpoint.inherited_context(resumed, settings) if resumed and ranks.leads else None
-    context = json.loads(ranks.from_leader(json.dumps(context).encode()))
-    return replace(settings, context=settings.context or context)
-
-
 def _identify(
-    source: Source, inputs: Inputs, settings: Settings, quantize: str | None, console: Console
+    source: Source,
+    inputs: Inputs,
+    settings: Settings,
+    quantize: str | None,
+    resumable: list[tuple[int, str]],
+    say: Say,
+    report: Say,
 ) -> Identity:
     """Reads the starting adapter and the data, and settles the context."""
     described = source.description
     if any(layer.mask == "full" for layer in described.layers):
         raise ModelError(
             f"{source.name} looks ahead in its text, so it cannot learn to predict the next token"
-        )
-    if settings.context and settings.context > described.context:
-        console.print(
-            f"the context is longer than the {described.context} tokens that the model was trained for"
         )
     if inputs.lora:
         start = read_adapter(inputs.lora, source)
@@ -132,12 +132,14 @@ def _identify(
         tokenizer,
         settings,
         inputs.chat_template,
-        console.print,
+        say,
         described.vocabulary,
         described.context,
+        report=report,
+        resumable=resumable,
     )
     for warning in unlearnable_ends(source, tokenizer, rows):
-        console.print(warning)
+        say(warning)
     settings = replace(settings, context=rows.shape[-1])
     return Identity(settings, source, quantize, rows, held_out, start, inputs.lora is not None)
 
@@ -157,18 +159,17 @@ def _check_same_run(identity: Identity, ranks: Ranks) -> None:
 
 
 def _find(
-    place: Path, inputs: Inputs, identity: Identity, writer: Writer, console: Console
+    place: Path, inputs: Inputs, identity: Identity, writer: Writer, say: Say
 ) -> checkpoint.Checkpoint | None:
-    if not (found := checkpoint.find(place, identity, console.print)):
+    if not (found := checkpoint.find(place, identity, say)):
         if inputs.resume_from:
             raise ArgumentError(f"resume_from: there is no checkpoint at {place}")
-        console.print(f"no checkpoint in {place} yet")
+        say(f"no checkpoint in {place} yet")
         return None
     path, saved = found
     writer.resume(path, saved, latest=place.is_dir())
-    console.print(f"resuming after step {saved.step}")
     if saved.version == 1:
-        console.print("this checkpoint has format version 1, which records only a sample of the model")
+        say("this checkpoint has format version 1, which records only a sample of the model")
     return saved
 
 

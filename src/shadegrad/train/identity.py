@@ -6,7 +6,7 @@ Checkpoints store these, so a change to a digest needs a new version of their fo
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -14,6 +14,7 @@ import numpy as np
 
 from shadegrad.core.dtypes import Array
 from shadegrad.models.adapters.lora import LoraWeights
+from shadegrad.models.decoder_description import Description
 from shadegrad.models.formats.checkpoint_file import VERSION, digest
 from shadegrad.models.sources.opening import Source
 from shadegrad.train.settings import Settings
@@ -36,8 +37,8 @@ class Identity:
         return self.settings.defining() | {
             "quantize": self.quantize,
             "model_digest": _weights_digest(self.source),
-            "model_configuration_digest": _description_digest(self.source),
-            "data_digest": digest({"rows": self.rows, "held_out": self.held_out}),
+            "model_configuration_digest": configuration_digest(self.source.description),
+            "data_digest": data_digest(self.rows, self.held_out),
             "starting_adapter_digest": adapter_digest(self.start) if self.start_was_given else None,
         }
 
@@ -69,6 +70,10 @@ def json_digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
+def data_digest(rows: Array, held_out: Array) -> str:
+    return digest({"rows": rows, "held_out": held_out})
+
+
 def adapter_digest(weights: LoraWeights) -> str:
     """Alpha counts in f32, as a GGUF file holds it."""
     matrices = {
@@ -86,10 +91,26 @@ def _weights_digest(source: Source) -> str:
     )
 
 
-def _description_digest(source: Source) -> str:
-    """Numbers count in f32, as the last bits of a float64 power differ between machines."""
-    text = json.dumps(asdict(source.description))
-    return json_digest(json.loads(text, parse_float=lambda number: float(np.float32(number))))
+def configuration_digest(model: Description) -> str:
+    """Of a fixed list of values, so that a change to `Description` does not change it.
+
+    A setting that is added later goes at the end, and only for models that could not be run without it.
+    Numbers count in f32, as the last bits of a float64 power differ between machines.
+    """
+
+    def f32(*numbers: float) -> list[float]:
+        return [float(np.float32(each)) for each in numbers]
+
+    return json_digest(
+        [
+            [model.architecture, model.activation, model.interleaved],
+            [model.vocabulary, model.width, model.heads, model.kv_heads, model.head_size],
+            [model.context, model.experts_used],
+            f32(model.norm_eps, model.attention_scale, model.embedding_scale),
+            f32(model.activation_limit, model.logit_softcap or 0),
+            [[x.mask, x.window or 0, f32(x.rope.gain, *x.rope.frequencies)] for x in model.layers],
+        ]
+    )
 
 
 def _sampled_digest(source: Source, quantize: str | None) -> str:

@@ -8,7 +8,7 @@ from shadegrad.models.conversation import REASONING_FIELDS, Conversation, Messag
 
 THOUGHT = "\0thought"
 """A field of the last message: reasoning to write before its content, between think tags."""
-_PROMPT_END = "\0prompt end"
+PROMPT_END = "\0prompt end"
 """A field of a user's message: the text up to there is the prompt that the model would be given."""
 _QUESTION_END = "~Asked7f3a~"
 _ANSWER_START = "~Said7f3a~"
@@ -23,7 +23,7 @@ def marked(text: str, before: str, after: str) -> str:
 
 
 def without_restoring(message: Message) -> Message:
-    return {name: each for name, each in message.items() if name not in (THOUGHT, _PROMPT_END)}
+    return {name: each for name, each in message.items() if name not in (THOUGHT, PROMPT_END)}
 
 
 def with_last_prompt(conversation: Conversation) -> Conversation:
@@ -31,7 +31,7 @@ def with_last_prompt(conversation: Conversation) -> Conversation:
     messages = list(conversation.messages)
     asked = [at for at, each in enumerate(messages[:-1]) if each["role"] == "user"]
     if asked:
-        messages[asked[-1]] = messages[asked[-1]] | {_PROMPT_END: True}
+        messages[asked[-1]] = messages[asked[-1]] | {PROMPT_END: True}
     return conversation.with_messages(messages)
 
 
@@ -72,7 +72,7 @@ class RestoringTemplate(Template):
         return "".join((before[: self._think_tags(before).start()], thought, "</think>", gap, after))
 
     def _prompted(self, conversation: Conversation, add_generation_prompt: bool) -> str:
-        at = next((at for at, each in enumerate(conversation.messages) if _PROMPT_END in each), None)
+        at = next((at for at, each in enumerate(conversation.messages) if PROMPT_END in each), None)
         if at is None:
             return super().render(conversation, add_generation_prompt)
         messages = list(conversation.messages)

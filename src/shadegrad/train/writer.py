@@ -74,7 +74,8 @@ class Writer:
         self._own_files.add(self._outputs.log)
         history.write_csv(self._outputs.log)
 
-    def finish(self, weights: LoraWeights, history: History) -> None:
+    def finish(self, weights: LoraWeights, history: History) -> list[Path]:
+        """Gives what it wrote."""
         outputs, source = self._outputs, self._identity.source
         self._make_room()
         write_gguf_adapter(weights, source, outputs.adapter)
@@ -82,10 +83,9 @@ class Writer:
             write_peft_adapter(weights, source, outputs.peft)
         self.write_log(history)
         history.write_plot(outputs.plot)
-        written = [outputs.adapter, *[outputs.peft] * plain, outputs.log, outputs.plot]
-        self._say(f"wrote {', '.join(map(str, written))}")
         if not plain:
             self._say("PEFT has no form for adapters of experts")
+        return [outputs.adapter, *[outputs.peft] * plain, outputs.log, outputs.plot]
 
     def _earlier_checkpoints(self) -> list[Path]:
         """A folder that the user named may also hold those of runs with other outputs, which stay."""
