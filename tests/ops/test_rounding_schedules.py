@@ -94,11 +94,11 @@ def test_each_row_and_column_has_a_range_of_its_own(x_layout, weight_type):
 @pytest.mark.heavy
 @pytest.mark.parametrize(("op", "registers"), [("linear", 256), ("out_prod", 128)])
 def test_a_gpus_large_tiles(op, registers):
-    limits = replace(PROFILES["nvidia"], cores=8, registers=registers)
+    limits = replace(PROFILES["amd-rdna"], cores=8, registers=registers)
     device = sg.device("vulkan")._hold_to("test", limits)
     case = Case(x=Input((200, 256)), weight=Input((256, 256), "q6_k"))
     if op == "out_prod":
-        case = Case(a=Input((256, 256), "q4_k"), b=Input((256, 200), layout="transposed"))
+        case = Case(a=Input((251, 256), "q4_k"), b=Input((251, 200), layout="transposed"))
     assert plan_case(OPS[op], case, device.limits, "matrix").stages[-1].shader.tile[-2:] == (128, 128)
     result = runner.run("test", runner.Job(OPS[op], case, "matrix"), device)
     assert result.status == "ok", result.reason

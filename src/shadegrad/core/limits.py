@@ -79,6 +79,8 @@ class Limits:
     """AMD's compute units, NVIDIA's SMs, Intel's Xe cores or the like; 0 if unknown."""
     registers: int = FEW_REGISTERS
     """About how many 32-bit registers a lane can have before the compiler spills."""
+    matrix_transposes: bool = True
+    """A matrix whose lines lie across the inner axis is cheap to load from shared memory."""
     matrix_attention: bool = True
     """False where the matrix units may serve matmuls only."""
 
@@ -117,6 +119,7 @@ class Limits:
             features=self.features & profile.features,
             software=self.software and profile.software,
             matrix_attention=self.matrix_attention and profile.matrix_attention,
+            matrix_transposes=self.matrix_transposes and profile.matrix_transposes,
             cores=profile.cores if self.software else self.cores,
             registers=profile.registers if self.software else min(self.registers, profile.registers),
         )

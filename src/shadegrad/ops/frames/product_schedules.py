@@ -103,7 +103,7 @@ def choose(planner: Planner, left: View, right: View, inner_last: bool) -> Sched
             runs = run or eight * (not limits.software)
             options += _streams(limits, sizes, right.dtype, runs, subgroups, packs=name == "packed")
         elif name == "matrix" and sizes.inner:
-            options += _matrices(limits, sizes, min(run, 16) or eight, inner_last)
+            options += _matrices(limits, sizes, run, eight, inner_last)
         elif name == "packed":
             options.append(_packed_tiles(run))
         else:
@@ -206,35 +206,46 @@ def _packed_tiles(run: int) -> Schedule:
     return Schedule("packed_tiles", tiling, {"ROWS": 8}, run, terms=run // 4, runs=run, packs=True)
 
 
-def _matrices(limits: Limits, sizes: _Sizes, runs: int, inner_last: bool) -> Iterator[Schedule]:
+def _matrices(limits: Limits, sizes: _Sizes, run: int, eight: int, inner_last: bool) -> Iterator[Schedule]:
     assert limits.matrix_unit
     depth, lanes = 32, limits.matrix_unit.lanes
     sums = 32 if limits.is_tight else 64
+    paired = bool(run) and not (inner_last or limits.matrix_transposes)
     shapes = [(max(16, ceil_pow2(sizes.rows)), 64)]
     if sizes.rows > 32:
         shapes = _tile_shapes(limits, sizes, [(128, 128), (64, 128), (64, 64)])
     for height, width in shapes:
         # Lines are padded by eight values, and either way round an operand fits in this much.
         left, right = (max(side * (depth + 8), depth * (side + 8)) // 8 for side in (height, width))
-        scales = {name: (kind, height + width + 1) for name, kind in (("scales", "f32"), ("peaks", "u32"))}
+        others = {name: (kind, height + width + 1) for name, kind in (("scales", "f32"), ("peaks", "u32"))}
+        pair_pitch = (depth + 8) // 2 * paired
+        if paired:
+            others["pairs"], right = ("u32", width * pair_pitch + width // 4), 0
         # A matrix of sums takes 64 vectors of shared memory on its way out.
-        room = (limits.shared_bytes - Tiling(0, {}, scales).shared_bytes) // (64 * 16)
+        room = (limits.shared_bytes - Tiling(0, {}, others).shared_bytes) // (64 * 16)
         down, across = height // 16, width // 16
         subgroups = min(down * across, floor_pow2(min(max(128, height * width // sums) // lanes, room)))
         while down * across * subgroups > height * width // 256:
             # A matrix that lies across inner takes several times the loads, so a subgroup has few of those.
-            narrow = across >= down if inner_last else across > 1
+            narrow = across >= down if inner_last or paired else across > 1
             down, across = (down, across // 2) if narrow else (down // 2, across)
         vectors = max(left + right, 64 * subgroups)
         strip, workgroup = min(across, floor_pow2(vectors // (64 * subgroups))), subgroups * lanes
         yield Schedule(
             "matrix",
-            Tiling(workgroup, {"rows": height, "cols": width}, {"tiles": ("vec4<u32>", vectors), **scales}),
-            {"DOWN": down, "ACROSS": across, "STRIP": strip, "RIGHT_START": left},
+            Tiling(workgroup, {"rows": height, "cols": width}, {"tiles": ("vec4<u32>", vectors), **others}),
+            {
+                "DOWN": down,
+                "ACROSS": across,
+                "STRIP": strip,
+                "RIGHT_START": left,
+                "PAIR_PITCH": pair_pitch,
+                "tight": limits.is_tight,
+            },
             depth,
             loops=2,
             closing=64 + 80 * ceil_div(256, workgroup) + down * across * (64 // lanes + 1),
             terms=4,
-            runs=runs,
+            runs=8 if paired else min(run, 16) or eight,
             weight=_weight(height, width),
         )

@@ -36,5 +36,6 @@ def draw_limits(draw: Draw, runs: bool) -> tuple[Limits, bool]:
         features=features,
         software=draw.flag("software"),
         registers=draw.choice("registers", (MANY_REGISTERS, FEW_REGISTERS)),
+        matrix_transposes=not draw.flag("paired"),
         cores=draw.choice("cores", (64, 8)),
     ), True

@@ -130,6 +130,7 @@ class PhysicalDevice:
             features=frozenset(features),
             software=self.kind == "software",
             matrix_unit=unit,
+            matrix_transposes=self._transposes_matrices(),
             cores=self._cores(),
             matrix_attention=not self._miscompiles_attention(),
         )
@@ -174,6 +175,11 @@ class PhysicalDevice:
         # Dot products of mixed signedness came with RDNA 3, as its matrix units did.
         dots = self.offers("packed_dots") and self._query("PhysicalDeviceShaderIntegerDotProductProperties")
         return not (dots and dots.integerDotProduct4x8BitPackedMixedSignednessAccelerated)
+
+    def _transposes_matrices(self) -> bool:
+        """RDNA 3 and Intel load such a matrix in many 16-bit pieces. RDNA 4, the first with f8, needs few."""
+        vendor = self.properties.vendorID
+        return vendor != INTEL and (vendor != AMD or "VK_EXT_shader_float8" in self.extensions)
 
     def _matrix_unit(self, lanes: int) -> MatrixUnit | None:
         """The largest multiply-add of f16 into f32 from which matrices of 16 x 16 can be put together."""
