@@ -13,9 +13,11 @@ _FEW_KEYS = 32
 """Splitting so few saves less than the dispatch that merges them costs."""
 
 
-def _spares_registers(limits: Limits, problem: Problem) -> bool:
+def _spares_registers(limits: Limits, problem: Problem, role: Role) -> bool:
     """Decoding waits for memory, so on any GPU it gains from having more subgroups in flight."""
-    return limits.is_tight or (problem.q.shape[3] <= FEW_QUERIES and not limits.software)
+    return limits.is_tight or (
+        role == "forward" and problem.q.shape[3] <= FEW_QUERIES and not limits.software
+    )
 
 
 class Teams(Scheme):
@@ -33,13 +35,13 @@ class Teams(Scheme):
         dv = problem.v.shape[3]
 
         # A lane takes about eight dimensions of a row, or four to spare registers.
-        tight = _spares_registers(limits, problem)
+        tight = _spares_registers(limits, problem, role)
         widest = 32 if not subgroups else limits.subgroup_size if limits.software else 64
         self.team = min(max(ceil_pow2(max(dk, dv)) // (4 if tight else 8), 8), widest)
         self.shuffled = min(self.team, limits.subgroup_size, 32) if subgroups else self.team
         self.vectors = ceil_div(dk, 4 * self.team), ceil_div(dv, 4 * self.team)
         self.rows = min(self.shuffled, floor_pow2(registers // max(2 - tight, *self.vectors)))
-        if limits.is_tight and (role != "forward" or queries <= FEW_QUERIES) or tight and role != "forward":
+        if limits.is_tight and (role != "forward" or queries <= FEW_QUERIES):
             self.rows = max(1, self.rows // 2)
         elif role == "backward_keys":
             # It keeps four operands, and eight rows of them take LLVM four seconds to compile.
@@ -96,7 +98,7 @@ def team_schemes(limits: Limits, problem: Problem, role: Role, schedule: str) ->
     """The default for a schedule, and then its neighbours that fit."""
     subgroups = schedule == "subgroup"
     # A CPU spills to its cache cheaply.
-    registers = 16 if limits.software and subgroups else 4 if _spares_registers(limits, problem) else 8
+    registers = 16 if limits.software and subgroups else 4 if _spares_registers(limits, problem, role) else 8
     workgroup = 32 if limits.software else 128 if subgroups or limits.shared_bytes >= 32768 else 64
     default = Teams(limits, problem, role, subgroups, workgroup, registers)
     yield schedule, default

@@ -211,6 +211,8 @@ def _matrices(limits: Limits, sizes: _Sizes, run: int, eight: int, inner_last: b
     depth, lanes = 32, limits.matrix_unit.lanes
     sums = 32 if limits.is_tight else 64
     paired = bool(run) and not (inner_last or limits.matrix_transposes)
+    # Holding the next step's loads makes Intel spill, and leaves RDNA 3 no room to decode pairs.
+    prefetches = not (limits.is_tight or paired)
     shapes = [(max(16, ceil_pow2(sizes.rows)), 64)]
     if sizes.rows > 32:
         shapes = _tile_shapes(limits, sizes, [(128, 128), (64, 128), (64, 64)])
@@ -240,7 +242,7 @@ def _matrices(limits: Limits, sizes: _Sizes, run: int, eight: int, inner_last: b
                 "STRIP": strip,
                 "RIGHT_START": left,
                 "PAIR_PITCH": pair_pitch,
-                "tight": limits.is_tight,
+                "prefetches": prefetches,
             },
             depth,
             loops=2,
