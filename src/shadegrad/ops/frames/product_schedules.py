@@ -219,7 +219,8 @@ def _matrices(limits: Limits, sizes: _Sizes, run: int, eight: int, inner_last: b
     for height, width in shapes:
         # Lines are padded by eight values, and either way round an operand fits in this much.
         left, right = (max(side * (depth + 8), depth * (side + 8)) // 8 for side in (height, width))
-        others = {name: (kind, height + width + 1) for name, kind in (("scales", "f32"), ("peaks", "u32"))}
+        # Matrix loads need 16-byte alignment, in whichever order a driver lays out these arrays.
+        others = {name: (kind, height + width + 4) for name, kind in (("scales", "f32"), ("peaks", "u32"))}
         pair_pitch = (depth + 8) // 2 * paired
         if paired:
             others["pairs"], right = ("u32", width * pair_pitch + width // 4), 0
