@@ -34,7 +34,7 @@ class _Registers(NamedTuple):
 
 
 _REGISTERS = {64: _Registers(8, 48, 80), 32: _Registers(4, 48, 96), 16: _Registers(8, 48, 48)}
-"""By the lanes of a subgroup: AMD's, NVIDIA's and Intel's. Others are taken to be as tight as Intel's."""
+"""By the lanes of a subgroup: AMD's, NVIDIA's and Intel's. Only lavapipe has 8, and it spills cheaply."""
 
 
 def _slices(lanes: int, role: Role, sizes: dict[str, int]) -> int:
