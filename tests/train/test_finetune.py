@@ -140,6 +140,30 @@ def test_layers_are_recomputed_when_memory_is_short(run, unbroken, monkeypatch):
     assert 0 in attempts
 
 
+def test_rows_that_do_not_fit_are_named(run, monkeypatch):
+    def capture(*_):
+        raise sg.OutOfMemoryError("no room")
+
+    monkeypatch.setattr(sg, "capture", capture)
+    with pytest.raises(sg.OutOfMemoryError, match=r"rows of 64 tokens.*shorter context \(-c\).*no room"):
+        run()
+
+
+def test_rows_of_one_example_need_no_mask(plain_model, tmp_path, monkeypatch):
+    records = [
+        {"messages": [RECORDS[0]["messages"][0], {"role": "assistant", "content": "the rain " * count}]}
+        for count in (4, 5, 6, 7)
+    ]
+    real, masks = sg.attention, []
+    monkeypatch.setattr(sg, "attention", lambda *x, **more: masks.append(more["mask"]) or real(*x, **more))
+    alone = finetune(plain_model, records, tmp_path / "a.gguf", **OPTIONS).losses
+    assert {type(each) for each in masks} == {type(None)}
+    monkeypatch.setattr("shadegrad.train.finetuning.is_packed", lambda _: True)
+    masked = finetune(plain_model, records, tmp_path / "b.gguf", **OPTIONS).losses
+    assert masks[-1] is not None
+    np.testing.assert_allclose(alone, masked, rtol=1e-5)
+
+
 @pytest.mark.parametrize(
     ("options", "rates"),
     [
@@ -307,6 +331,19 @@ def test_a_file_in_an_unknown_users_home_is_missing(run):
         run(chat_template="~no such user/chat.jinja")
     for flag in ("--chat-template", "--tools"):
         assert main(["generate", "m", "-p", "hi", flag, "~no such user/file"]) == 1
+
+
+@pytest.mark.parametrize("line", ["generate m -p hi", "finetune m -f d --output-adapter o.gguf"])
+def test_second_template_options_are_an_error(line, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main([*line.split(), "--template-options", '{"a": 1}', "--template-options", '{"b": 1}'])
+    assert "given twice" in capsys.readouterr().err
+
+
+def test_the_command_shows_a_warning_as_a_plain_line(plain_model, capfd):
+    flags = ["-p", "hi", "-n", "1", "-c", "64", "--chunks", "16", "--template-options", '{"brief": true}']
+    assert main(["generate", str(plain_model), *flags]) == 0
+    assert "shadegrad: the chat template does not use 'brief'" in capfd.readouterr().err.splitlines()
 
 
 def test_a_later_number_overrides_an_earlier_one():

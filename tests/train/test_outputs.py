@@ -85,6 +85,12 @@ def test_no_output_lands_on_an_input(earlier, home, inputs):
     assert_refused(home, "is an input", home / "adapter.gguf", **inputs)
 
 
+def test_a_model_does_not_replace_an_adapter(plain_model, earlier, tmp_path):
+    with pytest.raises(sg.ArgumentError, match="is an adapter"):
+        write_gguf(plain_model, tmp_path / "adapter.gguf", progress=False)
+    assert contents(tmp_path) == earlier
+
+
 def test_an_adapter_does_not_replace_a_model(plain_model, home):
     write_gguf(plain_model, "base-00002-of-00002.gguf", "q8_0", progress=False)
     assert_refused(home, "not a GGUF adapter", "base-00002-of-00002.gguf", "base-00001-of-00002.gguf")

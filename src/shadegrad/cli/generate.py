@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import sys
+import warnings
 from pathlib import Path
 
 from shadegrad.cli import model_options
@@ -64,6 +65,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> bool:
+    with warnings.catch_warnings():
+        # Python's own form quotes our source, which means nothing at a command line.
+        warnings.showwarning = lambda message, *_, **__: print(f"shadegrad: {message}", file=sys.stderr)
+        return _generate(arguments)
+
+
+def _generate(arguments: argparse.Namespace) -> bool:
     for name in ("system", "tools", "template_options"):
         if arguments.raw and getattr(arguments, name) is not None:
             flag = name.replace("_", "-")

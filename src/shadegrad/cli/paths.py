@@ -11,7 +11,8 @@ _PATH_METAVARS = ("FILE", "DIR", "PATH", "DATA")
 class StoreOnce(argparse.Action):
     """argparse's `store`, which for a flag whose metavar names a path expands `~` and refuses a second.
 
-    A later number may override an earlier one, while a second file is usually meant to be used as well.
+    A later number may override an earlier one, while a second file or JSON object is usually meant to be
+    used as well.
     """
 
     def __call__(
@@ -29,4 +30,6 @@ class StoreOnce(argparse.Action):
             if isinstance(values, str | Path):
                 # The shell leaves it alone in `--flag=~/name`.
                 values = type(values)(os.path.expanduser(values))
+        elif self.metavar == "JSON" and getattr(namespace, self.dest) is not self.default:
+            raise argparse.ArgumentError(self, "given twice; put everything into one JSON object")
         setattr(namespace, self.dest, values)

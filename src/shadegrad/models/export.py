@@ -10,6 +10,7 @@ from gguf import GGML_QUANT_VERSION, LlamaFileType
 
 from shadegrad.core.dtypes import F32, FLOATS, WRITABLE, as_dtype
 from shadegrad.core.errors import ArgumentError, ModelError
+from shadegrad.models.adapters.files import is_gguf_adapter
 from shadegrad.models.architectures import gguf_name, part_of
 from shadegrad.models.formats.conversion import choose_types
 from shadegrad.models.formats.disk import as_path
@@ -91,6 +92,10 @@ def _translate(source: Source) -> tuple[dict[str, Any], dict[str, Stored], list[
 def _check_output(output: Path) -> None:
     if output.exists() and not output.is_file():
         raise ArgumentError(f"the output {output} is not a file; give a name such as model.gguf")
+    if output.exists() and is_gguf_adapter(output):
+        raise ArgumentError(
+            f"the output {output} is an adapter, which a model must not replace; give another name"
+        )
     # A link is written through, so the folder that counts is its target's.
     if not (folder := Path(os.path.realpath(output)).parent).is_dir():
         raise ArgumentError(f"the output's folder {folder} does not exist")

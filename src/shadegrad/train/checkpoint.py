@@ -99,7 +99,7 @@ def recorded_rows(place: Path | None, ranks: Ranks) -> list[tuple[int, str]]:
     return [(context, digest) for context, digest in json.loads(ranks.from_leader(own.encode()))]
 
 
-def find(place: Path, identity: Identity, say: Callable[[str], None]) -> tuple[Path, Checkpoint] | None:
+def find(place: Path, identity: Identity, say: Callable[[str], object]) -> tuple[Path, Checkpoint] | None:
     """The checkpoint at a path or, in a folder, the run's latest that is whole. None if there is none."""
     paths = [place] if place.is_file() else _candidates(place, identity)
     for path in paths[:-1]:

@@ -24,6 +24,7 @@ from shadegrad.train.identity import Identity, adapter_digest, differences
 from shadegrad.train.inputs import Data, Inputs, PathLike
 from shadegrad.train.loop import Loop
 from shadegrad.train.outputs import Outputs
+from shadegrad.train.packing import is_packed
 from shadegrad.train.ranks import Ranks, joined
 from shadegrad.train.settings import Settings
 from shadegrad.train.steps import Steps
@@ -181,7 +182,14 @@ def _on_device(
     adapter = Lora(start, device, trainable=True)
     who = f"rank {ranks.rank} of {ranks.count}: " * (ranks.count > 1)
     say(f"{who}training {adapter.parameters.size:,} parameters on {device.spec}, {device.name}")
-    steps = Steps(Decoder(source.description, weights), adapter, identity.settings, ranks)
+    packed = is_packed(identity.rows) or is_packed(identity.held_out)
+    try:
+        steps = Steps(Decoder(source.description, weights), adapter, identity.settings, ranks, packed)
+    except (sg.OutOfMemoryError, sg.LimitError) as error:
+        raise type(error)(
+            f"a step on rows of {identity.settings.context:,} tokens does not fit {device.name}; "
+            f"give a shorter context (-c), which cuts longer examples. The cause: {error}"
+        ) from None
     if steps.recomputes:
         say(f"{who}layers are computed again in the backward pass, to save memory")
     return steps

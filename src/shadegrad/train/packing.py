@@ -47,6 +47,11 @@ def used(rows: Array) -> int:
     return int(np.count_nonzero(rows[:, 3]))
 
 
+def is_packed(rows: Array) -> bool:
+    """Whether any of them holds several examples."""
+    return bool(rows[:, 3].max(initial=0) > 1)
+
+
 def pack(examples: Sequence[Example], context: int) -> Array:
     """An example of n tokens takes n - 1 places. Those with nothing to learn are left out."""
     examples = [each for each in examples if each.teaches]

@@ -16,9 +16,15 @@ from shadegrad.train.settings import Settings
 
 
 class Steps:
-    """Rows are as `packing.pack` gives them. Every rank gets them all, and works on its share."""
+    """Rows are as `packing.pack` gives them. Every rank gets them all, and works on its share.
 
-    def __init__(self, decoder: Decoder, lora: Lora, settings: Settings, ranks: Ranks = ALONE) -> None:
+    Unless they are `packed`, each holds one example, and needs no mask with a byte for each pair of tokens.
+    """
+
+    def __init__(
+        self, decoder: Decoder, lora: Lora, settings: Settings, ranks: Ranks = ALONE, packed: bool = True
+    ) -> None:
+        self._packed = packed
         self._decoder, self._settings, self._ranks, self.lora = decoder, settings, ranks, lora
         decoder.adapter = lora
         self.optimiser = sg.optim.AdamW(
@@ -87,7 +93,7 @@ class Steps:
     def _add_loss(self, rows: sg.Tensor, recompute: bool) -> sg.Tensor:
         decoder = self._decoder
         tokens, targets, positions, examples = rows.transpose(0, 1)
-        together = examples[:, None, :, None] == examples[:, None, None, :]
+        together = examples[:, None, :, None] == examples[:, None, None, :] if self._packed else None
 
         def attend(index: int, q: sg.Tensor, k: sg.Tensor, v: sg.Tensor, **options: Any) -> sg.Tensor:
             window = decoder.description.layers[index].window
