@@ -24,7 +24,7 @@ def plan(op, limits="nvidia", **arguments):
 
 
 @pytest.mark.parametrize(
-    ("tokens", "template", "rows"), [(1, "stream", 1), (7, "stream", 8), (512, "tiles", 64)]
+    ("tokens", "template", "rows"), [(1, "stream", 1), (7, "stream", 8), (512, "tiles", 128)]
 )
 def test_each_number_of_tokens_has_its_schedule(tokens, template, rows):
     (stage,) = plan("linear", x=Input((tokens, 2048)), weight=Input((4096, 2048), "q4_k")).stages

@@ -91,6 +91,27 @@ def test_each_row_and_column_has_a_range_of_its_own(x_layout, weight_type):
     assert max(errors) <= ROUNDING_TOLERANCE["matrix"]
 
 
+@pytest.mark.parametrize("size", [1e-33, 1e33])
+def test_huge_values_times_tiny_ones(size):
+    rng = np.random.default_rng(0)
+    x, weight = rng.normal(size=(35, 96)) * size, rng.normal(size=(68, 96)) / size
+    given = sg.tensor(x.T.copy(), device="vulkan").mT
+    with sg.precision("fast"), sg.schedule("matrix"):
+        got = sg.linear(given, weight, np.zeros(68, np.float32)).numpy()
+    assert nmse(got, x @ weight.T) <= ROUNDING_TOLERANCE["matrix"]
+
+
+def test_the_fused_loss_takes_512_rows_of_a_large_vocabulary_at_once():
+    inputs = {
+        "x": Input((512, 4096)),
+        "weight": Input((128256, 4096), "q6_k"),
+        "target": Input((512,), "i32"),
+    }
+    plan = plan_case(OPS["linear_cross_entropy"], Case(**inputs), PROFILES["nvidia"], "matrix")
+    assert sum(bool(stage.shader.matrices) for stage in plan.stages) == 1
+    assert plan.scratch_bytes < 420 << 20
+
+
 @pytest.mark.heavy
 @pytest.mark.parametrize(("op", "registers"), [("linear", 256), ("out_prod", 128)])
 def test_a_gpus_large_tiles(op, registers):

@@ -6,10 +6,12 @@ import numpy as np
 from numpy.random import Generator
 
 from shadegrad.core.dtypes import Array
+from shadegrad.ops.attention import reference
+from shadegrad.ops.attention.backward import attention_backward
 from shadegrad.ops.attention.forward import attention
-from shadegrad.ops.matmul import linear
+from shadegrad.ops.matmul import linear, out_prod
 from shadegrad.ops.softmax import softmax
-from shadegrad.runtime.creation import from_blocks, tensor
+from shadegrad.runtime.creation import from_blocks, quantize, tensor
 from shadegrad.runtime.device import Device
 from shadegrad.runtime.vetting import CHECKS, Check
 
@@ -50,6 +52,20 @@ def _attention(device: Device, rng: Generator, causal: bool) -> Answers:
     return answer, _softmax(q @ k.swapaxes(-1, -2) / size**0.5 + mask) @ v
 
 
+def _attention_backward(device: Device, rng: Generator) -> Answers:
+    tensors = _normal(rng, 4, 1, 2, 72, 64)
+    grad, q, k, v = (tensor(each, device=device) for each in tensors)
+    out, lse = attention(q, k, v, causal=True, return_lse=True)
+    answer = attention_backward(grad, q, k, v, out, lse, causal=True)[:3]
+    right = reference.backward(*tensors.astype(np.float64), out.numpy(), causal=True)[:3]
+    return np.stack([each.numpy() for each in answer]), np.array(right)
+
+
+def _out_prod(device: Device, rng: Generator) -> Answers:
+    weight, grad = quantize(_normal(rng, 72, 96), "q4_0", device), _normal(rng, 40, 72)
+    return out_prod(weight, tensor(grad, device=device).mT).numpy(), grad @ weight.numpy()
+
+
 def _quantised_linear(device: Device, rng: Generator, rows: int) -> Answers:
     """Q8_0 blocks are an f16 scale and 32 codes."""
     codes = np.clip(_normal(rng, 40, 8, 32) * 40, -127, 127).astype(np.int8)
@@ -78,6 +94,8 @@ CHECKS += [
     Check("a causal mask on matrix units", partial(_attention, causal=True), "matrix"),
     Check("a mask of -inf", partial(_attention, causal=False)),
     Check("a mask of -inf on matrix units", partial(_attention, causal=False), "matrix"),
+    Check("attention's gradients on matrix units", _attention_backward, "matrix"),
+    Check("a quantised out_prod on matrix units", _out_prod, "matrix"),
     Check("subnormal f16 values", _subnormal_values),
     Check("subnormal f16 scales", partial(_quantised_linear, rows=1)),
     Check("subnormal f16 scales on matrix units", partial(_quantised_linear, rows=40), "matrix"),

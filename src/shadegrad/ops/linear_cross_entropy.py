@@ -28,8 +28,8 @@ from shadegrad.runtime.tensor import Tensor
 
 _CHUNK_BYTES = 80 << 20
 """Scratch for one chunk of rows."""
-_GPU_CHUNK_ROWS = 512
-"""Each chunk reads the head again. So on a GPU it has this many rows, if they take no more than the head."""
+_MATRIX_CHUNK_ROWS, _MATRIX_CHUNK_BYTES = 512, 400 << 20
+"""Each chunk reads the head again, and matrix units would wait for that with fewer rows."""
 _KEPT_BYTES = {"f32": 96 << 20, "f16": 32 << 20, "bf16": 32 << 20}
 """By the type of x, the largest f32 gradient that the forward pass keeps, within 128 MiB of extra memory."""
 _MOST_CHUNKS = 4096
@@ -129,8 +129,9 @@ class _Head:
         if self.planner.precision == "fast" and "matrices" in limits.features:
             # Matrix units read a copy in f16.
             row_bytes += 2 * max(classes, width)
-        if not limits.software:
-            budget = max(budget, min(_GPU_CHUNK_ROWS * row_bytes, self.weight.dtype.nbytes(self.weight.size)))
+            if not limits.software:
+                head_bytes = self.weight.dtype.nbytes(self.weight.size)
+                budget = max(budget, min(_MATRIX_CHUNK_ROWS * row_bytes, _MATRIX_CHUNK_BYTES, head_bytes))
         return max(1, budget // row_bytes)
 
     def _add_chunks(self, results: _Results, grad: Any) -> None:

@@ -227,7 +227,8 @@ def _matrices(limits: Limits, sizes: _Sizes, run: int, eight: int, inner_last: b
         # A matrix of sums takes 64 vectors of shared memory on its way out.
         room = (limits.shared_bytes - Tiling(0, {}, others).shared_bytes) // (64 * 16)
         down, across = height // 16, width // 16
-        subgroups = min(down * across, floor_pow2(min(max(128, height * width // sums) // lanes, room)))
+        wanted = min(max(128, height * width // sums), limits.invocations)
+        subgroups = min(down * across, floor_pow2(min(wanted // lanes, room)))
         while down * across * subgroups > height * width // 256:
             # A matrix that lies across inner takes several times the loads, so a subgroup has few of those.
             narrow = across >= down if inner_last or paired else across > 1
