@@ -40,7 +40,7 @@ class Gather(Op):
 
 
 @pytest.mark.parametrize("entries", [0, 200])
-def test_without_an_alarm_a_bad_id_gives_zeros(held, entries):
+def test_without_an_error_flag_a_bad_id_gives_zeros(held, entries):
     device, ids = (
         held(sg.device("vulkan"), binding_bytes=40_000),
         np.array([199, -1, 200, 0, -(2**31), 2**31 - 1]),

@@ -27,7 +27,7 @@ def planned(limits, precision, tokens, x_type, weight_type, training=False, shap
 
 
 def templates(*call):
-    names = [stage.shader.template.removeprefix("product/") for stage in planned(*call).stages]
+    names = [stage.shader.template.removeprefix("matmul/") for stage in planned(*call).stages]
     return " ".join(name.partition(".")[0] for name in names if not name.startswith("sum_parts"))
 
 

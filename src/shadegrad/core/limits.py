@@ -19,11 +19,12 @@ FEATURES = {
     "vector_loads": "loads and stores of four elements at once",
     "f16_unpacking": "the driver's own conversion of f16 values, which may flush subnormals",
     "mask_skipping": "attention passes over hidden tiles",
+    "fusion": "captured calls are fused, shared and reordered",
     "timestamps": "timing on the device",
     "unbounded_loops": "WebGPU shaders without wgpu's forced loop counter",
 }
 # These need nothing from a driver, but can be switched off like the others.
-BASELINE_FEATURES = frozenset({"vector_loads", "f16_unpacking", "mask_skipping"})
+BASELINE_FEATURES = frozenset({"vector_loads", "f16_unpacking", "mask_skipping", "fusion"})
 
 CEILINGS = (
     "invocations",

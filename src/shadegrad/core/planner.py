@@ -44,13 +44,13 @@ class Slot(NamedTuple):
     derived_from: int = -1
     """The input with whose storage this is kept, under `key`, until that storage changes."""
     key: Hashable = None
-    alarm: str = ""
+    error_flag: str = ""
     """What to raise, with `{}` for the second word, if a kernel sets the first."""
     shares: int = -1
     """The slot, no longer in use by then, whose memory this one takes."""
 
 
-class Plan(NamedTuple):
+class OpPlan(NamedTuple):
     slots: tuple[Slot, ...]
     """They are numbered on from the inputs."""
     stages: tuple[Stage, ...]
@@ -76,9 +76,11 @@ class Planner:
         self._slots: list[Slot] = []
         self._stages: list[Stage] = []
 
-    def finish(self, outputs: tuple[View | None, ...]) -> Plan:
+    def finish(self, outputs: tuple[View | None, ...]) -> OpPlan:
         kept = {view.slot for view in outputs if view}
-        scratch = {s.view.slot: s.view for s in self._slots if not (s.alarm or s.key or s.view.slot in kept)}
+        scratch = {
+            s.view.slot: s.view for s in self._slots if not (s.error_flag or s.key or s.view.slot in kept)
+        }
         lives: dict[int, Life] = {}
         for step, stage in enumerate(self._stages):
             for slot in scratch.keys() & {view.slot for view in stage.views}:
@@ -86,7 +88,7 @@ class Planner:
                 lives[slot] = Life(first, step, buffer_sizes(scratch[slot]))
         owners = share_memory(lives)
         slots = [slot._replace(shares=owners.get(slot.view.slot, -1)) for slot in self._slots]
-        return Plan(tuple(slots), tuple(self._stages), outputs, self._choices)
+        return OpPlan(tuple(slots), tuple(self._stages), outputs, self._choices)
 
     def new(self, shape: Sequence[int], dtype: str = F32) -> View:
         """Contiguous storage, for a result or for scratch."""
@@ -101,10 +103,10 @@ class Planner:
             self._slots[-1] = Slot(view, source.slot, (label, source._replace(slot=-1)))
         return view
 
-    def alarm(self, message: str) -> View:
+    def error_flag(self, message: str) -> View:
         """Two i32 words for reporting bad data: a flag, and the value to put in place of `{}`."""
         view = self.new((2,), I32)
-        self._slots[-1] = Slot(view, alarm=message)
+        self._slots[-1] = Slot(view, error_flag=message)
         return view
 
     def choose(self, key: str, options: Mapping[str, Option]) -> Option:

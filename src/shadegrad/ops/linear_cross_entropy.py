@@ -20,8 +20,8 @@ from shadegrad.ops.copy import reshaped
 from shadegrad.ops.fill import add_fill
 from shadegrad.ops.frames.grouping import sort_by_key, tile_groups
 from shadegrad.ops.frames.lookup import add_gather, add_scatter
-from shadegrad.ops.frames.product import Product
-from shadegrad.ops.frames.product_schedules import full_tile_rows
+from shadegrad.ops.frames.matmul import TiledMatmul
+from shadegrad.ops.frames.matmul_schedules import full_tile_rows
 from shadegrad.ops.loss import REDUCTIONS, Loss
 from shadegrad.runtime.op import Op, register
 from shadegrad.runtime.tensor import Tensor
@@ -155,7 +155,7 @@ class _Head:
             chunk = slice(first, first + room // height)
             choices, members = tiles.choices.index(chunk), tiles.members.index(chunk)
             rows, logits = self._in_tiles(x, members), planner.new((*members.shape, classes))
-            Product(rows, self.weight.transpose(0, 1).insert(0), logits, choices=choices).add_to(planner)
+            TiledMatmul(rows, self.weight.transpose(0, 1).insert(0), logits, choices=choices).add_to(planner)
 
             if upstream and per_row:
                 upstream = upstream._replace(per_row=self._in_tiles(per_row, members))
@@ -167,11 +167,11 @@ class _Head:
                 add_scatter(planner, losses, members, self._flat(results.loss))
             if results.d_x and width:
                 d_rows = planner.new(rows.shape)
-                Product(logits, self.weight.insert(0), d_rows, choices=choices).add_to(planner)
+                TiledMatmul(logits, self.weight.insert(0), d_rows, choices=choices).add_to(planner)
                 add_scatter(planner, d_rows, members, self._flat(results.d_x))
             if results.d_weight and width:
                 left, right = (reshaped(planner, v, (members.size, v.shape[2])) for v in (logits, rows))
-                Product(
+                TiledMatmul(
                     left.transpose(0, 1),
                     right,
                     results.d_weight.insert(0),

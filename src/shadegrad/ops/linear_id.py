@@ -17,8 +17,8 @@ from shadegrad.ops.embedding import ids_input
 from shadegrad.ops.fill import add_fill
 from shadegrad.ops.frames.grouping import sort_by_key, tile_groups
 from shadegrad.ops.frames.lookup import add_gather, add_scatter, bad_id, check_range
-from shadegrad.ops.frames.product import Product
-from shadegrad.ops.frames.product_schedules import full_tile_rows
+from shadegrad.ops.frames.matmul import TiledMatmul
+from shadegrad.ops.frames.matmul_schedules import full_tile_rows
 from shadegrad.runtime.op import Op, register
 from shadegrad.runtime.tensor import Tensor
 
@@ -57,7 +57,7 @@ def _add_grouped(planner: Planner, x: View, matrices: View, ids: View, result: V
     gathered = planner.new((*tiles.sources.shape, inner), x.dtype)
     add_gather(planner, reshaped(planner, x, (x.shape[0] * x.shape[1], inner)), tiles.sources, gathered)
     products = planner.new((*tiles.sources.shape, cols))
-    Product(gathered, matrices, products, choices=tiles.choices).add_to(planner)
+    TiledMatmul(gathered, matrices, products, choices=tiles.choices).add_to(planner)
     add_scatter(planner, products, tiles.members, result)
 
 
@@ -94,9 +94,9 @@ class LinearId(Op):
         else:
             # Few pairs share an expert, so sorting them would save little.
             choices = reshaped(planner, ids, (ids.size,))
-            Product(_per_pair(planner, x, ids).insert(1), matrices, rows.insert(1), choices=choices).add_to(
-                planner
-            )
+            TiledMatmul(
+                _per_pair(planner, x, ids).insert(1), matrices, rows.insert(1), choices=choices
+            ).add_to(planner)
         return result
 
     def reference(self, x: Array, weight: Array, ids: Array) -> Array:
@@ -153,7 +153,7 @@ class LinearIdBackward(Op):
         left, right = (planner.new((ids.size, view.shape[2]), view.dtype) for view in (grad, x))
         for view, in_order in ((grad, left), (x, right)):
             add_gather(planner, _per_pair(planner, view, ids), groups.order, in_order)
-        Product(left.transpose(0, 1), right, result, bounds=groups.bounds).add_to(planner)
+        TiledMatmul(left.transpose(0, 1), right, result, bounds=groups.bounds).add_to(planner)
         return result
 
     def reference(self, grad: Array, x: Array, ids: Array, experts: int) -> Array:

@@ -50,7 +50,9 @@ class Loss:
             raise LimitError(f"has {shape[-1]} classes; 32-bit indices end at {checks.I32_MAX}")
         self.ignore_index, self.count = checks.whole("ignore_index", ignore_index), math.prod(shape[:-1])
         allowed = f"from 0 to {shape[-1] - 1}, or {ignore_index} to be ignored"
-        self.alarm = planner.alarm(f"{op}: target holds {{}}; it must be {allowed}") if self.indexed else None
+        self.error_flag = (
+            planner.error_flag(f"{op}: target holds {{}}; it must be {allowed}") if self.indexed else None
+        )
 
     def kernel(
         self,
@@ -72,7 +74,7 @@ class Loss:
             {"logits": logits} | ({} if self.indexed else {"labels": target}),
             row_inputs={name: view for name, view in row_inputs.items() if view},
             row_outputs={"losses": losses} if losses else {},
-            alarm=self.alarm,
+            error_flag=self.error_flag,
             constants={"indexed": self.indexed, "forward": bool(losses), "capped": bool(softcap)},
             params={
                 "confidence": 1.0 - self.smoothing,

@@ -12,7 +12,7 @@ from shadegrad.core.errors import ArgumentError
 from shadegrad.core.planner import ALL_SCHEDULES, SCHEDULES, Planner
 from shadegrad.core.view import Shape, View, broadcast_shapes, merge_axes
 from shadegrad.ops import checks
-from shadegrad.ops.frames.product import Product
+from shadegrad.ops.frames.matmul import TiledMatmul
 from shadegrad.runtime.op import Op, register
 from shadegrad.runtime.tensor import Tensor
 
@@ -64,7 +64,7 @@ def _product(
         # One matrix serves every batch, so the batches are more rows, and its tiles are loaded less often.
         left, result = (view.pad(2) for view in merge_axes([left, result], keep=1))
         right = right.restride(right.shape[-2:], right.strides[-2:])
-    Product(left, right, result, bias).add_to(planner)
+    TiledMatmul(left, right, result, bias).add_to(planner)
     return output
 
 

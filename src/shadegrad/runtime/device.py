@@ -10,8 +10,8 @@ from shadegrad.core.errors import ArgumentTypeError, CaptureError
 from shadegrad.core.limits import Limits
 from shadegrad.runtime import advice, tuning, vetting
 from shadegrad.runtime.backends.base import Adapter
-from shadegrad.runtime.execution.alarms import Alarms
 from shadegrad.runtime.execution.connection import Connection, Prepared
+from shadegrad.runtime.execution.error_flags import ErrorFlags
 from shadegrad.runtime.execution.kernels import CompiledKernel
 from shadegrad.runtime.execution.pool import Memory
 from shadegrad.runtime.execution.storage import Storage, tick
@@ -78,7 +78,7 @@ class Device:
         queue = self._connection.queue
         with queue.lock:
             queue.finish()
-            self._alarms.check()
+            self._error_flags.check()
 
     def memory(self) -> Memory:
         """Bytes that tensors hold now and at most, and that idle in the pool."""
@@ -127,9 +127,9 @@ class Device:
         connection.limits, self._faults = vetting.without(connection.limits, *found), found
 
     @cached_property
-    def _alarms(self) -> Alarms:
+    def _error_flags(self) -> ErrorFlags:
         """Only under the queue's lock, so that there is never a second."""
-        return Alarms(self._connection)
+        return ErrorFlags(self._connection)
 
     def _hold_to(self, label: str, limits: Limits) -> "Device":
         """Another device on the same connection, under stricter limits."""
@@ -166,9 +166,9 @@ class Device:
                 buffers.append(storage.buffers)
             reused: set[int] = set()
             fresh = []
-            for (view, source, key, alarm, shares), sizes in prepared.slots:
-                if alarm:
-                    storage = self._alarms.arm(alarm)
+            for (view, source, key, error_flag, shares), sizes in prepared.slots:
+                if error_flag:
+                    storage = self._error_flags.arm(error_flag)
                 elif shares >= 0 and not allocate:
                     storage = storages[shares]
                 elif key and key in storages[source].derived:

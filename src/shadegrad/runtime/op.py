@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from shadegrad.core.cases import Case, Draw
 from shadegrad.core.dtypes import Array, as_dtype
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError, LimitError, ShaderError
-from shadegrad.core.planner import Plan, Planner, Target
+from shadegrad.core.planner import OpPlan, Planner, Target
 from shadegrad.core.splitting import LayoutError
 from shadegrad.core.view import View
 from shadegrad.runtime.call import call
@@ -87,7 +87,7 @@ class Op(ABC):
     def _has_forward(self) -> bool:
         return type(self).forward is not Op.forward
 
-    def make_plan(self, target: Target, views: Mapping[str, View], options: Mapping[str, Any]) -> Plan:
+    def make_plan(self, target: Target, views: Mapping[str, View], options: Mapping[str, Any]) -> OpPlan:
         """The plan for a call. Needs no device."""
         names: dict[int | None, str] = dict(enumerate(views))
         relaid: list[str] = []

@@ -17,8 +17,8 @@ from shadegrad.core.integers import ceil_div
 from shadegrad.core.planner import Target
 from shadegrad.core.view import View
 from shadegrad.runtime.backends.base import Buffer
-from shadegrad.runtime.execution.alarms import new_alarm
 from shadegrad.runtime.execution.connection import Prepared
+from shadegrad.runtime.execution.error_flags import new_error_flag
 from shadegrad.runtime.execution.queue import Step
 from shadegrad.runtime.execution.storage import Storage, tick
 from shadegrad.runtime.registry import BUILT_IN
@@ -85,7 +85,7 @@ class Trace:
         """For pinned storage that changes, how many dispatches come before."""
         self.changed: set[Storage] = set()
         self.constants: dict[Hashable, Storage] = {}
-        self.alarms: dict[Hashable, tuple[str, Storage]] = {}
+        self.error_flags: dict[Hashable, tuple[str, Storage]] = {}
         self.versions: dict[Storage, int] = {}
         self.grads: dict[Tensor, GradHistory] = {}
         self.leaves: set[Tensor] = set()
@@ -156,10 +156,10 @@ class Trace:
             self._locate(storage)
         reused = set()
         for slot, sizes in prepared.slots:
-            if slot.alarm:
-                if slot.alarm not in self.alarms:
-                    self.alarms[slot.alarm] = slot.alarm, new_alarm(device._connection)
-                storages.append(self.alarms[slot.alarm][1])
+            if slot.error_flag:
+                if slot.error_flag not in self.error_flags:
+                    self.error_flags[slot.error_flag] = slot.error_flag, new_error_flag(device._connection)
+                storages.append(self.error_flags[slot.error_flag][1])
                 continue
             known = self._derived[storages[slot.derived_from]] if slot.key else {}
             if slot.key in known:
@@ -177,7 +177,7 @@ class Trace:
     def inline(self, inner: Trace, homes: Mapping[Storage, Storage]) -> None:
         """Adds another trace's dispatches, which keep their inputs and results in `homes`."""
         self.pinned |= inner.pinned
-        self.alarms |= {alarm[1]: alarm for alarm in inner.alarms.values()}
+        self.error_flags |= {error_flag[1]: error_flag for error_flag in inner.error_flags.values()}
         self.ran_backward |= inner.ran_backward
         for storage in (*inner.first_writes, *homes.values()):
             self.change(storage)

@@ -5,5 +5,5 @@ Each file at the top of templates/ is a kernel's body. Its folders hold:
     assembly/    what `assemble` puts round every body
     frames/      what bodies of one shape extend
     include/     functions and macros that a body takes in by name
-    attention/, grouping/, product/    families of kernels, with the parts that only they use
+    attention/, grouping/, matmul/    families of kernels, with the parts that only they use
 """

@@ -9,7 +9,7 @@ import numpy as np
 from shadegrad.core.cases import Case, Input
 from shadegrad.core.dtypes import BOOL, I32, WRITABLE, Array, DType, as_dtype
 from shadegrad.core.limits import Limits
-from shadegrad.core.planner import ROUNDING_SCHEDULES, Plan, Target
+from shadegrad.core.planner import ROUNDING_SCHEDULES, OpPlan, Target
 from shadegrad.core.view import View, dense_strides
 from shadegrad.runtime import host, nbits
 from shadegrad.runtime.device import Device
@@ -17,12 +17,12 @@ from shadegrad.runtime.op import Op
 from shadegrad.runtime.tensor import Tensor, from_bytes
 
 
-def plan_for(op: Op, case: Case, target: Target) -> Plan:
+def plan_for(op: Op, case: Case, target: Target) -> OpPlan:
     views = {name: each.view(target.limits) for name, each in case.inputs.items()}
     return op.make_plan(target, views, case.options)
 
 
-def plan_case(op: Op, case: Case, limits: Limits, schedule: str | None) -> Plan:
+def plan_case(op: Op, case: Case, limits: Limits, schedule: str | None) -> OpPlan:
     """Untuned, at the precision that the schedule needs."""
     return plan_for(op, case, Target(limits, precision_for(schedule), schedule))
 

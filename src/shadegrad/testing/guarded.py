@@ -8,7 +8,7 @@ import numpy as np
 from shadegrad.core.dtypes import Array, DType
 from shadegrad.core.integers import round_up
 from shadegrad.core.launch import Window
-from shadegrad.core.planner import Plan
+from shadegrad.core.planner import OpPlan
 from shadegrad.core.view import buffer_sizes
 from shadegrad.runtime.call import wrap_outputs
 from shadegrad.runtime.device import Device
@@ -38,13 +38,13 @@ def poisoned(device: Device, sizes: list[int]) -> Storage:
     return device._upload(sizes, np.full(sum(sizes), POISON, np.uint8))
 
 
-def run_guarded(device: Device, plan: Plan, arguments: Arguments) -> list[Output | None]:
+def run_guarded(device: Device, plan: OpPlan, arguments: Arguments) -> list[Output | None]:
     """The plan's results. Raises `Fault` if it stored anything outside them."""
     uploaded = [placed.upload(device) for placed in arguments.inputs.values()]
     storages = [parent._storage for parent, _ in uploaded]
     real = device._connection.limits
     room = min(real.binding_bytes, real.buffer_bytes) - GUARD_BYTES - 16
-    sizes = {slot.view.slot: buffer_sizes(slot.view) for slot in plan.slots if not slot.alarm}
+    sizes = {slot.view.slot: buffer_sizes(slot.view) for slot in plan.slots if not slot.error_flag}
     guarded = {
         slot: [round_up(n, 16) + GUARD_BYTES * (n <= room) for n in each] for slot, each in sizes.items()
     }
@@ -78,7 +78,9 @@ def run_guarded(device: Device, plan: Plan, arguments: Arguments) -> list[Output
     ]
 
 
-def run_beside_reference(device: Device, plan: Plan, arguments: Arguments) -> list[tuple[int, Output, Array]]:
+def run_beside_reference(
+    device: Device, plan: OpPlan, arguments: Arguments
+) -> list[tuple[int, Output, Array]]:
     """Each result with its position and what it should be."""
     outputs, expected = run_guarded(device, plan, arguments), arguments.expected()
     if [output is None for output in outputs] != [want is None for want in expected]:
@@ -96,7 +98,7 @@ def run_beside_reference(device: Device, plan: Plan, arguments: Arguments) -> li
     return pairs
 
 
-def deviations(device: Device, plan: Plan, arguments: Arguments, rounding: float) -> list[Deviation]:
+def deviations(device: Device, plan: OpPlan, arguments: Arguments, rounding: float) -> list[Deviation]:
     """Of each result. `rounding` is the NMSE that the schedule may add."""
     return [
         Deviation(f"result {index}", nmse(got.values, want), arguments.op.tolerance(got.dtype) + rounding)
@@ -104,7 +106,7 @@ def deviations(device: Device, plan: Plan, arguments: Arguments, rounding: float
     ]
 
 
-def _map_windows(plan: Plan, change: Callable[[Window], Window]) -> Plan:
+def _map_windows(plan: OpPlan, change: Callable[[Window], Window]) -> OpPlan:
     stages = [
         stage._replace(
             launches=tuple(x._replace(windows=tuple(map(change, x.windows))) for x in stage.launches)

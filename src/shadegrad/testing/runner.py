@@ -12,7 +12,7 @@ import numpy as np
 from shadegrad.core.cases import Case
 from shadegrad.core.dtypes import FLOATS
 from shadegrad.core.errors import Error, LimitError
-from shadegrad.core.planner import Plan
+from shadegrad.core.planner import OpPlan
 from shadegrad.runtime import settings
 from shadegrad.runtime.creation import tensor
 from shadegrad.runtime.device import Device
@@ -94,11 +94,11 @@ def _judge(result: Result, errors: Sequence[Deviation]) -> Result:
     return replace(result, status="fail", reason=problem) if problem else result
 
 
-def _test(job: Job, device: Device, plan: Plan, result: Result) -> Result:
+def _test(job: Job, device: Device, plan: OpPlan, result: Result) -> Result:
     return _judge(result, deviations(device, plan, Arguments(job.op, job.case), job.rounding))
 
 
-def _grad(job: Job, device: Device, plan: Plan, result: Result) -> Result:
+def _grad(job: Job, device: Device, plan: OpPlan, result: Result) -> Result:
     """The gradients that the tape gives, against central differences of its float64 reference."""
     if job.op.gradient is None:
         raise Fault("the op has grad_cases but no gradient")
@@ -130,7 +130,7 @@ def _grad(job: Job, device: Device, plan: Plan, result: Result) -> Result:
     return _judge(result, errors)
 
 
-def _perf(job: Job, device: Device, plan: Plan, result: Result) -> Result:
+def _perf(job: Job, device: Device, plan: OpPlan, result: Result) -> Result:
     """The median time of a call whose result has been checked."""
     result = _test(job, device, plan, result)
     if result.status != "ok":
@@ -158,11 +158,11 @@ def _perf(job: Job, device: Device, plan: Plan, result: Result) -> Result:
     )
 
 
-def _support(job: Job, device: Device, plan: Plan, result: Result) -> Result:
+def _support(job: Job, device: Device, plan: OpPlan, result: Result) -> Result:
     return result
 
 
-MODES: dict[str, Callable[[Job, Device, Plan, Result], Result]] = {
+MODES: dict[str, Callable[[Job, Device, OpPlan, Result], Result]] = {
     "test": _test,
     "grad": _grad,
     "perf": _perf,

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from shadegrad.core.cases import Case
 from shadegrad.core.dtypes import Array
 from shadegrad.core.errors import DeviceLostError, LimitError
-from shadegrad.core.planner import Plan, Target
+from shadegrad.core.planner import OpPlan, Target
 from shadegrad.runtime.device import Device
 from shadegrad.runtime.execution.storage import Storage
 from shadegrad.runtime.op import Op
@@ -48,7 +48,7 @@ def _rejection(subject: str, error: Exception) -> Rejection:
     return Rejection(subject, str(error) or type(error).__name__, not too_much)
 
 
-def seconds_taken(device: Device, plan: Plan, inputs: list[Storage]) -> Timer:
+def seconds_taken(device: Device, plan: OpPlan, inputs: list[Storage]) -> Timer:
     prepared = device._connection.prepare(plan, len(inputs))
 
     def burst(calls: int) -> None:
@@ -83,10 +83,10 @@ class _Call:
     def inputs(self) -> list[Storage]:
         return [tensor._storage for tensor in self.arguments.tensors(self.device).values()]
 
-    def plan(self, precision: str, tuning: Mapping[str, str]) -> Plan:
+    def plan(self, precision: str, tuning: Mapping[str, str]) -> OpPlan:
         return plan_for(self.op, self.case, Target(self.device.limits, precision, None, tuning))
 
-    def check(self, plan: Plan, precision: str) -> None:
+    def check(self, plan: OpPlan, precision: str) -> None:
         own = [ROUNDING_TOLERANCE[name] for name in self.op.schedules if name in ROUNDING_TOLERANCE]
         rounding = max(own or ROUNDING_TOLERANCE.values()) if precision == "fast" else 0.0
         if problem := complaint(deviations(self.device, plan, self.arguments, rounding)):

@@ -8,7 +8,7 @@ from unittest import mock
 import shadegrad as sg
 from shadegrad.cli import selection
 from shadegrad.core.launch import Stage
-from shadegrad.core.planner import Plan
+from shadegrad.core.planner import OpPlan
 from shadegrad.runtime.device import Device
 from shadegrad.runtime.execution.kernels import CompiledKernel
 from shadegrad.runtime.op import Op
@@ -44,5 +44,5 @@ def stages_of(device: Device, call: Callable[[], object]) -> list[Stage]:
 
 
 def compiled(device: Device, stage: Stage) -> CompiledKernel:
-    device._connection.prepare(Plan((), (stage,), ()), 0)
+    device._connection.prepare(OpPlan((), (stage,), ()), 0)
     return device._connection.kernels[stage.shader]

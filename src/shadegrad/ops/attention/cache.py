@@ -55,7 +55,7 @@ def _scatter(planner: Planner, cache: View, rows: View, position: View | int, mo
     }
     if isinstance(position, View):
         operands["positions"] = read(position.pad(1).insert(1), "...")
-        operands["alarm"] = scatter(planner.alarm(_problem(most)), "words")
+        operands["error_flag"] = scatter(planner.error_flag(_problem(most)), "words")
     start = 0 if isinstance(position, View) else position
     planner.add(
         Kernel(

@@ -8,7 +8,7 @@ from shadegrad.ops.attention.matrices import matrix_schemes
 from shadegrad.ops.attention.problem import Problem
 from shadegrad.ops.attention.scheme import FEW_QUERIES, Role, Scheme
 from shadegrad.ops.attention.teams import team_schemes
-from shadegrad.ops.frames.product_schedules import storage_kind
+from shadegrad.ops.frames.matmul_schedules import storage_kind
 
 ATTENTION_SCHEDULES = (*SCHEDULES, "matrix")
 

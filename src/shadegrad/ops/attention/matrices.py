@@ -10,7 +10,7 @@ from shadegrad.core.limits import Limits, MatrixUnit
 from shadegrad.core.view import View
 from shadegrad.ops.attention.problem import Problem
 from shadegrad.ops.attention.scheme import Role, Scheme
-from shadegrad.ops.frames.product_schedules import loads_eight
+from shadegrad.ops.frames.matmul_schedules import loads_eight
 
 _BAND = 16
 _EMULATED = MatrixUnit(8, 8, 8, 8)

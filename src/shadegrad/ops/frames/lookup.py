@@ -1,4 +1,4 @@
-"""Kernels that follow indices held on the device, and the alarm for one that is out of range."""
+"""Kernels that follow indices held on the device, and the error flag for one that is out of range."""
 
 from shadegrad.core.kernel import LOOKED_UP, Kernel, Tiling, read, scatter
 from shadegrad.core.planner import Planner
@@ -15,7 +15,7 @@ def check_range(planner: Planner, values: View, most: int, problem: str) -> None
     """Raises `problem` at the next read-back if any value is outside 0 to `most`."""
     operands = {
         "values": read(merge_axes([values])[0].pad(1), "... items"),
-        "alarm": scatter(planner.alarm(problem), "words"),
+        "error_flag": scatter(planner.error_flag(problem), "words"),
     }
     planner.add(
         Kernel(
@@ -49,7 +49,7 @@ def add_gather(
     if addend:
         operands["addend"] = read(views["addend"], "... rows cols", vector=True)
     if problem:
-        operands["alarm"] = scatter(planner.alarm(problem), "words")
+        operands["error_flag"] = scatter(planner.error_flag(problem), "words")
     tiling, across = row_tiling(cols, usual_turns(planner.limits))
     looked_up = {"entries": LOOKED_UP} if entries else {}
     planner.add(

@@ -24,7 +24,7 @@ class Rows:
     row_inputs: Mapping[str, View] = field(default_factory=dict)
     """These and `row_outputs` have a last axis of length 1, or, for four values a row, of 4."""
     row_outputs: Mapping[str, View] = field(default_factory=dict)
-    alarm: View | None = None
+    error_flag: View | None = None
     constants: Mapping[str, Constant] = field(default_factory=dict)
     params: Mapping[str, int | float] = field(default_factory=dict)
     needs_column: bool = False
@@ -122,8 +122,8 @@ class _Phases:
                 if single
                 else write(view, "... rows state", vector=True)
             )
-        if reporting and self.rows.alarm:
-            operands["alarm"] = scatter(self.rows.alarm, "words")
+        if reporting and self.rows.error_flag:
+            operands["error_flag"] = scatter(self.rows.error_flag, "words")
         return operands
 
     def _kernel(
@@ -149,7 +149,7 @@ class _Phases:
                 "phase": phase,
                 "state_type": str(rows.state),
                 "emits": rows.emits,
-                "reports": bool(rows.row_outputs or rows.alarm),
+                "reports": bool(rows.row_outputs or rows.error_flag),
                 **rows.constants,
             },
             params={**rows.params, "all_parts": parts},

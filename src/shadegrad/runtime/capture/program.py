@@ -177,8 +177,8 @@ class Program:
             storage.version = tick()
             if storage.derived:
                 storage.derived.clear()
-        for message, alarm in self.trace.alarms.values():
-            self._device._alarms.watch(message, alarm)
+        for message, error_flag in self.trace.error_flags.values():
+            self._device._error_flags.watch(message, error_flag)
         labels = (step.label for step, _ in self.trace.dispatches)
         self._keep_pace()
         recordings = zip(self.recordings, self._recorded.batches.values(), strict=True)

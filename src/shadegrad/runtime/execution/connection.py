@@ -12,7 +12,7 @@ from shadegrad.core.errors import ShaderError
 from shadegrad.core.kernel import Kernel, Tiling, write
 from shadegrad.core.launch import Shader, Stage, labels, param_format
 from shadegrad.core.limits import Limits
-from shadegrad.core.planner import Plan, Planner, Slot, Target
+from shadegrad.core.planner import OpPlan, Planner, Slot, Target
 from shadegrad.core.view import View, buffer_sizes
 from shadegrad.runtime.backends.base import MAX_PARAMS_BYTES, Adapter, Pipeline
 from shadegrad.runtime.execution.kernels import CompiledKernel
@@ -88,7 +88,7 @@ class Connection:
             storage.upload(self.queue, data)
         return storage
 
-    def prepare(self, plan: Plan, inputs: int, op: str = "", fingerprint: int = 0) -> Prepared:
+    def prepare(self, plan: OpPlan, inputs: int, op: str = "", fingerprint: int = 0) -> Prepared:
         stages = []
         for stage in plan.stages:
             pairs = zip(stage.views, stage.shader.bindings, strict=True)

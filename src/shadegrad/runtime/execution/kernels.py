@@ -17,7 +17,7 @@ class CompiledKernel:
 
     @property
     def template(self) -> str:
-        """Its name as a profile shows it, such as "product/matrix"."""
+        """Its name as a profile shows it, such as "matmul/matrix"."""
         path = PurePath(self.shader.template)
         return (path.name if path.is_absolute() else self.shader.template).partition(".")[0]
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from shadegrad.core.dtypes import I32, Array
 from shadegrad.core.launch import Binding, Launch, Stage, Window
-from shadegrad.core.planner import Plan, Slot
+from shadegrad.core.planner import OpPlan, Slot
 from shadegrad.core.view import View, buffer_sizes
 from shadegrad.runtime.device import Device
 from shadegrad.runtime.execution.storage import Storage
@@ -52,7 +52,7 @@ def _words(stage: Stage, launch: Launch) -> int:
     )
 
 
-def audit(device: Device, plan: Plan, arguments: Arguments) -> None:
+def audit(device: Device, plan: OpPlan, arguments: Arguments) -> None:
     storages = [tensor._storage for tensor in arguments.tensors(device).values()]
     inputs, slots, stages = len(storages), list(plan.slots), []
     records: dict[int, tuple[Stage, Launch]] = {}
@@ -75,7 +75,7 @@ def audit(device: Device, plan: Plan, arguments: Arguments) -> None:
         words[GROUPS_WORD] = records[slot][1].groups
         return device._upload([words.nbytes], words.view(np.uint8))
 
-    prepared = device._connection.prepare(Plan(tuple(slots), tuple(stages), plan.outputs), inputs)
+    prepared = device._connection.prepare(OpPlan(tuple(slots), tuple(stages), plan.outputs), inputs)
     device._execute(prepared, storages, allocate)
     device.synchronize()
     for slot, (stage, launch) in records.items():

@@ -9,7 +9,7 @@ import numpy as np
 
 from shadegrad.core.launch import Launch, Stage, param_format
 from shadegrad.core.limits import Limits
-from shadegrad.core.planner import Plan
+from shadegrad.core.planner import OpPlan
 from shadegrad.core.view import View
 from shadegrad.testing.fuzz.picture import coverage
 from shadegrad.testing.guarded import Fault
@@ -17,10 +17,10 @@ from shadegrad.testing.guarded import Fault
 _LARGEST_PICTURE = 1 << 22
 
 
-def check_plan(plan: Plan, inputs: Sequence[View], limits: Limits) -> None:
+def check_plan(plan: OpPlan, inputs: Sequence[View], limits: Limits) -> None:
     """`inputs` are the fresh views of the inputs' whole storages."""
     storages = dict(enumerate(inputs)) | {slot.view.slot: slot.view for slot in plan.slots}
-    unwritten = {slot.view.slot: _nbytes(slot.view) for slot in plan.slots if not slot.alarm}
+    unwritten = {slot.view.slot: _nbytes(slot.view) for slot in plan.slots if not slot.error_flag}
     for stage in plan.stages:
         if not stage.launches:
             continue
@@ -56,7 +56,7 @@ def _nbytes(view: View) -> int:
     return view.dtype.nbytes(view.size)
 
 
-def _stores(plan: Plan, storage: View) -> str:
+def _stores(plan: OpPlan, storage: View) -> str:
     """A picture of how often kernels store each element of a storage."""
     if storage.size > _LARGEST_PICTURE or storage.dtype.quantized:
         return ""

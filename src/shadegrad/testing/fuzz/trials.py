@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from shadegrad.core.dtypes import as_dtype
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError, LimitError, ShaderError
 from shadegrad.core.limits import Limits, MatrixUnit
-from shadegrad.core.planner import Plan
+from shadegrad.core.planner import OpPlan
 from shadegrad.core.view import fresh_view
 from shadegrad.runtime.device import Device
 from shadegrad.runtime.op import Op
@@ -112,7 +112,7 @@ class Trial:
         return simplest if simplest.status == "failed" else failure
 
 
-def _require_spare_binding(device: Device, plan: Plan) -> None:
+def _require_spare_binding(device: Device, plan: OpPlan) -> None:
     most = device._connection.limits.storage_buffers
     if any(len(stage.shader.bindings) >= most for stage in plan.stages):
         raise LimitError(f"the audit needs one storage buffer more than the device's {most}")

@@ -3,7 +3,7 @@
 import numpy as np
 
 from shadegrad.core.dtypes import Array
-from shadegrad.core.planner import Plan
+from shadegrad.core.planner import OpPlan
 from shadegrad.runtime.device import Device
 from shadegrad.testing.arguments import Arguments, as_stored
 from shadegrad.testing.compare import Deviation, complaint, error_energy, nmse
@@ -14,7 +14,7 @@ _ROUNDINGS = 32
 """How many f32 roundings of its inputs a sound kernel's own may add up to."""
 
 
-def check_values(device: Device, plan: Plan, arguments: Arguments, rounding: float = 0.0) -> None:
+def check_values(device: Device, plan: OpPlan, arguments: Arguments, rounding: float = 0.0) -> None:
     """`rounding` is the NMSE that the schedule may add by rounding its operands."""
     for index, got, want in run_beside_reference(device, plan, arguments):
         error, signal = error_energy(got.values, want)

@@ -1,4 +1,4 @@
-"""The ways to tile a product, each a template in product/, and which of them suits a call."""
+"""The ways to tile a matmul, each a template in matmul/, and which of them suits a call."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -110,7 +110,7 @@ def choose(planner: Planner, left: View, right: View, inner_last: bool) -> Sched
             options += _broadcasts(limits, sizes.rows) if name == "subgroup" else _tiles(limits, sizes)
     kind = storage_kind(right.dtype)
     # The default follows from the sizes, and so stands for their class.
-    key = f"product {kind} {'linear' if inner_last else 'outer'} {planner.precision} {options[0].name}"
+    key = f"matmul {kind} {'linear' if inner_last else 'outer'} {planner.precision} {options[0].name}"
     return planner.choose(key, {option.name: option for option in options})
 
 

@@ -28,7 +28,7 @@ def plan(op, limits="nvidia", **arguments):
 )
 def test_each_number_of_tokens_has_its_schedule(tokens, template, rows):
     (stage,) = plan("linear", x=Input((tokens, 2048)), weight=Input((4096, 2048), "q4_k")).stages
-    assert (stage.shader.template, stage.kernel.tiling.tile["rows"]) == (f"product/{template}.wgsl.j2", rows)
+    assert (stage.shader.template, stage.kernel.tiling.tile["rows"]) == (f"matmul/{template}.wgsl.j2", rows)
 
 
 def test_a_thin_output_is_split_along_k():
@@ -62,7 +62,7 @@ def test_one_token_reads_only_its_experts():
 def test_experts_spread_over_launches(held, limit, index):
     device, case = held(sg.device("vulkan"), **limit), list(OPS["linear_id"].cases())[index]
     stages = plan_case(OPS["linear_id"], case, device.limits, None).stages
-    assert any(len(stage.launches) > 1 and "product" in stage.shader.template for stage in stages)
+    assert any(len(stage.launches) > 1 and "matmul" in stage.shader.template for stage in stages)
     result = runner.run("test", runner.Job(OPS["linear_id"], case, None), device)
     assert result.status == "ok", result.reason
 

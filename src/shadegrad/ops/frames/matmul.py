@@ -1,4 +1,4 @@
-"""The one matrix product: the Python side of product/frame.wgsl.j2."""
+"""The one matmul: the Python side of matmul/frame.wgsl.j2."""
 
 import math
 from dataclasses import dataclass, replace
@@ -9,7 +9,7 @@ from shadegrad.core.kernel import LOOKED_UP, Kernel, Operand, Reduction, Tiling,
 from shadegrad.core.planner import Planner
 from shadegrad.core.splitting import FLOPS_PER_BYTE
 from shadegrad.core.view import View
-from shadegrad.ops.frames import product_schedules as schedules
+from shadegrad.ops.frames import matmul_schedules as schedules
 from shadegrad.ops.frames.elementwise import blockwise
 from shadegrad.ops.frames.rows import Rows
 from shadegrad.ops.frames.sums import sum_parts
@@ -21,7 +21,7 @@ _THIN = 16
 
 
 @dataclass(frozen=True)
-class Product:
+class TiledMatmul:
     """result [..., rows, cols] = left [..., rows, inner] @ right [..., inner, cols] + bias [cols]."""
 
     left: View
@@ -54,14 +54,14 @@ class Product:
         if self.accumulate:
             planner.add(kernels.in_place())
         elif self.result.dtype != F32 and (self.choices or self.bounds):
-            planner.add(*kernels.in_parts(1))
+            planner.add(*kernels.split_k(1))
         else:
             whole = kernels.in_place() if self.choices or self.bounds else kernels.direct()
             # On a CPU the second dispatch costs as much as a few thousand steps.
             shortest = max(2048 if planner.limits.software else 256, 2 * kernels.schedule.depth)
             planner.add_reduction(
                 whole,
-                kernels.in_parts,
+                kernels.split_k,
                 shortest=shortest,
                 state_bytes=4 * cols,
                 weight=kernels.schedule.weight,
@@ -82,7 +82,7 @@ def _packed(planner: Planner, left: View, run: int) -> View:
     packed = planner.new(left.shape, NBits(8, run, "f32", "").name)
     words = packed.raw(I32)
     assert words
-    planner.add(blockwise("product/pack.wgsl.j2", left, words, run, constants={"quads": run // 4}))
+    planner.add(blockwise("matmul/pack.wgsl.j2", left, words, run, constants={"quads": run // 4}))
     return packed
 
 
@@ -90,7 +90,7 @@ def _as_halves(planner: Planner, left: View, choices: View | None) -> tuple[View
     """Rounded to f16 once for all the tiles that read it, and the unit in which each row counts."""
     halves, units = planner.new(left.shape, F16), planner.new((*left.shape[:-1], 1))
     Rows(
-        "product/to_halves.wgsl.j2",
+        "matmul/to_halves.wgsl.j2",
         left.shape,
         {"x": left},
         {"halves": halves},
@@ -101,11 +101,11 @@ def _as_halves(planner: Planner, left: View, choices: View | None) -> tuple[View
 
 
 class _Kernels:
-    def __init__(self, product: Product, planner: Planner) -> None:
-        self.product, self.planner = product, planner
-        self.inner = product.left.shape[-1]
-        left, right = product.left, product.right.transpose(-2, -1)
-        left_fast, right_fast = (_inner_is_fast(view) and not product.bounds for view in (left, right))
+    def __init__(self, matmul: TiledMatmul, planner: Planner) -> None:
+        self.matmul, self.planner = matmul, planner
+        self.inner = matmul.left.shape[-1]
+        left, right = matmul.left, matmul.right.transpose(-2, -1)
+        left_fast, right_fast = (_inner_is_fast(view) and not matmul.bounds for view in (left, right))
         self.schedule = schedule = schedules.choose(planner, left, right, right_fast)
         left_fast = left_fast or schedule.packs or schedule.template == "stream"
         left_runs, units = 0, None
@@ -113,13 +113,13 @@ class _Kernels:
             left, left_runs = _packed(planner, left, schedule.runs), schedule.runs
         elif schedule.template == "matrix":
             if left_fast and left.dtype != F16 and left.size and self.inner % 8 == 0:
-                left, units = _as_halves(planner, left, product.choices)
+                left, units = _as_halves(planner, left, matmul.choices)
             left_runs = 8 * schedules.loads_eight(
                 planner.limits, left if left_fast else left.transpose(-2, -1)
             )
 
         def operand(view: View, leading: str, outer: str, inner_last: bool) -> Operand:
-            leading = leading if product.choices else "" if product.bounds else "..."
+            leading = leading if matmul.choices else "" if matmul.bounds else "..."
             if inner_last:
                 return read(view, f"{leading} {outer} inner".strip(), vector=True)
             return read(view.transpose(-2, -1), f"{leading} inner {outer}".strip(), vector=True)
@@ -129,48 +129,48 @@ class _Kernels:
             "right": operand(right, "experts", "cols", right_fast)._replace(runs=schedule.runs),
         }
         if units:
-            self.inputs["units"] = read(units, "picks rows" if product.choices else "... rows")
+            self.inputs["units"] = read(units, "picks rows" if matmul.choices else "... rows")
         self.tile: dict[str, int] = {}
         self.positions: tuple[str, ...] = ()
-        if product.choices:
-            self.inputs["choices"] = read(product.choices, "picks")
+        if matmul.choices:
+            self.inputs["choices"] = read(matmul.choices, "picks")
             self.tile, self.positions = {"experts": LOOKED_UP, "picks": 1}, ("experts",)
-        elif product.bounds:
-            self.inputs["starts"] = read(product.bounds.index(slice(-1)), "picks")
-            self.inputs["ends"] = read(product.bounds.index(slice(1, None)), "picks")
+        elif matmul.bounds:
+            self.inputs["starts"] = read(matmul.bounds.index(slice(-1)), "picks")
+            self.inputs["ends"] = read(matmul.bounds.index(slice(1, None)), "picks")
             self.tile, self.positions = {"picks": 1}, ("inner",)
-        self.bias = {"bias": read(product.bias, "cols", vector=True)} if product.bias else {}
+        self.bias = {"bias": read(matmul.bias, "cols", vector=True)} if matmul.bias else {}
 
     def direct(self) -> Kernel:
-        return self._kernel({"result": write(self.product.result, "... rows cols", vector=True)} | self.bias)
+        return self._kernel({"result": write(self.matmul.result, "... rows cols", vector=True)} | self.bias)
 
     def in_place(self) -> Kernel:
         """An f32 result holds its own running sums."""
-        return self._kernel(self._state(self.product.result.insert(-2)) | self.bias, 1)
+        return self._kernel(self._state(self.matmul.result.insert(-2)) | self.bias, 1)
 
-    def in_parts(self, parts: int) -> list[Kernel]:
-        result = self.product.result
+    def split_k(self, parts: int) -> list[Kernel]:
+        result = self.matmul.result
         if parts == 1 and result.dtype == F32:
             return [self.in_place()]
         sums = self.planner.new((*result.shape[:-1], parts, result.shape[-1]))
-        return [self._kernel(self._state(sums), parts), sum_parts(sums, result, self.product.bias)]
+        return [self._kernel(self._state(sums), parts), sum_parts(sums, result, self.matmul.bias)]
 
     def _state(self, sums: View) -> dict[str, Operand]:
-        access = scatter if self.product.choices else update
+        access = scatter if self.matmul.choices else update
         return {"sums": access(sums, f"{'picks' if self.tile else '...'} rows parts cols", vector=True)}
 
     def _kernel(self, outputs: dict[str, Operand], parts: int = 0) -> Kernel:
-        product, schedule = self.product, self.schedule
+        matmul, schedule = self.matmul, self.schedule
         tiling, shares = schedule.tiling, max(1, parts)
-        exact = product.result.dtype == F32 and self.planner.precision == "exact"
-        picks = product.result.shape[0] if product.bounds else 1
+        exact = matmul.result.dtype == F32 and self.planner.precision == "exact"
+        picks = matmul.result.shape[0] if matmul.bounds else 1
         unevenness: float = picks
-        if product.choices:
+        if matmul.choices:
             # The planner cannot count the traffic of a looked-up matrix, which outweighs a few rows' FLOPs.
-            dtype = product.right.dtype
-            unevenness += FLOPS_PER_BYTE * dtype.block_bytes / dtype.block / (2 * product.result.shape[1])
+            dtype = matmul.right.dtype
+            unevenness += FLOPS_PER_BYTE * dtype.block_bytes / dtype.block / (2 * matmul.result.shape[1])
         return Kernel(
-            f"product/{schedule.template}.wgsl.j2",
+            f"matmul/{schedule.template}.wgsl.j2",
             Tiling(
                 tiling.workgroup,
                 {**self.tile, **({"parts": 1} if parts else {}), **tiling.tile},
@@ -183,11 +183,11 @@ class _Kernels:
                 longest=(_LONGEST_SUM if exact else _LONGEST_ROUGH_SUM) * shares * schedule.terms,
             ),
             constants={"DEPTH": schedule.depth, **schedule.constants},
-            params={"all_parts": parts, "accumulate": int(product.accumulate), "skipped": product.skipped},
+            params={"all_parts": parts, "accumulate": int(matmul.accumulate), "skipped": matmul.skipped},
             positions=self.positions + ("parts",) * bool(parts),
-            flops=2 * product.result.size * self.inner / max(1, picks),
+            flops=2 * matmul.result.size * self.inner / max(1, picks),
             unevenness=unevenness,
             subgroups=schedule.subgroups,
-            may_idle=bool(product.choices),
+            may_idle=bool(matmul.choices),
             matrices=self.planner.limits.matrix_unit if schedule.template == "matrix" else None,
         )
