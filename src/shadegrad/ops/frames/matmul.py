@@ -3,14 +3,14 @@
 import math
 from dataclasses import dataclass, replace
 
-from shadegrad.core.dtypes import F16, F32, I32, NBits
+from shadegrad.core.dtypes import F16, F32
 from shadegrad.core.integers import ceil_div
 from shadegrad.core.kernel import LOOKED_UP, Kernel, Operand, Reduction, Tiling, read, scatter, update, write
 from shadegrad.core.planner import Planner
 from shadegrad.core.splitting import FLOPS_PER_BYTE
 from shadegrad.core.view import View
 from shadegrad.ops.frames import matmul_schedules as schedules
-from shadegrad.ops.frames.elementwise import blockwise
+from shadegrad.ops.frames.matmul_streams import packed
 from shadegrad.ops.frames.rows import Rows
 from shadegrad.ops.frames.sums import sum_parts
 
@@ -77,15 +77,6 @@ def _inner_is_fast(view: View) -> bool:
     return inner <= outer
 
 
-def _packed(planner: Planner, left: View, run: int) -> View:
-    """Rounded to 8 bits. The scales are f32, as gradients lie below f16's range."""
-    packed = planner.new(left.shape, NBits(8, run, "f32", "").name)
-    words = packed.raw(I32)
-    assert words
-    planner.add(blockwise("matmul/pack.wgsl.j2", left, words, run, constants={"quads": run // 4}))
-    return packed
-
-
 def _as_halves(planner: Planner, left: View, choices: View | None) -> tuple[View, View]:
     """Rounded to f16 once for all the tiles that read it, and the unit in which each row counts."""
     halves, units = planner.new(left.shape, F16), planner.new((*left.shape[:-1], 1))
@@ -110,7 +101,7 @@ class _Kernels:
         left_fast = left_fast or schedule.packs or schedule.template == "stream"
         left_runs, units = 0, None
         if schedule.packs:
-            left, left_runs = _packed(planner, left, schedule.runs), schedule.runs
+            left, left_runs = packed(planner, left, schedule.runs), schedule.runs
         elif schedule.template == "matrix":
             if left_fast and left.dtype != F16 and left.size and self.inner % 8 == 0:
                 left, units = _as_halves(planner, left, matmul.choices)

@@ -1,58 +1,21 @@
 """The ways to tile a matmul, each a template in matmul/, and which of them suits a call."""
 
 import math
-from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Iterator
 
 from shadegrad.core.dtypes import BF16, F16, F32, DType
 from shadegrad.core.integers import ceil_div, ceil_pow2, floor_pow2
-from shadegrad.core.kernel import Constant, Tiling
+from shadegrad.core.kernel import Tiling
 from shadegrad.core.limits import Limits
 from shadegrad.core.planner import Planner
 from shadegrad.core.view import View
+from shadegrad.ops.frames.matmul_streams import streams
+from shadegrad.ops.frames.matmul_tiling import Schedule, Sizes
 
-_LANES_PER_GROUP = 128
-"""With `Limits.busy_groups`, what a GPU needs in flight to reach its memory's speed."""
 _SHORTEST_SPLIT = 1024
 """The share of inner for which split-K on a large tile beats a smaller tile."""
-_TWINS = {"q6_k": 64}
-"""How far on a run's twin lies, which is decoded from the same bytes."""
 _WORTH_PACKING = 1 << 23
 """With fewer weights, one row gains less from integer dot products than the dispatch that packs it costs."""
-
-
-class _Sizes(NamedTuple):
-    batch: int
-    rows: int
-    cols: int
-    inner: int
-
-
-class Schedule(NamedTuple):
-    template: str
-    tiling: Tiling
-    constants: Mapping[str, Constant]
-    depth: int
-    """How far one turn of the main loop goes along the inner axis."""
-    loops: int = 1
-    """Loop iterations in each turn."""
-    closing: int = 0
-    """Loop iterations besides."""
-    terms: int = 1
-    """Products that are summed before they join a lane's running sum."""
-    subgroups: bool = False
-    runs: int = 0
-    """The elements of the right operand that one raw load brings, if it makes such loads."""
-    weight: int = 1
-    """How many usual workgroups one of these stands for, in occupying the device."""
-    packs: bool = False
-    """It takes the left operand rounded to 8 bits."""
-
-    @property
-    def name(self) -> str:
-        tile = self.tiling.tile
-        words = (self.template, "packed" * self.packs, "subgroup" * self.subgroups)
-        return "-".join([*filter(None, words), f"{tile['rows']}x{tile['cols']}x{self.tiling.workgroup}"])
 
 
 def full_tile_rows(limits: Limits) -> int:
@@ -80,7 +43,7 @@ def _run(view: View) -> int:
 def choose(planner: Planner, left: View, right: View, inner_last: bool) -> Schedule:
     """For left [..., rows, inner] and right [..., cols, inner], which lies along inner if `inner_last`."""
     limits = planner.limits
-    sizes = _Sizes(math.prod(left.shape[:-2]), left.shape[-2], right.shape[-2], left.shape[-1])
+    sizes = Sizes(math.prod(left.shape[:-2]), left.shape[-2], right.shape[-2], left.shape[-1])
     along = right if inner_last else right.transpose(-2, -1)
     run, eight = _run(along), 8 * loads_eight(limits, along)
     few = inner_last and sizes.rows <= (4 if limits.software else 8)
@@ -101,7 +64,7 @@ def choose(planner: Planner, left: View, right: View, inner_last: bool) -> Sched
         if few:
             subgroups = name == "subgroup" or (name == "packed" and planner.use_subgroups())
             runs = run or eight * (not limits.software)
-            options += _streams(limits, sizes, right.dtype, runs, subgroups, packs=name == "packed")
+            options += streams(limits, sizes, right.dtype, runs, subgroups, packs=name == "packed")
         elif name == "matrix" and sizes.inner:
             options += _matrices(limits, sizes, run, eight, inner_last)
         elif name == "packed":
@@ -114,46 +77,7 @@ def choose(planner: Planner, left: View, right: View, inner_last: bool) -> Sched
     return planner.choose(key, {option.name: option for option in options})
 
 
-def _stream_shapes(limits: Limits, sizes: _Sizes, step: int) -> list[tuple[int, int]]:
-    """Workgroups and teams. The first has as many lanes and workgroups as it takes to fill the device."""
-    if limits.software:
-        # With a lane to each column, all lanes load the same element of left, which a CPU does once.
-        return [(8, 1), (32, 1)]
-    pieces, teams = sizes.inner // step, sizes.batch * ceil_div(sizes.cols, 4)
-    busy = limits.busy_groups * _LANES_PER_GROUP
-    best = 32 if pieces >= 32 or (pieces > 8 and teams * 8 < busy) else 8
-    if pieces >= 128 and teams * 32 < busy:
-        best = 128
-    workgroup = 128 if teams * best >= busy else max(best, 32)
-    return [(workgroup, best), *((128, team) for team in (8, 32, 128))]
-
-
-def _streams(
-    limits: Limits, sizes: _Sizes, dtype: DType, runs: int, subgroups: bool, packs: bool
-) -> Iterator[Schedule]:
-    """For a few rows, whose cost is that of reading the right operand."""
-    twin = _TWINS.get(dtype, 0) if runs and not limits.software and sizes.inner % dtype.block == 0 else 0
-    rows = min(ceil_pow2(sizes.rows), limits.registers // 32)
-    if limits.is_tight and not packs and rows > 1:
-        runs, twin = min(runs, 16), 0
-    step, decodes = (runs or 4) * (2 if twin else 1), rows >= 4 and not (limits.software or packs)
-    for workgroup, team in _stream_shapes(limits, sizes, step):
-        shuffled = min(team, limits.subgroup_size, 32) if subgroups else 1
-        shared = {"exchange": ("vec4<f32>", workgroup // shuffled)} if team > shuffled else {}
-        yield Schedule(
-            "stream",
-            Tiling(workgroup, {"rows": rows, "cols": 4 * workgroup // team}, shared),
-            {"TEAM": team, "RUN": runs or 4, "TWIN": twin, "decodes": decodes, "shuffled": shuffled},
-            team * step,
-            closing=8 * rows,
-            terms=team if decodes else team * step // 4,
-            subgroups=shuffled > 1,
-            runs=runs,
-            packs=packs,
-        )
-
-
-def _tile_shapes(limits: Limits, sizes: _Sizes, shapes: list[tuple[int, int]]) -> list[tuple[int, int]]:
+def _tile_shapes(limits: Limits, sizes: Sizes, shapes: list[tuple[int, int]]) -> list[tuple[int, int]]:
     """Those of `shapes`, largest first, that suit the sizes. The first reaches half the cores or more."""
     roomy = limits.invocations >= 256 and limits.shared_bytes >= 32768
     *large, smallest = shapes
@@ -171,7 +95,7 @@ def _weight(height: int, width: int) -> int:
     return max(1, height * width // (64 * 64))
 
 
-def _tiles(limits: Limits, sizes: _Sizes) -> Iterator[Schedule]:
+def _tiles(limits: Limits, sizes: Sizes) -> Iterator[Schedule]:
     """The operands pass through shared memory. A lane keeps up to 8 x 8 sums: 16 multiply-adds a load."""
     depth = 16
     if sizes.rows <= 32:
@@ -206,7 +130,7 @@ def _packed_tiles(run: int) -> Schedule:
     return Schedule("packed_tiles", tiling, {"ROWS": 8}, run, terms=run // 4, runs=run, packs=True)
 
 
-def _matrices(limits: Limits, sizes: _Sizes, run: int, eight: int, inner_last: bool) -> Iterator[Schedule]:
+def _matrices(limits: Limits, sizes: Sizes, run: int, eight: int, inner_last: bool) -> Iterator[Schedule]:
     assert limits.matrix_unit
     depth, lanes = 32, limits.matrix_unit.lanes
     sums = 32 if limits.is_tight else 64
