@@ -20,6 +20,7 @@ FEATURES = {
     "f16_unpacking": "the driver's own conversion of f16 values, which may flush subnormals",
     "mask_skipping": "attention passes over hidden tiles",
     "fusion": "captured calls are fused, shared and reordered",
+    "host_memory": "buffers in the system's memory that kernels can bind",
     "timestamps": "timing on the device",
     "unbounded_loops": "WebGPU shaders without wgpu's forced loop counter",
 }
@@ -96,6 +97,15 @@ class Limits:
     def is_tight(self) -> bool:
         """Whether kernels must spare registers. A CPU spills to its cache cheaply."""
         return self.registers < MANY_REGISTERS and not self.software
+
+    @property
+    def offloads(self) -> bool:
+        """Whether moving a tensor to host memory makes room on the device. Callers decide by this.
+
+        A software driver has the feature too, so that it can be tested under a discrete card's profile. By
+        itself it gains nothing, since all its memory is the system's.
+        """
+        return "host_memory" in self.features and not self.software
 
     @property
     def binds_whole_buffers(self) -> bool:

@@ -38,7 +38,9 @@ def _profile(
     registers: int = FEW_REGISTERS,
     dispatch_bytes: int = UNLIMITED,
     matrices: MatrixUnit | None = None,
+    discrete: bool = False,
 ) -> Limits:
+    optional = {"matrices": matrices, "host_memory": discrete}
     return Limits(
         invocations=invocations,
         shared_bytes=shared_kib * KIB,
@@ -50,7 +52,7 @@ def _profile(
         dispatch_bytes=dispatch_bytes,
         work=launch_work(cores),
         subgroup_size=subgroup_size,
-        features=frozenset(FEATURES).difference([] if matrices else ["matrices"]),
+        features=frozenset(name for name in FEATURES if optional.get(name, True)),
         matrix_unit=matrices,
         cores=cores,
         registers=registers,
@@ -77,7 +79,7 @@ PROFILES = {
     "mali-g76": _profile(384, 32, _U32_MAX, 256 * MIB, 64, 5_200_000_000, 35, 8, cores=12),
     "mali-g72": _profile(384, 32, _U32_MAX, 256 * MIB, 64, 5_200_000_000, 35, 4, cores=12),
     "apple-m": _profile(1024, 32, GIB, _U32_MAX, 16, 4 * GIB, 31, 32, cores=20),
-    "intel-arc": _profile(1024, 48, 65536, 1073741820, 64, 4294901760, 33554432, 8, cores=32),
+    "intel-arc": _profile(1024, 48, 65536, 1073741820, 64, 4294901760, 33554432, 8, cores=32, discrete=True),
     "intel-uhd": _profile(1024, 32, 65536, 1073741820, 64, 4294901760, 200, 8, cores=2),
     "amd-rdna": replace(
         _profile(
@@ -92,6 +94,7 @@ PROFILES = {
             cores=64,
             registers=MANY_REGISTERS,
             matrices=MatrixUnit(16, 16, 16, 64),
+            discrete=True,
         ),
         matrix_transposes=False,
     ),
@@ -107,6 +110,7 @@ PROFILES = {
         cores=64,
         registers=MANY_REGISTERS,
         matrices=MatrixUnit(16, 16, 16, 32),
+        discrete=True,
     ),
     "lavapipe": _LAVAPIPE,
     "lavapipe-22": replace(_LAVAPIPE, loop_steps=OLD_LAVAPIPE_LOOP_STEPS).without("matrices"),

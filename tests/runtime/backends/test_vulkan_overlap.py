@@ -235,3 +235,15 @@ def test_only_an_integrated_gpu_spills_into_host_memory(table):
         Allocator(discrete).allocate(256, 0)
     Allocator(integrated).allocate(256, 0)
     assert [heap for _, heap in integrated.placed] == [RAM]
+
+
+@pytest.mark.parametrize("table", TABLES)
+def test_host_buffers_lie_in_the_systems_memory_and_share_no_block_with_tensors(table):
+    card = FakeCard(TABLES[table], "discrete")
+    allocator = Allocator(card)
+    for host in (False, True, False, True):
+        allocator.allocate(256, 0, host)
+    assert [(bool(flags & HOST_VISIBLE), heap) for flags, heap in card.placed] == [(False, VRAM), (True, RAM)]
+    card.full = {RAM}
+    with pytest.raises(OutOfMemoryError):
+        allocator.allocate(1 << 27, 0, host=True)

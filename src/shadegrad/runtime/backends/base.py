@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple
 
+from shadegrad.core.errors import DeviceError
 from shadegrad.core.limits import Limits
 from shadegrad.runtime.backends.statistics import Statistics
 
@@ -59,6 +60,10 @@ class Backend(ABC):
     @abstractmethod
     def allocate(self, nbytes: int) -> Buffer:
         """A buffer with any content, or `OutOfMemoryError`."""
+
+    def allocate_host(self, nbytes: int) -> Buffer:
+        """As `allocate`, but in the system's memory. It needs the feature "host_memory"."""
+        raise DeviceError("this backend cannot bind host memory")
 
     @abstractmethod
     def free(self, buffer: Buffer) -> None:

@@ -55,7 +55,7 @@ def _adapter(device: PhysicalDevice, index: int) -> Adapter:
     # kp binds whole buffers. With the alignment as large as any buffer, every window starts at 0.
     whole = 1 << min(real.binding_bytes, real.buffer_bytes, _LARGEST_BUFFER).bit_length() - 1
     limits = replace(
-        real.without("subgroups", "timestamps", "matrices", "packed_dots"),
+        real.without("subgroups", "timestamps", "matrices", "packed_dots", "host_memory"),
         binding_bytes=whole,
         binding_alignment=whole,
         buffer_bytes=whole,

@@ -31,6 +31,16 @@ def capacity(adapter: Adapter, held: int = 0) -> int:
     return min(room, hidden + system * 7 // 8)
 
 
+def host_capacity(adapter: Adapter, held: int = 0) -> int:
+    """As `capacity`, for buffers in the system's memory."""
+    heaps = adapter.heaps() if adapter.heaps and adapter.kind == "discrete" else []
+    shared = [heap for heap in heaps if not heap.local]
+    room = _room([max(shared, key=lambda heap: heap.size)], held) if shared else UNLIMITED
+    system = system_bytes()
+    # These pages cannot be swapped out, so the system and this process keep a quarter.
+    return room if system is None else min(room, system * 3 // 4)
+
+
 def _room(heaps: Sequence[Heap], held: int) -> int:
     reserve = min(_RESERVE_BYTES, sum(heap.size for heap in heaps) // 16)
     if any(heap.free is None for heap in heaps):

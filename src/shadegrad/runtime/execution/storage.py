@@ -18,18 +18,20 @@ tick = itertools.count().__next__
 
 
 class Storage:
-    __slots__ = ("__weakref__", "born", "buffers", "derived", "savers", "sizes", "version")
+    __slots__ = ("__weakref__", "born", "buffers", "derived", "host", "savers", "sizes", "version")
 
-    def __init__(self, pool: Pool, sizes: Sequence[int]) -> None:
+    def __init__(self, pool: Pool, sizes: Sequence[int], host: bool = False) -> None:
         """The caller holds the queue's lock."""
         self.sizes = sizes
+        self.host = host
+        """Its buffers lie in the system's memory, which kernels reach over the bus."""
         self.derived: dict[Hashable, Storage] = {}
         """What kernels have computed from these bytes; emptied when they change."""
         self.born = self.version = tick()
         """The version changes whenever the bytes do."""
         self.savers: set[weakref.ref[Any]] | None = None
         """What the tape keeps of it."""
-        self.buffers = pool.lend(self, sizes)
+        self.buffers = (pool.host if host else pool).lend(self, sizes)
 
     def _pieces(self, start: int, end: int) -> Iterator[tuple[Buffer, int, int, int]]:
         """Each part of a range: its buffer, its offsets in the buffer and in the range, and its size."""

@@ -67,6 +67,10 @@ class VulkanBackend(Backend):
         self._device.raise_if_lost()
         return self._allocator.allocate(nbytes, TENSOR_USAGE)
 
+    def allocate_host(self, nbytes: int) -> Buffer:
+        self._device.raise_if_lost()
+        return self._allocator.allocate(nbytes, TENSOR_USAGE, host=True)
+
     def free(self, buffer: Buffer) -> None:
         # The garbage collector closes the device before it finalises tensors of the same cycle.
         if not self._close.alive:

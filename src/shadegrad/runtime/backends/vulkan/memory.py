@@ -42,6 +42,8 @@ class Block:
         self.memory = memory
         self.memory_type = memory_type
         self.nbytes = nbytes
+        self.host = False
+        """It holds buffers that were asked for in the system's memory."""
         self._holes = [(0, nbytes)]
 
     @property
@@ -102,11 +104,11 @@ class Allocator:
         self._shared_blocks: list[Block] = []
         self.allocations = 0
 
-    def allocate(self, nbytes: int, usage: int) -> Buffer:
-        """A buffer in the device's own memory."""
+    def allocate(self, nbytes: int, usage: int, host: bool = False) -> Buffer:
+        """A buffer in the device's own memory, or with `host` in the system's."""
         handle, needs = self._unbound_buffer(nbytes, usage)
         try:
-            block, offset = self._place(needs)
+            block, offset = self._place(needs, host)
         except BaseException:
             self._device.destroy("Buffer", handle)
             raise
@@ -173,23 +175,34 @@ class Allocator:
             if needs.memoryTypeBits >> index & 1 and flags & required == required
         ]
 
-    def _place(self, needs: Struct) -> tuple[Block, int]:
+    def _place(self, needs: Struct, host: bool) -> tuple[Block, int]:
         small = needs.size <= BLOCK_BYTES // 4
         if small:
             for block in self._shared_blocks:
-                if needs.memoryTypeBits >> block.memory_type & 1:
+                if block.host == host and needs.memoryTypeBits >> block.memory_type & 1:
                     offset = block.take(needs.size, needs.alignment)
                     if offset is not None:
                         return block, offset
-        # An integrated GPU's own heap may be a small carve-out of the same RAM as its other heaps,
-        # whereas a discrete GPU would crawl across the bus.
-        required = DEVICE_LOCAL if self._device.physical.kind == "discrete" else 0
-        ranked = sorted(self._types(needs, required), key=lambda index: not self._flags[index] & DEVICE_LOCAL)
+        ranked = self._host_types(needs) if host else self._device_types(needs)
         block = self._new_block(ranked, [BLOCK_BYTES, needs.size] if small else [needs.size])
+        block.host = host
         block.take(needs.size, needs.alignment)
         if block.nbytes > needs.size:
             self._shared_blocks.append(block)
         return block, 0
+
+    def _device_types(self, needs: Struct) -> list[int]:
+        # An integrated GPU's own heap may be a small carve-out of the same RAM as its other heaps,
+        # whereas a discrete GPU would crawl across the bus.
+        required = DEVICE_LOCAL if self._device.physical.kind == "discrete" else 0
+        return sorted(self._types(needs, required), key=lambda index: not self._flags[index] & DEVICE_LOCAL)
+
+    def _host_types(self, needs: Struct) -> list[int]:
+        # A discrete GPU's mappable device-local types are its own memory, which the caller wants to spare.
+        excluded = DEVICE_LOCAL if self._device.physical.kind == "discrete" else 0
+        types = [index for index in self._types(needs, HOST_VISIBLE) if not self._flags[index] & excluded]
+        # Only the GPU touches these buffers, and uncached memory saves it snooping the CPU's caches.
+        return sorted(types, key=lambda index: self._flags[index] & HOST_CACHED)
 
     def _new_block(self, memory_types: list[int], sizes: list[int]) -> Block:
         """The first of the sizes that fits, in the first of the types whose heap has room."""

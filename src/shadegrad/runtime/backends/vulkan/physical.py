@@ -106,6 +106,8 @@ class PhysicalDevice:
             features.add("subgroups")
         if self.timestamp_bits and reported.timestampPeriod > 0:
             features.add("timestamps")
+        if self.kind == "software" or (self.kind == "discrete" and self._has_host_memory()):
+            features.add("host_memory")
         unit = self._matrix_unit(lanes) if "subgroups" in features else None
         if unit:
             features.add("matrices")
@@ -134,6 +136,11 @@ class PhysicalDevice:
             cores=self._cores(),
             matrix_attention=not self._miscompiles_attention(),
         )
+
+    def _has_host_memory(self) -> bool:
+        visible, local = VK.MEMORY_PROPERTY_HOST_VISIBLE_BIT, VK.MEMORY_PROPERTY_DEVICE_LOCAL_BIT
+        types = self.memory.memoryTypes[0 : self.memory.memoryTypeCount]
+        return any(item.propertyFlags & (visible | local) == visible for item in types)
 
     def _miscompiles_attention(self) -> bool:
         """ggml met a bug of NVIDIA's compiler on Turing, which alone has matrix units and 32 warps an SM."""
