@@ -1,6 +1,6 @@
 """One decoder for every architecture. The description, and which tensors there are, decide each layer."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,18 @@ from shadegrad.models.decoder_description import Description
 
 Attend = Callable[..., sg.Tensor]
 """`attend(layer, q, k, v, **options)` on [batch, heads, tokens, head size]. It knows what a token sees."""
+
+
+def _split(tensor: sg.Tensor, length: int | None, axis: int) -> list[sg.Tensor]:
+    """Views of at most `length` along the axis."""
+    if length is None or tensor.shape[axis] <= length:
+        return [tensor]
+    before = [slice(None)] * (axis % tensor.ndim)
+    return [tensor[(*before, slice(at, at + length))] for at in range(0, tensor.shape[axis], length)]
+
+
+def _join(parts: Sequence[sg.Tensor], axis: int) -> sg.Tensor:
+    return sg.concatenate(parts, axis) if len(parts) > 1 else parts[0]
 
 
 class Decoder:
@@ -27,45 +39,79 @@ class Decoder:
         }
 
     def hidden(
-        self, tokens: sg.Tensor, positions: sg.Tensor, attend: Attend, recompute: bool = False
+        self,
+        tokens: sg.Tensor,
+        positions: sg.Tensor,
+        attend: Attend,
+        recompute: bool = False,
+        *,
+        stretch: int | None = None,
+        recompute_stretches: bool = False,
     ) -> sg.Tensor:
-        """What the head reads, [batch, tokens, width]. With `recompute`, only each layer's input is kept."""
-        x = sg.embedding(tokens, self.table)
-        if self.description.embedding_scale != 1:
-            x = x * self.description.embedding_scale
+        """What the head reads, [batch, tokens, width]. With `recompute`, only each layer's input is kept.
+
+        All but attention takes `stretch` tokens of each row at a time. With `recompute_stretches`, the
+        backward pass holds the feed-forward's intermediates for only one stretch at a time.
+        """
+        stretches = [self._embed(each) for each in _split(tokens, stretch, 1)]
         for index in range(len(self.description.layers)):
-            layer = partial(self._layer, index, positions, attend)
-            x = sg.recompute(layer, x) if recompute else layer(x)
-        return self._norm("output_norm", x)
+            layer = partial(self._layer, index, positions, attend, stretch, recompute_stretches)
+            stretches = sg.recompute(layer, *stretches) if recompute else layer(*stretches)
+        return _join([self._norm("output_norm", x) for x in stretches], 1)
 
     def logits(self, hidden: sg.Tensor) -> sg.Tensor:
         logits, cap = sg.linear(hidden, self.head), self.description.logit_softcap
         capped: sg.Tensor = sg.tanh(logits / cap) * cap if cap else logits
         return capped
 
-    def _layer(self, index: int, positions: sg.Tensor, attend: Attend, x: sg.Tensor) -> sg.Tensor:
-        block = f"blk.{index}."
-        mixed = self._attention(index, self._norm(block + "attn_norm", x), positions, attend)
-        x = x + self._norm(block + "post_attention_norm", mixed)
-        feed_forward = self._experts if self.description.experts_used else self._dense
-        return x + self._norm(block + "post_ffw_norm", feed_forward(block, self._norm(block + "ffn_norm", x)))
+    def _embed(self, tokens: sg.Tensor) -> sg.Tensor:
+        x, scale = sg.embedding(tokens, self.table), self.description.embedding_scale
+        return x if scale == 1 else x * scale
 
-    def _attention(self, index: int, x: sg.Tensor, positions: sg.Tensor, attend: Attend) -> sg.Tensor:
+    def _layer(
+        self,
+        index: int,
+        positions: sg.Tensor,
+        attend: Attend,
+        stretch: int | None,
+        recompute_stretches: bool,
+        *stretches: sg.Tensor,
+    ) -> list[sg.Tensor]:
+        mixed = self._attention(index, stretches, _split(positions, stretch, -1), attend)
+        rest = partial(self._after_attention, f"blk.{index}.")
+        pairs = zip(stretches, _split(mixed, stretch, 2), strict=True)
+        return [sg.recompute(rest, *pair) if recompute_stretches else rest(*pair) for pair in pairs]
+
+    def _attention(
+        self, index: int, stretches: Sequence[sg.Tensor], positions: Sequence[sg.Tensor], attend: Attend
+    ) -> sg.Tensor:
+        heads = [self._heads(index, *pair) for pair in zip(stretches, positions, strict=True)]
+        return attend(
+            index,
+            *(_join(parts, 2) for parts in zip(*heads, strict=True)),
+            scale=self.description.attention_scale,
+            sinks=self.weights.get(f"blk.{index}.attn_sinks.weight"),
+        )
+
+    def _heads(self, index: int, x: sg.Tensor, positions: sg.Tensor) -> list[sg.Tensor]:
+        """q, k and v, as `Attend` takes them."""
         described, block, rows = self.description, f"blk.{index}.", x.shape[:2]
+        x = self._norm(block + "attn_norm", x)
         q, k, v = (
             self._project(f"{block}attn_{name}", x).reshape(*rows, -1, described.head_size) for name in "qkv"
         )
         rope = described.layers[index].rope
-        turn: dict[str, Any] = {"interleaved": described.interleaved, "gain": rope.gain}
+        rotation: dict[str, Any] = {"interleaved": described.interleaved, "gain": rope.gain}
         q, k = self._norm(block + "attn_q_norm", q), self._norm(block + "attn_k_norm", k)
-        q, k = (sg.rope(each, positions, self._frequencies[rope], **turn) for each in (q, k))
-        mixed = attend(
-            index,
-            *(each.transpose(1, 2) for each in (q, k, v)),
-            scale=described.attention_scale,
-            sinks=self.weights.get(block + "attn_sinks.weight"),
-        )
-        return self._project(block + "attn_output", mixed.transpose(1, 2).reshape(*rows, -1))
+        q, k = (sg.rope(each, positions, self._frequencies[rope], **rotation) for each in (q, k))
+        return [each.transpose(1, 2) for each in (q, k, v)]
+
+    def _after_attention(self, block: str, x: sg.Tensor, mixed: sg.Tensor) -> sg.Tensor:
+        """The rest of a layer, in which no token reads another."""
+        mixed = self._project(block + "attn_output", mixed.transpose(1, 2).reshape(*x.shape[:2], -1))
+        x = x + self._norm(block + "post_attention_norm", mixed)
+        feed_forward = self._experts if self.description.experts_used else self._dense
+        return x + self._norm(block + "post_ffw_norm", feed_forward(block, self._norm(block + "ffn_norm", x)))
 
     def _dense(self, block: str, x: sg.Tensor) -> sg.Tensor:
         gated = self._gate(self._project(block + "ffn_gate", x), self._project(block + "ffn_up", x))
