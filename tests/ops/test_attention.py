@@ -12,6 +12,7 @@ TOKENS = 200
 INDEX = np.arange(TOKENS)
 BAND = (INDEX[:, None] >= INDEX) & (INDEX[:, None] - 40 < INDEX)
 DOCUMENTS = INDEX[:, None] // 75 == INDEX // 75
+BOUNDS = np.stack([INDEX // 75 * 75, np.minimum(INDEX // 75 * 75 + 75, TOKENS)], -1)
 
 
 def arrays(queries=TOKENS, keys=TOKENS, batch=1):
@@ -30,8 +31,14 @@ def both_passes(device, q, k, v, grad, **options):
 
 @pytest.mark.parametrize(
     "options",
-    [{"causal": True}, {"window": 40}, {"mask": BAND}, {"mask": DOCUMENTS, "causal": True}],
-    ids=["causal", "window", "band", "documents"],
+    [
+        {"causal": True},
+        {"window": 40},
+        {"mask": BAND},
+        {"mask": DOCUMENTS, "causal": True},
+        {"bounds": BOUNDS},
+    ],
+    ids=["causal", "window", "band", "documents", "bounds"],
 )
 def test_skipping_changes_no_bit(device, held, options):
     skipping = both_passes(held(device), *arrays(), **options)
@@ -49,6 +56,56 @@ def test_hidden_tiles_are_never_visited(device, options):
     out, _, dq, dk, _ = both_passes(device, q, k, v, grad, **options)
     assert np.isfinite([out[:, :, 96:-1], dq[:, :, 96:-1]]).all()
     assert np.isfinite(dk[:, :, 96:128]).all()
+
+
+def test_bounds_agree_with_the_mask_that_they_stand_for(device):
+    by_mask = both_passes(device, *arrays(), mask=DOCUMENTS, causal=True)
+    for got, expected in zip(
+        both_passes(device, *arrays(), bounds=BOUNDS, causal=True), by_mask, strict=True
+    ):
+        assert nmse(got, expected) < 1e-12
+
+
+def test_other_examples_are_never_visited(device):
+    inputs = arrays()
+    for each in inputs:
+        each[:, :, [0, -1]] = np.nan
+    # No tile that holds these tokens reaches into another example's first or last block.
+    middle = BOUNDS.copy()
+    middle[:64], middle[64:128], middle[128:] = (0, 64), (64, 128), (128, TOKENS)
+    for result in both_passes(device, *inputs, bounds=middle):
+        assert np.isfinite(result[:, :, 64:128]).all()
+
+
+@pytest.mark.parametrize(
+    ("token", "bad"),
+    [(0, (-1, 75)), (199, (150, 201)), (199, (-(2**31), 2**31 - 1)), (199, (199, 200)), (199, (0, 0))],
+)
+def test_bounds_that_are_not_of_examples_are_errors(device, token, bad):
+    q, k, v, grad = arrays()
+    q, bounds = sg.tensor(q, device=device), BOUNDS.copy()
+    bounds[token] = bad
+    with pytest.raises(sg.OutOfRangeError, match=f"bounds is wrong at token ({token}|{token + 1});"):
+        sg.attention(q, k, v, bounds=bounds, return_lse=True)[0].numpy()
+    out, lse = sg.attention(q, k, v, return_lse=True)
+    assert all(
+        np.isfinite(each).all() for each in sg.attention_backward(grad, q, k, v, out, lse, bounds=bounds)[:3]
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"bounds": BOUNDS, "mask": BAND}, "both bounds and mask"),
+        ({"bounds": BOUNDS, "kv_length": 9}, "both bounds and kv_length"),
+        ({"bounds": BOUNDS[:, :1]}, "bounds has shape"),
+        ({"bounds": BOUNDS * 1.0}, "bounds is f32"),
+    ],
+)
+def test_bounds_of_the_wrong_kind_are_refused(device, options, message):
+    q, k, v, _ = arrays()
+    with pytest.raises(sg.Error, match=message):
+        sg.attention(sg.tensor(q, device=device), k, v, **options)
 
 
 def test_calls_share_a_masks_classification_until_it_changes(device, monkeypatch):

@@ -13,9 +13,10 @@ from shadegrad.core.view import View
 from shadegrad.ops import checks
 from shadegrad.ops.attention import cases, reference
 from shadegrad.ops.attention.choice import ATTENTION_SCHEDULES, choose_scheme
-from shadegrad.ops.attention.problem import Problem, describe
+from shadegrad.ops.attention.problem import Problem, describe, new_like
 from shadegrad.ops.attention.scheme import ROWS, merge_kernel
 from shadegrad.ops.copy import reshaped
+from shadegrad.ops.frames.lookup import check_range
 from shadegrad.ops.frames.rows import Rows
 from shadegrad.ops.frames.sums import add_row_sums, sum_parts
 from shadegrad.ops.scores import as_mask
@@ -41,11 +42,16 @@ def attention_backward(
     softcap: float | None = None,
     alibi_max_bias: float = 0.0,
     kv_length: Any = None,
+    bounds: Any = None,
+    grad_lse: Any = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    """dq, dk and dv in the type of `q`, and dsinks in f32 or None. `out` and `lse` are the forward's."""
-    tensors = {"grad": grad, "q": q, "k": k, "v": v, "out": out, "lse": lse}
+    """dq, dk and dv in the type of `q`, and dsinks in f32 or None. `out` and `lse` are the forward's.
+
+    `grad` is the gradient of `out`, and `grad_lse`, if the loss also depends on `lse`, is that of `lse`.
+    """
+    tensors = {"grad": grad, "q": q, "k": k, "v": v, "out": out, "lse": lse, "grad_lse": grad_lse}
     gradients: tuple[Tensor, Tensor, Tensor, Tensor | None] = BACKWARD.run(
-        tensors | {"mask": as_mask(mask), "sinks": sinks, "kv_length": kv_length},
+        tensors | {"mask": as_mask(mask), "sinks": sinks, "kv_length": kv_length, "bounds": bounds},
         scale=scale,
         causal=causal,
         window=window,
@@ -59,10 +65,14 @@ def _padded(dims: int) -> int:
     return ceil_div(dims, 4) * 4
 
 
-def _row_facts(planner: Planner, problem: Problem, grad: View, out: View, lse: View) -> View:
+def _row_facts(
+    planner: Planner, problem: Problem, grad: View, out: View, lse: View, grad_lse: View | None
+) -> View:
     """Four numbers per query, so that the large kernels stay within eight bindings."""
     facts = planner.new((*lse.shape, 4))
     row_inputs = {"lse": lse.insert(-1)}
+    if grad_lse:
+        row_inputs["grad_lse"] = problem.by_group(grad_lse).insert(-1)
     if problem.sinks:
         row_inputs["sinks"] = problem.sinks.insert(-1).insert(-1)
     if problem.lengths:
@@ -129,7 +139,16 @@ class AttentionBackward(Op):
     numbers = ("kv_length",)
 
     def plan(
-        self, planner: Planner, grad: View, q: View, k: View, v: View, out: View, lse: View, **options: Any
+        self,
+        planner: Planner,
+        grad: View,
+        q: View,
+        k: View,
+        v: View,
+        out: View,
+        lse: View,
+        grad_lse: View | None = None,
+        **options: Any,
     ) -> list[View | None]:
         problem = describe(planner, q, k, v, **options)
         batch, heads, queries, _ = q.shape
@@ -140,16 +159,21 @@ class AttentionBackward(Op):
             )
         checks.typed("lse", lse, [F32])
         checks.shaped("lse", lse, (batch, heads, queries), "as return_lse gives it")
+        if grad_lse:
+            checks.typed("grad_lse", grad_lse)
+            checks.shaped("grad_lse", grad_lse, lse.shape, "the shape of lse")
         if problem.lengths and problem.length > _EXACT_IN_F32:
             raise LimitError(
                 f"has {problem.length} keys; with kv_length as a tensor the limit is {_EXACT_IN_F32}"
             )
+        if problem.lengths:
+            check_range(planner, problem.lengths, problem.length, problem.complaint)
 
-        dq, dk, dv = (planner.new(view.shape, q.dtype) for view in (q, k, v))
+        dq, dk, dv = (new_like(planner, view, view.shape, q.dtype) for view in (q, k, v))
         # Heads first, so that each head's sum runs along one row.
         by_head = planner.new((heads, batch, queries)) if problem.sinks else None
         grad, out, lse = (problem.by_group(view) for view in (grad, out, lse))
-        facts = _row_facts(planner, problem, grad, out, lse)
+        facts = _row_facts(planner, problem, grad, out, lse, grad_lse)
         sink_rows = by_head and problem.by_group(by_head.transpose(0, 1))
         settled = _add_queries(planner, problem, grad, facts, problem.by_group(dq), sink_rows)
         _add_keys(planner, problem, grad, settled, dk, dv)
@@ -162,7 +186,9 @@ class AttentionBackward(Op):
     def reference(self, lse: Array, **arguments: Any) -> tuple[Array | None, ...]:
         return reference.backward(**arguments)
 
-    def dependent_inputs(self, grad: Array, out: Array, lse: Array, **arguments: Any) -> dict[str, Array]:
+    def dependent_inputs(
+        self, grad: Array, out: Array, lse: Array, grad_lse: Array | None = None, **arguments: Any
+    ) -> dict[str, Array]:
         return dict(zip(("out", "lse"), reference.forward(**arguments), strict=True)) | cases.spoil_unused(
             **arguments
         )
@@ -174,7 +200,14 @@ class AttentionBackward(Op):
             draw.tensor(name, shape, [q.dtype]) if draw else Input(shape, q.dtype) for name in ("grad", "out")
         )
         lse = draw.tensor("lse", shape[:3], [F32]) if draw else Input(shape[:3])
-        return Case(grad=grad, **forward.inputs, out=out, lse=lse, **forward.options)
+        if draw:
+            grad_lse = draw.tensor("grad_lse", shape[:3]) if draw.flag("through_lse") else None
+        else:
+            # Cases with sinks have a shader of their own for the rows anyway.
+            grad_lse = (
+                Input(shape[:3]) if "softcap" in forward.options and "sinks" in forward.inputs else None
+            )
+        return Case(grad=grad, **forward.inputs, out=out, lse=lse, grad_lse=grad_lse, **forward.options)
 
     def cases(self) -> Iterator[Case]:
         return map(self._case, cases.backward())

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from shadegrad.core.cases import Case, Draw, Input, integers, normal
+from shadegrad.core.cases import LAYOUTS, Case, Draw, Input, integers, normal
 from shadegrad.core.dtypes import CACHE_TYPES, FLOATS, I32, Array
+from shadegrad.core.view import Shape
 from shadegrad.ops.attention.reference import lengths_of
 from shadegrad.ops.scores import draw_extras, mask_input
 
@@ -31,6 +32,19 @@ def _case(
         v=Input((batch, heads[1], keys, dv or size), v, layout=layout),
         **options,
     )
+
+
+def _bounds(shape: Shape, mean: int, layout: str = "dense") -> Input:
+    """Bounds [..., tokens, 2] of examples whose lengths average `mean`."""
+
+    def fill(rng: np.random.Generator, shape: Shape) -> Array:
+        tokens = np.arange(shape[-2])
+        starts = rng.random(shape[:-1]) < 1 / mean
+        first = np.maximum.accumulate(np.where(starts, tokens, 0), -1)
+        ends = np.where(np.roll(starts, -1, -1), tokens + 1, len(tokens))
+        return np.stack([first, np.minimum.accumulate(ends[..., ::-1], -1)[..., ::-1]], -1)
+
+    return Input((*shape, 2), "i32", fill, layout, f"examples_of_{mean}")
 
 
 def _gpt_oss(queries: int, keys: int) -> Case:
@@ -63,6 +77,9 @@ def backward() -> Iterator[Case]:
     yield _case((2, 2), 19, 40, 20, dv=7, mask=mask_input((19, 40), "f32", "lowest_row"))
     yield _everything(37, 75, 32)
     yield _gpt_oss(24, 200)
+    packed = {"batch": 2, "layout": "swapped", "softcap": 2.0, "sinks": Input((4,))}
+    yield _case((4, 2), 150, 150, 32, **packed, bounds=_bounds((2, 150), 60, "transposed"))
+    yield _case((4, 2), 131, 131, 32, **packed, bounds=_bounds((131,), 20), window=25)
 
 
 def forward() -> Iterator[Case]:
@@ -102,6 +119,7 @@ def gradients() -> Iterator[Case]:
     yield _case(
         (3, 1), 5, 6, 4, mask=mask_input((5, 6), "f32", "empty_row"), sinks=Input((3,)), alibi_max_bias=4.0
     )
+    yield _case((4, 2), 7, 7, 8, causal=True, bounds=_bounds((1, 7), 3))
 
 
 def prefill_timings() -> Iterator[Case]:
@@ -109,6 +127,8 @@ def prefill_timings() -> Iterator[Case]:
         yield _case((8, 2), 512, 512, types="f32 f16 f16", causal=causal)
     yield _case((8, 2), 512, 512, 128, types="f16 f16 f16", causal=True)
     yield _gpt_oss(512, 512)
+    for size, types in ((64, "f32 f32 f32"), (128, "f32 f32 f32"), (128, "f16 f16 f16")):
+        yield _case((8, 2), 512, 512, size, types=types, causal=True, bounds=_bounds((1, 512), 128))
 
 
 def decode_timings() -> Iterator[Case]:
@@ -143,7 +163,16 @@ def draw(draw: Draw) -> Case:
         queries, keys = draw.length("queries", 100, huge=1 << 14), draw.length("keys", 150, huge=1 << 14)
     dk = draw.choice("dk", (32, 64, 64, 1, 7, 20, 80, 128, 256))
     dv = draw.choice("dv", (dk, dk, dk, 3, 32, 100))
-    lengths = draw.choice("kv_length", (None, None, "number", "tensor"))
+    lengths = draw.choice("kv_length", (None, None, "number", "tensor", "bounds"))
+    if lengths == "bounds":
+        keys = queries = max(queries, min(keys, 300))
+    extras = draw_extras(draw, (batch, heads, queries, keys))
+    if lengths == "bounds":
+        extras = {name: each for name, each in extras.items() if name == "sinks"}
+        shape = (*draw.broadcast("bounds", (batch,)), keys)
+        extras["bounds"] = _bounds(
+            shape, draw.choice("example", (40, 1, 5, 200)), draw.choice("bounds_layout", LAYOUTS)
+        )
     kv_length: Input | int | None = draw.length("length", keys) if lengths == "number" else None
     if lengths == "tensor":
         kv_length = draw.tensor("kv_length", (batch,), [I32], integers(0, keys))
@@ -151,7 +180,7 @@ def draw(draw: Draw) -> Case:
         q=draw.tensor("q", (batch, heads, queries, dk)),
         k=draw.tensor("k", (batch, kv_heads, keys, dk), (*FLOATS, *CACHE_TYPES)),
         v=draw.tensor("v", (batch, kv_heads, keys, dv), (*FLOATS, *CACHE_TYPES)),
-        **draw_extras(draw, (batch, heads, queries, keys)),
+        **extras,
         kv_length=kv_length,
         causal=draw.choice("causal", (None, True)),
         window=draw.length("window", 200, least=1) if draw.flag("windowed") else None,

@@ -5,15 +5,16 @@ from typing import Any
 
 from shadegrad.core.cases import Case, Draw
 from shadegrad.core.dtypes import Array
-from shadegrad.core.kernel import Kernel, read, update, write
+from shadegrad.core.kernel import Kernel, read, scatter, update, write
 from shadegrad.core.planner import Planner
 from shadegrad.core.view import View
 from shadegrad.ops import checks
 from shadegrad.ops.attention import cases, reference
 from shadegrad.ops.attention.backward import attention_backward
 from shadegrad.ops.attention.choice import ATTENTION_SCHEDULES, choose_scheme
-from shadegrad.ops.attention.problem import Problem, describe
+from shadegrad.ops.attention.problem import Problem, describe, new_like
 from shadegrad.ops.attention.scheme import FEW_QUERIES, ROWS, merge_kernel
+from shadegrad.ops.frames.lookup import check_range
 from shadegrad.ops.scores import as_mask
 from shadegrad.runtime.op import Op, register
 from shadegrad.runtime.tensor import Tensor
@@ -35,6 +36,7 @@ def attention(
     alibi_max_bias: float = 0.0,
     kv_length: Any = None,
     return_lse: bool = False,
+    bounds: Any = None,
 ) -> Any:
     """softmax(scale * q @ k.mT) @ v, for q [B, H, Q, Dk], k [B, Hkv, K, Dk] and v [B, Hkv, K, Dv].
 
@@ -42,10 +44,14 @@ def attention(
     `mask`, `sinks` and `alibi_max_bias` are as in `softmax`. With `causal` query i sees the keys up to
     i + K - Q, and with `window` the last so many of those. `kv_length`, an int or a tensor [B], stands for K.
 
+    `bounds`, i32 [B, T, 2], keeps packed examples apart in self-attention. It holds, for each token, the
+    first token of its example and one past the last.
+
     With `return_lse` the result is a pair, whose second is the log of each row's sum, [B, H, Q].
     """
     return ATTENTION.run(
-        {"q": q, "k": k, "v": v, "mask": as_mask(mask), "sinks": sinks, "kv_length": kv_length},
+        {"q": q, "k": k, "v": v}
+        | {"mask": as_mask(mask), "sinks": sinks, "kv_length": kv_length, "bounds": bounds},
         scale=scale,
         causal=causal,
         window=window,
@@ -57,7 +63,9 @@ def attention(
 
 def _add_kernels(planner: Planner, problem: Problem, result: View, lse: View | None) -> None:
     scheme, dv = choose_scheme(planner, problem, "forward"), result.shape[-1]
-    lengths = {"lengths": read(problem.lengths, "batch")} if problem.lengths else {}
+    extras = {"lengths": read(problem.lengths, "batch")} if problem.lengths else {}
+    if (problem.lengths or problem.bounds) and not problem.mask:
+        extras["error_flag"] = scatter(planner.error_flag(problem.complaint), "words")
 
     def in_parts(parts: int) -> list[Kernel]:
         sums, softmaxes = (planner.new((*result.shape[:-1], parts, size)) for size in (dv, 2))
@@ -76,9 +84,9 @@ def _add_kernels(planner: Planner, problem: Problem, result: View, lse: View | N
             merge["lse"] = write(lse, "... rows")
         # Decoding has few rows and many parts.
         team = 8 if result.shape[3] <= FEW_QUERIES and not planner.limits.software else 1
-        return [scheme.kernel(lengths | partial, parts), merge_kernel("merge", merge, team)]
+        return [scheme.kernel(extras | partial, parts), merge_kernel("merge", merge, team)]
 
-    direct = lengths | {"result": write(result, f"{ROWS} dv", vector=True)}
+    direct = extras | {"result": write(result, f"{ROWS} dv", vector=True)}
     if problem.sinks:
         direct["sinks"] = read(problem.sinks, "kv_heads heads")
     if lse:
@@ -91,15 +99,19 @@ class Attention(Op):
     aliases = ("FLASH_ATTN_EXT",)
     schedules = ATTENTION_SCHEDULES
     numbers = ("kv_length",)
-    saves = dict.fromkeys(_DIFFERENTIABLE, (*_DIFFERENTIABLE, "mask", "kv_length", "result", "lse"))
+    saves = dict.fromkeys(_DIFFERENTIABLE, (*_DIFFERENTIABLE, "mask", "kv_length", "bounds", "result", "lse"))
 
     def plan(
         self, planner: Planner, q: View, k: View, v: View, return_lse: bool = False, **options: Any
     ) -> list[View]:
         problem = describe(planner, q, k, v, **options)
-        result = planner.new((*q.shape[:3], v.shape[3]), q.dtype)
+        result = new_like(planner, q, (*q.shape[:3], v.shape[3]), q.dtype)
         lse = planner.new(q.shape[:3]) if checks.flag("return_lse", return_lse) else None
-        if result.size or (lse and lse.size):
+        runs = result.size or (lse and lse.size)
+        # The main kernel checks the lengths itself, unless a mask takes its last bindings.
+        if problem.lengths and (problem.mask or not runs):
+            check_range(planner, problem.lengths, problem.length, problem.complaint)
+        if runs:
             _add_kernels(planner, problem, problem.by_group(result), lse and problem.by_group(lse))
         return [result, lse] if lse else [result]
 

@@ -6,10 +6,9 @@ from shadegrad.core.dtypes import I32
 from shadegrad.core.errors import ArgumentError, LimitError
 from shadegrad.core.integers import floor_pow2
 from shadegrad.core.planner import Planner
-from shadegrad.core.view import View
+from shadegrad.core.view import Shape, View
 from shadegrad.ops import checks
 from shadegrad.ops.attention.mask_tiles import classify
-from shadegrad.ops.frames.lookup import check_range
 from shadegrad.ops.scores import check_extras
 
 MAX_HEAD_SIZE = 256
@@ -28,6 +27,8 @@ class Problem(NamedTuple):
     """The mask's tiles, classified."""
     sinks: View | None
     lengths: View | None
+    bounds: View | None
+    """[batch, tokens, 2]: where each token's example starts and ends."""
     length: int
     """The keys in use; where `lengths` is given, the most that may be."""
     window: int
@@ -39,6 +40,27 @@ class Problem(NamedTuple):
     def by_group(self, view: View) -> View:
         """A view [B, H, ...] with its heads split as those of `q` are."""
         return view.unflatten(1, *self.q.shape[1:3])
+
+    @property
+    def complaint(self) -> str:
+        """The error flag's message for bad values in `lengths` or `bounds`, which never come together."""
+        if self.lengths:
+            return f"attention: kv_length holds {{}}; it must be from 0 to {self.length}"
+        return (
+            "attention: bounds is wrong at token {}; give each token the first of its example and one past "
+            f"the last, for examples that follow each other from 0 to {self.length}"
+        )
+
+
+def new_like(planner: Planner, model: View, shape: Shape, dtype: str) -> View:
+    """Storage [B, H, T, D] that has its tokens outside its heads if `model` has.
+
+    A model transposes [B, T, H, D] on the way in and back on the way out, and both then cost no copy.
+    """
+    batch, heads, tokens, size = shape
+    if min(heads, tokens) > 1 and abs(model.strides[2]) > abs(model.strides[1]) > 0:
+        return planner.new((batch, tokens, heads, size), dtype).transpose(1, 2)
+    return planner.new(shape, dtype)
 
 
 def _check_shapes(q: View, k: View, v: View) -> None:
@@ -61,6 +83,21 @@ def _check_shapes(q: View, k: View, v: View) -> None:
         raise LimitError(f"has {queries} queries and {keys} keys; 32-bit indices allow {MAX_LENGTH} of each")
 
 
+def _check_bounds(bounds: View, q: View, k: View, **others: Any) -> None:
+    (batch, _, queries, _), keys = q.shape, k.shape[2]
+    checks.typed("bounds", bounds, [I32])
+    for name, other in others.items():
+        if other is not None:
+            raise ArgumentError(f"got both bounds and {name}; give one of them")
+    if queries != keys:
+        raise ArgumentError(f"bounds is for self-attention, but there are {queries} queries and {keys} keys")
+    if bounds.shape not in ((batch, keys, 2), (1, keys, 2), (keys, 2)):
+        raise ArgumentError(
+            f"bounds has shape {bounds.shape}; it must be {(batch, keys, 2)}, or lack the batch: "
+            "for each token, the first of its example and one past the last"
+        )
+
+
 def describe(
     planner: Planner,
     q: View,
@@ -70,6 +107,7 @@ def describe(
     mask: View | None = None,
     sinks: View | None = None,
     kv_length: Any = None,
+    bounds: View | None = None,
     scale: float | None = None,
     causal: bool = False,
     window: int | None = None,
@@ -98,7 +136,8 @@ def describe(
     if lengths:
         checks.typed("kv_length", lengths, [I32])
         checks.broadcasts("kv_length", lengths, (batch,), "the batch")
-        check_range(planner, lengths, keys, f"attention: kv_length holds {{}}; it must be from 0 to {keys}")
+    if bounds:
+        _check_bounds(bounds, q, k, mask=mask, kv_length=kv_length)
 
     kinds = None
     if mask and "mask_skipping" in planner.limits.features:
@@ -111,6 +150,7 @@ def describe(
         kinds,
         sinks and sinks.unflatten(0, kv_heads, group),
         lengths and lengths.pad(1),
+        bounds and bounds.pad(3),
         length,
         reach,
         _visible_share(queries, length, reach) if causal else 1.0,

@@ -31,6 +31,7 @@ def _weigh(
     mask: Array | None = None,
     sinks: Array | None = None,
     kv_length: Any = None,
+    bounds: Array | None = None,
     scale: float | None = None,
     causal: bool = False,
     window: int | None = None,
@@ -49,6 +50,9 @@ def _weigh(
     positions = np.arange(queries)[:, None] + lengths - queries
     if causal or window:
         visible = visible & (keys <= positions) & (keys > positions - (window or np.inf))
+    if bounds is not None:
+        first, end = (bounds[..., None, :, side, None] for side in (0, 1))
+        visible = visible & (keys >= first) & (keys < end)
     logits = np.where(visible, apply_mask(scores, mask, alibi_max_bias), -np.inf)
     return _Pass(k, v, *normalise(logits, sinks), slopes)
 
@@ -59,10 +63,10 @@ def forward(q: Array, k: Array, v: Array, **options: Any) -> tuple[Array, Array]
 
 
 def backward(
-    grad: Array, q: Array, k: Array, v: Array, out: Array, **options: Any
+    grad: Array, q: Array, k: Array, v: Array, out: Array, grad_lse: Array | None = None, **options: Any
 ) -> tuple[Array | None, ...]:
     weighed = _weigh(q, k, v, **options)
-    pull = (grad * out).sum(3, keepdims=True)
+    pull = (grad * out).sum(3, keepdims=True) - (0 if grad_lse is None else grad_lse[..., None])
     d_dots = weighed.weights * (grad @ weighed.v.swapaxes(2, 3) - pull) * weighed.slopes
 
     def per_kv_head(per_head: Array) -> Array:

@@ -90,6 +90,9 @@ class Scheme(ABC):
         if problem.mask:
             # Not as vectors: whether they are aligned changes with every length.
             operands["mask"] = read(problem.mask.index(used[:2]), f"{ROWS} keys")
+        if problem.bounds:
+            # An axis of its own is never cut, so a launch can look at any token.
+            operands["bounds"] = read(problem.bounds, "batch tokens ends")
         mask_heads, per_kind = 1, 0
         if problem.kinds:
             operands["kinds"] = read(problem.kinds, "batch kv_heads heads kind_rows kind_cols")
