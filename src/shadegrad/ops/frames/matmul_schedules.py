@@ -12,6 +12,8 @@ from shadegrad.core.view import View
 from shadegrad.ops.frames.matmul_streams import streams
 from shadegrad.ops.frames.matmul_tiling import Schedule, Sizes
 
+MOST_THIN_ROWS = 32
+"""The ranks of adapters, which get matmuls of their own."""
 _SHORTEST_SPLIT = 1024
 """The share of inner for which split-K on a large tile beats a smaller tile."""
 _WORTH_PACKING = 1 << 23
@@ -53,13 +55,16 @@ def choose(planner: Planner, left: View, right: View, inner_last: bool) -> Sched
     plain = ["subgroup", "portable"] if few or limits.subgroup_size <= 16 else ["portable", "subgroup"]
     special = ["matrix"] * (not few and (fast or left.dtype == right.dtype == F16))
     special += ["packed"] * bool(run and inner_last and (planner.may_round_to_bytes or (fast and one_token)))
-    # An adapter's matmuls wait for memory, so rounding would gain them nothing.
-    thin = right.dtype == F32 and min(sizes.rows, sizes.inner) <= 32
+    # An adapter's matmuls wait for memory, so tensor cores would gain them nothing.
+    adapter = right.dtype == F32 and min(sizes.rows, sizes.inner) <= MOST_THIN_ROWS
+    is_thin = adapter and not few and suits_thin(limits, sizes.rows, sizes.inner)
+    if is_thin:
+        plain = ["portable", "subgroup"]
     small = sizes.rows == 1 and sizes.cols * sizes.inner < _WORTH_PACKING
     options: list[Schedule] = []
     # A CPU only emulates the special units.
     for name in planner.schedules(
-        *(plain + special if limits.software or thin or small else special + plain)
+        *(plain + special if limits.software or adapter or small else special + plain)
     ):
         if few:
             subgroups = name == "subgroup" or (name == "packed" and planner.use_subgroups())
@@ -69,12 +74,38 @@ def choose(planner: Planner, left: View, right: View, inner_last: bool) -> Sched
             options += _matrices(limits, sizes, run, eight, inner_last)
         elif name == "packed":
             options.append(_packed_tiles(run))
+        elif name == "subgroup":
+            options += _broadcasts(limits, sizes.rows)
         else:
-            options += _broadcasts(limits, sizes.rows) if name == "subgroup" else _tiles(limits, sizes)
+            options += [thin(limits, sizes.rows, inner_last)] * is_thin + [*_tiles(limits, sizes)]
     kind = storage_kind(right.dtype)
     # The default follows from the sizes, and so stands for their class.
     key = f"matmul {kind} {'linear' if inner_last else 'outer'} {planner.precision} {options[0].name}"
     return planner.choose(key, {option.name: option for option in options})
+
+
+def suits_thin(limits: Limits, rows: int, inner: int) -> bool:
+    """A CPU is filled by a few tiles, and barriers are dear there."""
+    return not limits.software and rows <= MOST_THIN_ROWS and inner >= 256
+
+
+def thin(limits: Limits, rows: int, inner_last: bool) -> Schedule:
+    """Narrow tiles, whose lanes divide inner among them. They read right in pieces of 32 bytes or more."""
+    workgroup = 256 if limits.invocations >= 256 else 128
+    height, width = min(max(8, ceil_pow2(rows)), MOST_THIN_ROWS), 16 if inner_last else 32
+    blocks = height // 8 * width // 4
+    team = workgroup // blocks
+    tiling = Tiling(workgroup, {"rows": height, "cols": width}, {"exchange": ("vec4<f32>", 4 * workgroup)})
+    return Schedule(
+        "thin",
+        tiling,
+        {"BLOCKS": blocks, "TEAM": team},
+        4 * team,
+        closing=2 * team + 4,
+        terms=team,
+        weight=workgroup // 128,
+        fewest_iterations=32,
+    )
 
 
 def _tile_shapes(limits: Limits, sizes: Sizes, shapes: list[tuple[int, int]]) -> list[tuple[int, int]]:

@@ -32,6 +32,8 @@ class Schedule(NamedTuple):
     """How many usual workgroups one of these stands for, in occupying the device."""
     packs: bool = False
     """It takes the left operand rounded to 8 bits."""
+    fewest_iterations: int = 2
+    """Split-K gives no workgroup a shorter share of the main loop."""
 
     @property
     def name(self) -> str:

@@ -45,21 +45,34 @@ def add_row_sums(planner: Planner, x: View, result: View, divisor: float = 1.0) 
     ).add_to(planner)
 
 
-def sum_parts(sums: View, result: View, bias: View | None = None) -> Kernel:
-    """result[..., row, col] is the sum over part of sums[..., row, part, col], plus bias[..., col]."""
-    tiling, across = row_tiling(result.shape[-1], turns=1)
+def sum_parts(
+    sums: View,
+    result: View,
+    bias: View | None = None,
+    scale: float = 1.0,
+    residual: View | None = None,
+    accumulate: bool = False,
+) -> Kernel:
+    """result = (the sum over part of sums[..., row, part, col] + bias[..., col]) * scale + residual.
+
+    With `accumulate` that is added to what the result holds.
+    """
+    tiling, across = row_tiling(result.shape[-1], 1)
     operands = {
         "sums": read(sums, "... rows parts cols", vector=True),
-        "result": write(result, "... rows cols", vector=True),
+        "result": (update if accumulate else write)(result, "... rows cols", vector=True),
     }
     if bias:
         operands["bias"] = read(bias, "... cols", vector=True)
+    if residual:
+        operands["residual"] = read(residual.pad(2), "... rows cols", vector=True)
     return Kernel(
         "sum_parts.wgsl.j2",
         tiling,
         operands,
         Reduction("parts", lambda parts: parts + 4),
-        constants={"ACROSS": across},
+        constants={"ACROSS": across, "has_scale": scale != 1},
+        params={"scale": float(scale)},
         flops=sums.size,
     )
 
