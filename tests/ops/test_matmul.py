@@ -33,7 +33,7 @@ def test_each_number_of_tokens_has_its_schedule(tokens, template, rows):
 
 def test_a_thin_output_is_split_along_k():
     product, merge = plan("out_prod", a=Input((8192, 1024)), b=Input((8192, 8))).stages
-    assert sum(launch.groups for launch in product.launches) >= 256
+    assert sum(launch.groups for launch in product.launches) * product.shader.workgroup >= 256 * 128
     assert merge.shader.template == "sum_parts.wgsl.j2"
 
 

@@ -77,7 +77,7 @@ class TiledMatmul:
         in_place = self.choices or self.bounds or self.accumulate
         schedule = kernels.schedule
         # On a CPU the second dispatch costs as much as a few thousand steps.
-        shortest = max(2048 if planner.limits.software else 256, schedule.fewest_iterations * schedule.depth)
+        shortest = max(2048 if planner.limits.software else schedule.shortest, 2 * schedule.depth)
         planner.add_reduction(
             kernels.in_place() if in_place else kernels.direct(),
             kernels.split_k,

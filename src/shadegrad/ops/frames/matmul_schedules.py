@@ -104,7 +104,7 @@ def thin(limits: Limits, rows: int, inner_last: bool) -> Schedule:
         closing=2 * team + 4,
         terms=team,
         weight=workgroup // 128,
-        fewest_iterations=32,
+        shortest=2048,
     )
 
 

@@ -32,8 +32,8 @@ class Schedule(NamedTuple):
     """How many usual workgroups one of these stands for, in occupying the device."""
     packs: bool = False
     """It takes the left operand rounded to 8 bits."""
-    fewest_iterations: int = 2
-    """Split-K gives no workgroup a shorter share of the main loop."""
+    shortest: int = 256
+    """Split-K gives no workgroup a shorter share of inner."""
 
     @property
     def name(self) -> str:
