@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from shadegrad.runtime.backends.base import MAX_BATCH, MAX_IN_FLIGHT, Dispatch
+from shadegrad.runtime.backends.base import MAX_BATCH, MAX_IN_FLIGHT, READ_BYTES, Dispatch
 from shadegrad.shaders.glslang import compile_glsl
 
 BACKENDS = ["vulkan", "webgpu"]
@@ -66,8 +66,13 @@ class Rig:
     def download(self, buffer, count=LANES, offset=0):
         assert self.backend.wait(60)
         values = np.empty(count, np.uint32)
-        self.backend.read(buffer, offset, values.data)
+        for start in range(0, count, READ_BYTES // 4):
+            self.read(buffer, offset + 4 * start, values[start:][: READ_BYTES // 4])
         return values
+
+    def read(self, buffer, offset, into):
+        self.backend.start_read(0, [(buffer, offset, into.nbytes)])
+        assert self.backend.finish_read(0, into.data, 60)
 
     def add(self, a, b, out, constant=0, *, barrier=True, rounds=0, groups=1, params_bytes=16):
         if params_bytes not in self.pipelines:
@@ -94,7 +99,8 @@ def every_call(backend, buffer, dispatch):
     return [
         lambda: backend.allocate(4),
         lambda: backend.write(buffer, 0, memoryview(bytes(4))),
-        lambda: backend.read(buffer, 0, memoryview(bytearray(4))),
+        lambda: backend.start_read(0, [(buffer, 0, 4)]),
+        lambda: backend.finish_read(0, memoryview(bytearray(4)), 60),
         lambda: backend.compile("", [True]),
         lambda: backend.submit([dispatch]),
         lambda: backend.record([dispatch]),
@@ -105,7 +111,8 @@ def every_call(backend, buffer, dispatch):
 def play(scenario, *arguments, **environment):
     """Runs a function of a test module, which must call it when run as a script, in a process of its own."""
     command = [sys.executable, inspect.getfile(scenario), scenario.__name__, *arguments]
-    environment = os.environ | environment | {"PYTHONPATH": str(Path(__file__).parent)}
+    paths = [str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+    environment = os.environ | environment | {"PYTHONPATH": os.pathsep.join(paths)}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
     return done

@@ -7,6 +7,7 @@ import gc
 import itertools
 import os
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -133,6 +134,24 @@ def test_bad_code_is_a_shader_error(rig):
     assert set(rig.download(rig.filled(3))) == {3}
 
 
+def test_a_read_gathers_and_clears_in_its_place_among_later_work(rig):
+    one, out, flag = rig.filled(1), rig.filled(0), rig.filled(7)
+    regions, first, second = [(out, 8, 4), (flag, 4, 12)], np.empty(4, np.uint32), np.empty(4, np.uint32)
+    rig.submit(rig.add(one, one, out))
+    rig.backend.start_read(0, regions, cleared=[(flag, 4, 8)])
+    rig.submit(rig.add(one, flag, out, 10))
+    rig.backend.start_read(1, regions)
+    rig.backend.write(out, 0, memoryview(bytes(ROW)))
+    assert rig.backend.finish_read(1, second.data, 60) and rig.backend.finish_read(0, first.data, 60)
+    assert (first.tolist(), second.tolist()) == ([2, 7, 7, 7], [11, 0, 0, 7])
+
+
+def test_a_read_that_is_never_finished_gives_way_to_the_next(rig):
+    rig.backend.start_read(0, [(rig.filled(1), 0, ROW)])
+    rig.read(rig.filled(2), 0, values := np.empty(LANES, np.uint32))
+    assert set(values) == {2}
+
+
 def test_wait_gives_up_at_its_timeout(rig):
     assert rig.backend.wait(0)
     rig.start_slow_work()
@@ -192,10 +211,22 @@ def test_an_interrupt_anywhere_leaves_the_backend_usable(rig, call):
             interrupts += interrupted(lambda: rig.backend.wait(60), at)
         else:
             assert rig.backend.wait(60)
-            interrupts += interrupted(lambda: rig.backend.read(source, 0, scratch.data), at)
+            interrupts += interrupted(lambda: rig.read(source, 0, scratch), at)
         assert set(rig.download(out)) == {2 * at + 1}
         assert set(rig.download(source)) == {at + 1}
     assert interrupts > 10
+
+
+def test_an_interrupted_wait_for_a_read_can_be_repeated(rig):
+    source, values = rig.filled(0), np.empty(LANES, np.uint32)
+    gc.collect()
+    for at in range(30):
+        rig.backend.write(source, 0, np.full(LANES, at, np.uint32).data)
+        rig.backend.start_read(0, [(source, 0, ROW)])
+        # Most of the first events then come after the read has ended, when it is answered.
+        time.sleep(0.002)
+        interrupted(lambda: rig.backend.finish_read(0, values.data, 60), at)
+        assert rig.backend.finish_read(0, values.data, 60) and set(values) == {at}
 
 
 def leave_with_work_running(name):

@@ -18,7 +18,7 @@ X = np.arange(1.0, 25.0, dtype=np.float32).reshape(3, 8)
 
 
 def forbid_work(patch):
-    for name in ("record", "replay", "read"):
+    for name in ("record", "replay", "start_read"):
         patch.setattr(Queue, name, lambda *_, name=name: pytest.fail(f"the capture called {name}"))
 
 

@@ -10,14 +10,17 @@ from shadegrad.core.profiles import launch_work
 from shadegrad.runtime.device import Device
 from shadegrad.runtime.execution import queue as queue_module
 from shadegrad.runtime.execution.pace import FIRST_WORK, TARGET_SECONDS, Pace
-from shadegrad.runtime.execution.queue import Queue, Step
+from shadegrad.runtime.execution.queue import Queue, Step, Transfer
 
 
 class Simulated:
     """A backend and its clock. A dispatch's `groups` stands for its work."""
 
+    compile_only = False
+
     def __init__(self, speed):
         self.speed, self.now, self.ends, self.durations = speed, 0.0, [0.0] * 8, []
+        self.read_ends = {}
 
     def perf_counter(self):
         return self.now
@@ -25,6 +28,14 @@ class Simulated:
     def submit(self, dispatches, timed=False):
         self.durations.append(1e-4 + sum(each.groups for each in dispatches) / self.speed)
         self.ends.append(max(self.now, self.ends[-1]) + self.durations[-1])
+
+    def start_read(self, staging, regions, cleared):
+        self.ends.append(max(self.now, self.ends[-1]) + 1e-5)
+        self.read_ends[staging] = self.ends[-1]
+
+    def finish_read(self, staging, into, timeout):
+        self.now = max(self.now, self.read_ends[staging])
+        return True
 
     def wait(self, timeout, running=0):
         self.now = max(self.now, self.ends[-1 - running])
@@ -95,3 +106,17 @@ def test_a_plan_is_regrouped_as_the_pace_changes_and_gives_the_same_bits(device,
         assert result.tobytes() == chain(x).numpy().tobytes()
         seen[budget] = plan.submissions
     assert seen == {1: 6, 1e9: 1}
+
+
+def test_reads_that_are_finished_a_step_late_still_measure_the_gpu(monkeypatch):
+    gpu, limit = Simulated(5e12), launch_work(40)
+    monkeypatch.setattr(queue_module, "time", gpu)
+    queue, reads = Queue(gpu, pace=Pace(limit)), []
+    for step in range(50):
+        queue.record([Step(None, (), (), b"", 1e9, 1e9)] * 50, [], limit)
+        reads.append(Transfer([], memoryview(b"")))
+        queue.start_read(reads[-1])
+        if step:
+            queue.finish_read(reads[-2])
+            assert gpu.now < gpu.ends[-1]
+    assert queue.budget(limit) > 50e9

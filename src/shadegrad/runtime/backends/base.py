@@ -20,14 +20,20 @@ MAX_IN_FLIGHT = 4
 """The runtime waits until fewer submissions than this are running before it submits another."""
 UPLOAD_BYTES = 4 << 20
 """What one submission uploads at most."""
+STAGING_BUFFERS = 2
+"""For reads: the device fills one while the host empties the other."""
+READ_BYTES = 4 << 20
+"""The size of each."""
 AMD, INTEL, NVIDIA, QUALCOMM = 0x1002, 0x8086, 0x10DE, 0x5143
 """Values of `Adapter.vendor_id`."""
 
 Kind = Literal["discrete", "integrated", "virtual", "other", "software"]
 Buffer = Any
 """A backend's own handle; hashable by identity."""
-Bindings = tuple[tuple[Buffer, int, int], ...]
-"""Buffer, offset and size in bytes of the storage bindings 0 to n-1."""
+Region = tuple[Buffer, int, int]
+"""A buffer, and an offset and a size in bytes."""
+Bindings = tuple[Region, ...]
+"""The storage bindings 0 to n-1."""
 Pipeline = Any
 Recording = Any
 
@@ -74,8 +80,18 @@ class Backend(ABC):
         """Upload bytes, which the caller may change as soon as this returns."""
 
     @abstractmethod
-    def read(self, buffer: Buffer, offset: int, into: memoryview) -> None:
-        """Download bytes. The device is idle."""
+    def start_read(self, staging: int, regions: Sequence[Region], cleared: Sequence[Region] = ()) -> None:
+        """Copy regions end to end into a staging buffer, then fill `cleared` with zeros, and do not wait.
+
+        This is one submission. It replaces an earlier read through the same staging buffer.
+        """
+
+    @abstractmethod
+    def finish_read(self, staging: int, into: memoryview, timeout: float) -> bool:
+        """Wait up to `timeout` seconds for a read, but for nothing after it, and copy out its bytes.
+
+        It may be repeated, also after a `KeyboardInterrupt`.
+        """
 
     @abstractmethod
     def compile(self, code: bytes | str, writable: Sequence[bool], robust: bool = True) -> Pipeline:

@@ -15,7 +15,14 @@ import numpy as np
 
 from shadegrad.core.errors import DeviceError, DeviceLostError, NoDeviceError, OutOfMemoryError
 from shadegrad.core.limits import Limits
-from shadegrad.runtime.backends.base import MAX_PARAMS_BYTES, Adapter, Backend, Dispatch
+from shadegrad.runtime.backends.base import (
+    MAX_PARAMS_BYTES,
+    STAGING_BUFFERS,
+    Adapter,
+    Backend,
+    Dispatch,
+    Region,
+)
 from shadegrad.runtime.backends.failures import AFTER_A_LOSS
 from shadegrad.runtime.backends.mesa import without_wayland_noise
 from shadegrad.runtime.backends.vulkan.api import text
@@ -121,6 +128,7 @@ class KomputeBackend(Backend):
         self._free_buffers = (allocations - 1) // (2 if self._staged else 1)
         self._params = self._new_buffer(MAX_PARAMS_BYTES, kp.TensorTypes.host)
         self._recorded: OrderedDict[_Call, Any] = OrderedDict()
+        self._reads = [b""] * STAGING_BUFFERS
 
     def allocate(self, nbytes: int) -> _Buffer:
         if nbytes > min(self._largest, self._free_bytes) or not self._free_buffers:
@@ -145,10 +153,20 @@ class KomputeBackend(Backend):
             buffer.window(offset, data.nbytes)[:] = np.frombuffer(data, np.uint8)
             buffer.newest = "host"
 
-    def read(self, buffer: _Buffer, offset: int, into: memoryview) -> None:
+    def start_read(self, staging: int, regions: Sequence[Region], cleared: Sequence[Region] = ()) -> None:
         with self._typed_errors("download"):
-            self._update_host(buffer)
-            np.frombuffer(into, np.uint8)[:] = buffer.window(offset, into.nbytes)
+            self._update_host(*{buffer for buffer, _, _ in (*regions, *cleared)})
+            self._reads[staging] = b"".join(buffer.window(offset, size) for buffer, offset, size in regions)
+            for buffer, offset, size in cleared:
+                # Bytes that are zero already need no upload.
+                if buffer.window(offset, size).any():
+                    buffer.window(offset, size)[:] = 0
+                    buffer.newest = "host"
+
+    def finish_read(self, staging: int, into: memoryview, timeout: float) -> bool:
+        self._refuse_if_lost()
+        into.cast("B")[:] = self._reads[staging]
+        return True
 
     def compile(self, code: bytes | str, writable: Sequence[bool], robust: bool = True) -> _Program:
         """kp makes a pipeline only together with its buffers, so that waits for `submit`."""
@@ -199,10 +217,11 @@ class KomputeBackend(Backend):
         # Always a new sequence: kp's command pools do not allow a command buffer to be recorded twice.
         return self._manager.sequence().record(operation)
 
-    def _update_host(self, buffer: _Buffer) -> None:
-        if self._staged and buffer.newest == "device":
-            self._record(kp.OpTensorSyncLocal([buffer.tensor])).eval()
-            buffer.newest = "both"
+    def _update_host(self, *buffers: _Buffer) -> None:
+        if stale := [buffer for buffer in buffers if self._staged and buffer.newest == "device"]:
+            self._record(kp.OpTensorSyncLocal([buffer.tensor for buffer in stale])).eval()
+            for buffer in stale:
+                buffer.newest = "both"
 
     def _update_device(self, buffer: _Buffer) -> None:
         if self._staged and buffer.newest == "host":

@@ -5,6 +5,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from itertools import compress
 from typing import NamedTuple
 
@@ -13,19 +14,21 @@ from shadegrad.core.launch import Label, Window
 from shadegrad.runtime.backends.base import (
     MAX_BATCH,
     MAX_IN_FLIGHT,
+    STAGING_BUFFERS,
     UPLOAD_BYTES,
     Backend,
     Buffer,
     Dispatch,
     Pipeline,
     Recording,
+    Region,
 )
 from shadegrad.runtime.backends.statistics import Statistics
 from shadegrad.runtime.execution.pace import Pace
 from shadegrad.runtime.process import refuse_if_forked, uninterrupted
 
 _WAIT_SLICE = 0.05
-"""Seconds between chances for Ctrl-C."""
+"""Seconds; Python handles Ctrl-C only between calls into the driver."""
 _EAGER_WORK = 2e9
 """A batch this long may start at once, so that the device works while the host records the next."""
 
@@ -50,6 +53,19 @@ class Timing(NamedTuple):
     """On the host's clock."""
     seconds: float
     statistics: Statistics | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Transfer:
+    """What goes to the host through one staging buffer."""
+
+    regions: Sequence[Region]
+    into: memoryview
+    cleared: Sequence[Region] = ()
+    started: bool = False
+    staging: int = 0
+    after: int = 0
+    """The count of submissions before it."""
 
 
 listeners: list[Callable[[Timing], None]] = []
@@ -80,6 +96,10 @@ class Queue:
         self._seconds: float | None = None
         self._recordings: dict[weakref.ref[object], list[Recording]] = {}
         self._orphaned: deque[weakref.ref[object]] = deque()
+        self._submissions = 0
+        """Of batches and recordings, so far."""
+        self._transfers: deque[Transfer] = deque()
+        """Those that hold a staging buffer, the oldest first."""
 
     @property
     def lock(self) -> threading.RLock:
@@ -165,8 +185,7 @@ class Queue:
         for recording, work in recordings:
             self._wait(MAX_IN_FLIGHT - 1)
             uninterrupted(self.backend.replay, recording)
-            if self._pace:
-                self._pace.submitted(work, time.perf_counter())
+            self._count_submission(work)
 
     def flush(self) -> None:
         with self.lock:
@@ -179,13 +198,17 @@ class Queue:
 
     def _submit(self) -> None:
         self.backend.submit(self._batch, self._seconds is not None)
-        if self._pace:
-            self._pace.submitted(self._work, time.perf_counter())
+        self._count_submission(self._work)
         self._work, self._staged, self._recording = 0.0, 0, False
         self._batch.clear()
         self._in_batch.clear()
         self._used.clear()
         self._written.clear()
+
+    def _count_submission(self, work: float) -> None:
+        self._submissions += 1
+        if self._pace:
+            self._pace.submitted(work, time.perf_counter())
 
     def _wait(self, running: int) -> None:
         since = time.perf_counter()
@@ -220,14 +243,38 @@ class Queue:
                     self._wait(MAX_IN_FLIGHT - 1)
                 uninterrupted(self.backend.write, buffer, offset + start, piece)
 
-    def read(self, buffer: Buffer, offset: int, into: memoryview) -> None:
+    def start_read(self, transfer: Transfer) -> None:
+        """Queues a copy to the host behind all work so far. With no staging buffer free, it waits for one."""
         if self.backend.compile_only:
             raise DeviceError(
                 "nothing can be read back, as no kernel runs while SHADEGRAD_COMPILE_ONLY is set"
             )
         with self.lock:
-            self.finish()
-            uninterrupted(self.backend.read, buffer, offset, into)
+            self.flush()
+            if len(self._transfers) == STAGING_BUFFERS:
+                self.finish_read(self._transfers[0])
+            self._wait(MAX_IN_FLIGHT - 1)
+            uninterrupted(self._start_read, transfer)
+
+    def _start_read(self, transfer: Transfer) -> None:
+        transfer.staging = (self._transfers[-1].staging + 1) % STAGING_BUFFERS if self._transfers else 0
+        self.backend.start_read(transfer.staging, transfer.regions, transfer.cleared)
+        transfer.started, transfer.after, self._staged = True, self._submissions, 0
+        self._transfers.append(transfer)
+
+    def finish_read(self, transfer: Transfer) -> None:
+        """Fills its memory, and that of the transfers before it. Work that was queued later runs on."""
+        with self.lock:
+            while transfer in self._transfers:
+                oldest, since = self._transfers[0], time.perf_counter()
+                while not self.backend.finish_read(oldest.staging, oldest.into, _WAIT_SLICE):
+                    pass
+                if self._pace:
+                    self._pace.waited(self._submissions - oldest.after, since, time.perf_counter())
+                self._transfers.popleft()
+            if self._orphaned and transfer.after == self._submissions and not self._batch:
+                # The device is idle, which is the only time when recordings can be discarded.
+                self.finish()
 
     def seconds(self, action: Callable[[], object]) -> float:
         """How long what `action` queues takes, by `clock`."""

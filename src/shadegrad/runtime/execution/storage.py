@@ -5,11 +5,9 @@ import weakref
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
 from shadegrad.core.dtypes import Array
-from shadegrad.core.integers import round_up
-from shadegrad.runtime.backends.base import Buffer
+from shadegrad.runtime.backends.base import Buffer, Region
+from shadegrad.runtime.execution.gather import Gather
 from shadegrad.runtime.execution.pool import Pool
 from shadegrad.runtime.execution.queue import Queue
 
@@ -51,13 +49,12 @@ class Storage:
             if whole < size:
                 queue.write(buffer, whole, memoryview(data[at + whole : at + size].tobytes().ljust(4, b"\0")))
 
+    def regions(self, start: int, end: int) -> list[Region]:
+        """Where a range of its bytes lies."""
+        return [(buffer, offset, size) for buffer, offset, _, size in self._pieces(start, end)]
+
     def download(self, queue: Queue, start: int, end: int) -> Array:
-        data = np.empty(end - start, np.uint8)
-        for buffer, offset, at, size in self._pieces(start, end):
-            if offset % 4 == 0 and size % 4 == 0:
-                queue.read(buffer, offset, data[at : at + size].data)
-            else:
-                words = np.empty(round_up(offset % 4 + size, 4), np.uint8)
-                queue.read(buffer, offset - offset % 4, words.data)
-                data[at : at + size] = words[offset % 4 :][:size]
-        return data
+        """Waits for a range of its bytes, and checks no error flags."""
+        gather = Gather(queue, [self.regions(start, end)])
+        gather.start()
+        return gather.finish()[0]

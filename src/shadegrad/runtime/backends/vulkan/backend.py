@@ -7,7 +7,16 @@ from itertools import takewhile
 
 from shadegrad.core.errors import DeviceError
 from shadegrad.core.limits import Limits
-from shadegrad.runtime.backends.base import MAX_IN_FLIGHT, MAX_PARAMS_BYTES, UPLOAD_BYTES, Backend, Dispatch
+from shadegrad.runtime.backends.base import (
+    MAX_IN_FLIGHT,
+    MAX_PARAMS_BYTES,
+    READ_BYTES,
+    STAGING_BUFFERS,
+    UPLOAD_BYTES,
+    Backend,
+    Dispatch,
+    Region,
+)
 from shadegrad.runtime.backends.bindings import BindingCache
 from shadegrad.runtime.backends.failures import DISCARDED, NEVER_TIMED
 from shadegrad.runtime.backends.lifetime import close_with, finish_at_exit
@@ -17,6 +26,7 @@ from shadegrad.runtime.backends.vulkan import executables
 from shadegrad.runtime.backends.vulkan.api import NULL, VK, ffi, struct
 from shadegrad.runtime.backends.vulkan.commands import (
     BEFORE_HOST_READ,
+    BETWEEN_COPIES,
     COPIES_AFTER_ALL,
     DISPATCHES_AFTER_ALL,
     DISPATCHES_AFTER_COPIES,
@@ -30,7 +40,6 @@ from shadegrad.runtime.backends.vulkan.pipelines import Layout, Pipeline, create
 from shadegrad.runtime.backends.vulkan.recording import Recording
 from shadegrad.runtime.backends.vulkan.ring import SLOTS, Ring
 
-DOWNLOAD_BYTES = 4 << 20
 TENSOR_USAGE = (
     VK.BUFFER_USAGE_STORAGE_BUFFER_BIT | VK.BUFFER_USAGE_TRANSFER_SRC_BIT | VK.BUFFER_USAGE_TRANSFER_DST_BIT
 )
@@ -46,8 +55,9 @@ class VulkanBackend(Backend):
         self._close = close_with(self, device)
         self._allocator = Allocator(device)
         self._ring = Ring(device, self._allocator)
-        # Two halves: the device fills one while the host empties the other.
-        self._download = self._allocator.download_buffer(2 * DOWNLOAD_BYTES)
+        self._download = self._allocator.download_buffer(STAGING_BUFFERS * READ_BYTES)
+        self._read_serials = [0] * STAGING_BUFFERS
+        """For each part of that buffer, the count of submissions up to and including its last read."""
         # A region for each slot, so that no parameters wait for earlier dispatches to read theirs.
         self._params = self._allocator.allocate(SLOTS * PARAMS_BYTES, PARAMS_USAGE)
         self._layouts: dict[int, Layout] = {}
@@ -87,33 +97,36 @@ class VulkanBackend(Backend):
         self._device.raise_if_lost()
         self._ring.stage(buffer, offset, data.cast("B"))
 
-    def read(self, buffer: Buffer, offset: int, into: memoryview) -> None:
-        device, ring, download = self._device, self._ring, self._download
-        device.raise_if_lost()
-        into = into.cast("B")
-        self._start_download(buffer, offset, 0, len(into))
-        for start in range(0, len(into), DOWNLOAD_BYTES):
-            end = min(start + DOWNLOAD_BYTES, len(into))
-            more = end < len(into)
-            if more:
-                self._start_download(buffer, offset, end, len(into))
-            ring.block(running=int(more))
-            if download.incoherent_range is not None:
-                result = device.vk.InvalidateMappedMemoryRanges(device.handle, 1, download.incoherent_range)
-                device.check(result, "read memory")
-            half = start % (2 * DOWNLOAD_BYTES)
-            into[start:end] = download.view[half : half + end - start]
+    def start_read(self, staging: int, regions: Sequence[Region], cleared: Sequence[Region] = ()) -> None:
+        self._device.raise_if_lost()
+        ring, vk = self._ring, self._device.vk
+        slot = ring.begin()
+        slot.copied.update(buffer for buffer, _, _ in (*regions, *cleared))
+        vk.CmdPipelineBarrier(slot.commands, *COPIES_AFTER_ALL)
+        at = staging * READ_BYTES
+        for buffer, offset, size in regions:
+            ring.copy(slot, buffer.handle, offset, self._download.handle, at, size)
+            at += size
+        if cleared:
+            vk.CmdPipelineBarrier(slot.commands, *BETWEEN_COPIES)
+            for buffer, offset, size in cleared:
+                vk.CmdFillBuffer(slot.commands, buffer.handle, offset, size, 0)
+        vk.CmdPipelineBarrier(slot.commands, *BEFORE_HOST_READ)
+        ring.submit(slot)
+        self._read_serials[staging] = ring.submitted()
         self._instance.raise_complaints()
 
-    def _start_download(self, buffer: Buffer, offset: int, start: int, total: int) -> None:
-        ring, barrier = self._ring, self._device.vk.CmdPipelineBarrier
-        slot = ring.begin()
-        slot.copied.add(buffer)
-        barrier(slot.commands, *COPIES_AFTER_ALL)
-        half, nbytes = start % (2 * DOWNLOAD_BYTES), min(total - start, DOWNLOAD_BYTES)
-        ring.copy(slot, buffer.handle, offset + start, self._download.handle, half, nbytes)
-        barrier(slot.commands, *BEFORE_HOST_READ)
-        ring.submit(slot)
+    def finish_read(self, staging: int, into: memoryview, timeout: float) -> bool:
+        device, ring, download = self._device, self._ring, self._download
+        device.raise_if_lost()
+        if not ring.wait(time.monotonic() + timeout, ring.submitted() - self._read_serials[staging]):
+            return False
+        if download.incoherent_range is not None:
+            result = device.vk.InvalidateMappedMemoryRanges(device.handle, 1, download.incoherent_range)
+            device.check(result, "read memory")
+        into.cast("B")[:] = download.view[staging * READ_BYTES :][: into.nbytes]
+        self._instance.raise_complaints()
+        return True
 
     def compile(self, code: bytes | str, writable: Sequence[bool], robust: bool = True) -> Pipeline:
         self._device.raise_if_lost()

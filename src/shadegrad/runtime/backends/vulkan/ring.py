@@ -40,7 +40,7 @@ class Slot:
         self.staged = 0
         self.uploads: list[Upload] = []
         self.copied: set[Buffer] = set()
-        """The buffers that its uploads write and its download reads."""
+        """The buffers that its uploads write, and that its read-back copies or clears."""
         self.footprint = _NO_DISPATCHES
         self.outcome: list[int] = []
         """The result of `vkQueueSubmit`, once that has been called."""
@@ -72,6 +72,11 @@ class Ring:
             self._submitted += 1
             slot = self._slots[self._submitted % SLOTS]
         return slot
+
+    def submitted(self) -> int:
+        """The count of submissions so far."""
+        self.open_slot()
+        return self._submitted
 
     def stage(self, buffer: Buffer, offset: int, data: memoryview) -> None:
         """Queue an upload for the next submission. Only a full slot submits or waits."""

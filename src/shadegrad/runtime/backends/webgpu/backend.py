@@ -9,7 +9,16 @@ from typing import Any
 
 from shadegrad.core.errors import DeviceError
 from shadegrad.core.limits import Limits
-from shadegrad.runtime.backends.base import MAX_IN_FLIGHT, MAX_PARAMS_BYTES, UPLOAD_BYTES, Backend, Dispatch
+from shadegrad.runtime.backends.base import (
+    MAX_IN_FLIGHT,
+    MAX_PARAMS_BYTES,
+    READ_BYTES,
+    STAGING_BUFFERS,
+    UPLOAD_BYTES,
+    Backend,
+    Dispatch,
+    Region,
+)
 from shadegrad.runtime.backends.bindings import BindingCache
 from shadegrad.runtime.backends.failures import DISCARDED, NEVER_TIMED, check_buffer_size
 from shadegrad.runtime.backends.lifetime import close_with, finish_at_exit
@@ -17,10 +26,10 @@ from shadegrad.runtime.backends.params import PARAMS_BYTES, pack_params
 from shadegrad.runtime.backends.webgpu.device import Device
 from shadegrad.runtime.backends.webgpu.native import Handle, Native
 from shadegrad.runtime.backends.webgpu.pipelines import Buffer, Layout, Pipeline, create_pipeline
+from shadegrad.runtime.backends.webgpu.staging import Staging
 
 SMALLEST_UPLOAD = 4096
 """What a write counts as at least, since each gets a staging buffer of its own until its submission ends."""
-DOWNLOAD_BYTES = 8 << 20
 
 Step = tuple[Pipeline, Handle, Any, int]
 """A pipeline, its bind group, a pointer to the offset of its parameters, and its workgroups."""
@@ -46,14 +55,11 @@ class WebGPUBackend(Backend):
         self._layouts: dict[tuple[bool, ...], Layout] = {}
         self._staged = 0
 
-        self._params = Buffer(self._new_buffer(PARAMS_BYTES, "Uniform", "CopyDst"))
+        self._params = Buffer(device.new_buffer(PARAMS_BYTES, "Uniform", "CopyDst"))
         self._bindings = BindingCache(self._params)
         self._offset_type = ffi.typeof("uint32_t *")
 
-        self._map_results: list[tuple[int, str]] = []
-        self._mapped = device.callback_info("BufferMap", partial(_record_map, native, self._map_results))
-        # Made now, so that results can still be read when memory has run out.
-        self._download: Handle | None = self._new_buffer(DOWNLOAD_BYTES, "MapRead", "CopyDst")
+        self._stagings = [Staging(device, READ_BYTES) for _ in range(STAGING_BUFFERS)]
 
         self._timed_pass = ffi.NULL
         self._was_timed = False
@@ -64,23 +70,18 @@ class WebGPUBackend(Backend):
             self._queries = device.checked(
                 "QuerySet", lib.wgpuDeviceCreateQuerySet(device.handle, descriptor)
             )
-            self._ticks = Buffer(self._new_buffer(16, "QueryResolve", "CopySrc"))
+            self._ticks = Buffer(device.new_buffer(16, "QueryResolve", "CopySrc"))
+            self._ticks_staging = Staging(device, 16)
             self._timestamp_writes = ffi.new("WGPUPassTimestampWrites *", (ffi.NULL, self._queries, 0, 1))
             self._timed_pass = ffi.new(
                 "WGPUComputePassDescriptor *", {"timestampWrites": self._timestamp_writes}
             )
         finish_at_exit(self, device, partial(device.wait, math.inf, running=0))
 
-    def _new_buffer(self, nbytes: int, *usages: str) -> Handle:
-        usage = sum(getattr(self._lib, f"WGPUBufferUsage_{name}") for name in usages)
-        descriptor = self._ffi.new("WGPUBufferDescriptor *", {"size": nbytes, "usage": usage})
-        device = self._device
-        return device.checked("Buffer", self._lib.wgpuDeviceCreateBuffer(device.handle, descriptor))
-
     def allocate(self, nbytes: int) -> Buffer:
         self._device.check()
         check_buffer_size(nbytes, self._limits.buffer_bytes)
-        return Buffer(self._new_buffer(nbytes, "Storage", "CopySrc", "CopyDst"))
+        return Buffer(self._device.new_buffer(nbytes, "Storage", "CopySrc", "CopyDst"))
 
     def free(self, buffer: Buffer) -> None:
         # The garbage collector closes the device before it finalises tensors of the same cycle.
@@ -108,34 +109,12 @@ class WebGPUBackend(Backend):
         self._device.submit()
         self._staged = 0
 
-    def read(self, buffer: Buffer, offset: int, into: memoryview) -> None:
-        into = into.cast("B")
-        # Taken out while in use: after an interrupt, nobody knows whether it is mapped.
-        download, self._download = self._download, None
-        if download is None:
-            download = self._new_buffer(DOWNLOAD_BYTES, "MapRead", "CopyDst")
-        try:
-            for start in range(0, len(into), DOWNLOAD_BYTES):
-                self._read_through(download, buffer, offset + start, into[start : start + DOWNLOAD_BYTES])
-        except BaseException:
-            self._device.release("Buffer", download)
-            raise
-        self._download = download
-
-    def _read_through(self, download: Handle, buffer: Buffer, offset: int, into: memoryview) -> None:
-        device, lib, nbytes = self._device, self._lib, len(into)
-        copy = lib.wgpuCommandEncoderCopyBufferToBuffer
-        device.submit(lambda encoder: copy(encoder, buffer.handle, offset, download, 0, nbytes))
+    def start_read(self, staging: int, regions: Sequence[Region], cleared: Sequence[Region] = ()) -> None:
+        self._stagings[staging].start(regions, cleared)
         self._staged = 0
-        lib.wgpuBufferMapAsync(download, lib.WGPUMapMode_Read, 0, nbytes, self._mapped)
-        device.poll(block=True)
-        # A mapping that an interrupted read asked for may have answered first.
-        status, message = self._map_results[-1] if self._map_results else (0, "no answer")
-        self._map_results.clear()
-        if status != lib.WGPUMapAsyncStatus_Success:
-            raise DeviceError(f"WebGPU could not map a buffer for reading: {message}")
-        self._ffi.memmove(into, lib.wgpuBufferGetConstMappedRange(download, 0, nbytes), nbytes)
-        lib.wgpuBufferUnmap(download)
+
+    def finish_read(self, staging: int, into: memoryview, timeout: float) -> bool:
+        return self._stagings[staging].finish(into, timeout)
 
     def compile(self, code: bytes | str, writable: Sequence[bool], robust: bool = True) -> Pipeline:
         self._device.check()
@@ -157,7 +136,7 @@ class WebGPUBackend(Backend):
     def record(self, dispatches: Sequence[Dispatch]) -> Recording:
         self._device.check()
         params, offsets = pack_params(dispatches)
-        buffer = Buffer(self._new_buffer(len(params) + MAX_PARAMS_BYTES, "Uniform", "CopyDst"))
+        buffer = Buffer(self._device.new_buffer(len(params) + MAX_PARAMS_BYTES, "Uniform", "CopyDst"))
         groups = BindingCache(buffer, bounded=False)
         recording = Recording(groups)
         try:
@@ -232,10 +211,6 @@ class WebGPUBackend(Backend):
         resolve = lib.wgpuCommandEncoderResolveQuerySet
         device.submit(lambda encoder: resolve(encoder, self._queries, 0, 2, self._ticks.handle, 0))
         ticks = memoryview(bytearray(16)).cast("Q")
-        self.read(self._ticks, 0, ticks)
+        self._ticks_staging.start([(self._ticks, 0, 16)])
+        self._ticks_staging.finish(ticks, math.inf)
         return float(max(ticks[1] - ticks[0], 0) * lib.wgpuQueueGetTimestampPeriod(device.queue) * 1e-9)
-
-
-def _record_map(native: Native, results: list[tuple[int, str]], status: int, message: Any, *_: Any) -> None:
-    # Not a method: the device keeps its callbacks, and must not keep the backend.
-    results.append((status, native.text(message)))

@@ -121,6 +121,12 @@ class Device:
             raise
         return handle
 
+    def new_buffer(self, nbytes: int, *usages: str) -> Handle:
+        ffi, lib = self.native.ffi, self.native.lib
+        usage = sum(getattr(lib, f"WGPUBufferUsage_{name}") for name in usages)
+        descriptor = ffi.new("WGPUBufferDescriptor *", {"size": nbytes, "usage": usage})
+        return self.checked("Buffer", lib.wgpuDeviceCreateBuffer(self.handle, descriptor))
+
     def release(self, kind: str, handle: Handle) -> None:
         del self._owned[handle]
         getattr(self.native.lib, f"wgpu{kind}Release")(handle)
@@ -160,20 +166,27 @@ class Device:
         self._work_done.userdata1 = ffi.cast("void *", self._submitted)
         lib.wgpuQueueOnSubmittedWorkDone(self.queue, self._work_done)
 
-    def poll(self, block: bool = False) -> None:
-        """Run the callbacks that are due. Blocking has no timeout, so it suits only short work."""
+    def poll(self) -> None:
+        """Run the callbacks that are due. wgpu's blocking poll has no timeout, so it is not used."""
         self.check()
         # The header promises 32 bits, but the library returns a one-byte bool under leftover bits.
-        if self.native.lib.wgpuDevicePoll(self.handle, block, self.native.ffi.NULL) & 0xFF:
+        if self.native.lib.wgpuDevicePoll(self.handle, False, self.native.ffi.NULL) & 0xFF:
             self._finished = self._submitted
         self.check()
 
+    @property
+    def idle(self) -> bool:
+        return self._finished == self._submitted
+
     def wait(self, timeout: float, running: int) -> bool:
+        return self.wait_until(lambda: self._submitted - self._finished <= running, timeout)
+
+    def wait_until(self, done: Callable[[], bool], timeout: float) -> bool:
         self.check()
         started = time.perf_counter()
-        while self._submitted - self._finished > running:
+        while not done():
             self.poll()
-            if self._submitted - self._finished <= running:
+            if done():
                 break
             waited = time.perf_counter() - started
             if waited >= timeout:
