@@ -33,7 +33,7 @@ from shadegrad.runtime.backends.vulkan.commands import (
     Footprint,
     encode,
 )
-from shadegrad.runtime.backends.vulkan.device import Device
+from shadegrad.runtime.backends.vulkan.device import LogicalDevice
 from shadegrad.runtime.backends.vulkan.memory import Allocator, Buffer
 from shadegrad.runtime.backends.vulkan.physical import PhysicalDevice
 from shadegrad.runtime.backends.vulkan.pipelines import Layout, Pipeline, create_pipeline
@@ -51,7 +51,7 @@ class VulkanBackend(Backend):
 
     def __init__(self, physical: PhysicalDevice, limits: Limits) -> None:
         self._instance = physical.instance
-        self._device = device = Device(physical, limits)
+        self._device = device = LogicalDevice(physical, limits)
         self._close = close_with(self, device)
         self._allocator = Allocator(device)
         self._ring = Ring(device, self._allocator)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from shadegrad.runtime.backends.base import Dispatch
 from shadegrad.runtime.backends.bindings import BindingCache
 from shadegrad.runtime.backends.vulkan.api import NULL, VK, Handle, ffi, struct
-from shadegrad.runtime.backends.vulkan.device import Device
+from shadegrad.runtime.backends.vulkan.device import LogicalDevice
 from shadegrad.runtime.backends.vulkan.memory import Buffer
 
 COMPUTE = VK.PIPELINE_STAGE_COMPUTE_SHADER_BIT
@@ -49,12 +49,12 @@ class Footprint(NamedTuple):
         return not (self.written.isdisjoint(other.used) and self.used.isdisjoint(other.written))
 
 
-def new_pool(device: Device, flags: int = 0) -> Handle:
+def new_pool(device: LogicalDevice, flags: int = 0) -> Handle:
     info = struct("CommandPoolCreateInfo", flags=flags, queueFamilyIndex=device.physical.queue_family)
     return device.create("CommandPool", info)
 
 
-def new_commands(device: Device, pool: Handle) -> Handle:
+def new_commands(device: LogicalDevice, pool: Handle) -> Handle:
     """A command buffer, which goes with its pool."""
     commands = ffi.new("VkCommandBuffer *")
     info = struct("CommandBufferAllocateInfo", commandPool=pool, commandBufferCount=1)
@@ -63,7 +63,7 @@ def new_commands(device: Device, pool: Handle) -> Handle:
 
 
 def encode(
-    device: Device,
+    device: LogicalDevice,
     commands: Handle,
     dispatches: Sequence[Dispatch],
     params_offsets: list[int],

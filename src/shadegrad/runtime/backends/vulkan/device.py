@@ -16,7 +16,7 @@ EXTRAS = ("pipeline_robustness", "executable_info")
 """What no plan depends on, and is switched on wherever it is offered."""
 
 
-class Device:
+class LogicalDevice:
     def __init__(self, physical: PhysicalDevice, limits: Limits) -> None:
         self.physical = physical
         self.lost = ""

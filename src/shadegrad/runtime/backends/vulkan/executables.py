@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 
 from shadegrad.runtime.backends.statistics import Statistics, normalised
 from shadegrad.runtime.backends.vulkan.api import VK, Struct, ffi, listed, struct, text
-from shadegrad.runtime.backends.vulkan.device import Device
+from shadegrad.runtime.backends.vulkan.device import LogicalDevice
 from shadegrad.runtime.backends.vulkan.pipelines import Pipeline, build
 
 _MEMBERS = {
@@ -17,7 +17,9 @@ _MEMBERS = {
 
 
 @contextmanager
-def _executable(device: Device, pipeline: Pipeline, capture: int) -> Iterator[tuple[Struct, int] | None]:
+def _executable(
+    device: LogicalDevice, pipeline: Pipeline, capture: int
+) -> Iterator[tuple[Struct, int] | None]:
     """The first executable of a copy, and its subgroup size. Always capturing would defeat caches."""
     if "executable_info" not in device.extras:
         yield None
@@ -37,7 +39,7 @@ def _executable(device: Device, pipeline: Pipeline, capture: int) -> Iterator[tu
         yield (struct("PipelineExecutableInfoKHR", pipeline=copy), found[0].subgroupSize) if found else None
 
 
-def statistics(device: Device, pipeline: Pipeline) -> Statistics | None:
+def statistics(device: LogicalDevice, pipeline: Pipeline) -> Statistics | None:
     with _executable(device, pipeline, VK.PIPELINE_CREATE_CAPTURE_STATISTICS_BIT_KHR) as found:
         if found is None:
             return None
@@ -46,7 +48,7 @@ def statistics(device: Device, pipeline: Pipeline) -> Statistics | None:
     return normalised({text(item.name): getattr(item.value, _MEMBERS[item.format]) for item in items}, lanes)
 
 
-def listings(device: Device, pipeline: Pipeline) -> dict[str, str]:
+def listings(device: LogicalDevice, pipeline: Pipeline) -> dict[str, str]:
     with _executable(device, pipeline, VK.PIPELINE_CREATE_CAPTURE_INTERNAL_REPRESENTATIONS_BIT_KHR) as found:
         if found is None:
             return {}

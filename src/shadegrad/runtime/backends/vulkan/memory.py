@@ -8,7 +8,7 @@ from shadegrad.core.integers import round_up
 from shadegrad.runtime.backends.base import Heap
 from shadegrad.runtime.backends.failures import check_buffer_size
 from shadegrad.runtime.backends.vulkan.api import NULL, VK, WHOLE_SIZE, Handle, Struct, ffi, struct
-from shadegrad.runtime.backends.vulkan.device import Device
+from shadegrad.runtime.backends.vulkan.device import LogicalDevice
 from shadegrad.runtime.backends.vulkan.physical import PhysicalDevice
 
 # Some drivers allow only 4096 allocations, so buffers up to a quarter of a block share one.
@@ -90,7 +90,7 @@ class HostBuffer:
 
 
 class Allocator:
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: LogicalDevice) -> None:
         self._device = device
         physical = device.physical
         self._largest_buffer = physical.largest_buffer()

@@ -8,7 +8,7 @@ from shadegrad.runtime.backends.base import MAX_PARAMS_BYTES, Bindings
 from shadegrad.runtime.backends.failures import blaming_the_shader
 from shadegrad.runtime.backends.vulkan import spirv
 from shadegrad.runtime.backends.vulkan.api import NULL, VK, Handle, ffi, struct
-from shadegrad.runtime.backends.vulkan.device import Device
+from shadegrad.runtime.backends.vulkan.device import LogicalDevice
 from shadegrad.runtime.backends.vulkan.memory import Buffer
 
 SETS_PER_POOL = 128
@@ -17,7 +17,7 @@ SETS_PER_POOL = 128
 class Layout:
     """What all pipelines with one number of storage bindings share."""
 
-    def __init__(self, device: Device, storage_count: int) -> None:
+    def __init__(self, device: LogicalDevice, storage_count: int) -> None:
         self._device = device
         storage, uniform = VK.DESCRIPTOR_TYPE_STORAGE_BUFFER, VK.DESCRIPTOR_TYPE_UNIFORM_BUFFER_DYNAMIC
         self._types = [storage] * storage_count + [uniform]
@@ -106,7 +106,7 @@ class Pipeline:
 
 
 def create_pipeline(
-    device: Device, code: bytes | str, layout: Layout, writable: Sequence[bool], robust: bool
+    device: LogicalDevice, code: bytes | str, layout: Layout, writable: Sequence[bool], robust: bool
 ) -> Pipeline:
     spirv.needs(code)
     assert isinstance(code, bytes)
@@ -116,7 +116,7 @@ def create_pipeline(
 
 
 def build(
-    device: Device, code: bytes, layout: Layout, robust: bool, flags: int = 0, cache: Handle = NULL
+    device: LogicalDevice, code: bytes, layout: Layout, robust: bool, flags: int = 0, cache: Handle = NULL
 ) -> Handle:
     workgroup, subgroups = spirv.needs(code)
     words = ffi.new("uint32_t[]", len(code) // 4)

@@ -12,14 +12,14 @@ from shadegrad.runtime.backends.vulkan.commands import (
     new_commands,
     new_pool,
 )
-from shadegrad.runtime.backends.vulkan.device import Device
+from shadegrad.runtime.backends.vulkan.device import LogicalDevice
 from shadegrad.runtime.backends.vulkan.memory import Buffer
 
 
 class Recording:
     """Its descriptor sets are its own: rewriting one, as a full cache does, would void the command buffer."""
 
-    def __init__(self, device: Device, params: Buffer) -> None:
+    def __init__(self, device: LogicalDevice, params: Buffer) -> None:
         self._device = device
         self._pool = self.commands = NULL
         self._sets = BindingCache(params, bounded=False)

@@ -13,7 +13,7 @@ from shadegrad.runtime.backends.vulkan.commands import (
     new_commands,
     new_pool,
 )
-from shadegrad.runtime.backends.vulkan.device import Device
+from shadegrad.runtime.backends.vulkan.device import LogicalDevice
 from shadegrad.runtime.backends.vulkan.memory import Allocator, Buffer
 
 SLOTS = MAX_IN_FLIGHT + 1
@@ -31,7 +31,7 @@ _NO_DISPATCHES = Footprint()
 class Slot:
     """All that one submission holds until its fence signals."""
 
-    def __init__(self, device: Device, index: int) -> None:
+    def __init__(self, device: LogicalDevice, index: int) -> None:
         self.index = index
         self.pool = new_pool(device, VK.COMMAND_POOL_CREATE_TRANSIENT_BIT)
         self.commands = new_commands(device, self.pool)
@@ -49,7 +49,7 @@ class Slot:
 class Ring:
     """Each step here can be cut short by `KeyboardInterrupt` and done again."""
 
-    def __init__(self, device: Device, allocator: Allocator) -> None:
+    def __init__(self, device: LogicalDevice, allocator: Allocator) -> None:
         self._device = device
         queue = ffi.new("VkQueue *")
         device.vk.GetDeviceQueue(device.handle, device.physical.queue_family, 0, queue)

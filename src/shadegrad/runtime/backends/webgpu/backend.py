@@ -23,7 +23,7 @@ from shadegrad.runtime.backends.bindings import BindingCache
 from shadegrad.runtime.backends.failures import DISCARDED, NEVER_TIMED, check_buffer_size
 from shadegrad.runtime.backends.lifetime import close_with, finish_at_exit
 from shadegrad.runtime.backends.params import PARAMS_BYTES, pack_params
-from shadegrad.runtime.backends.webgpu.device import Device
+from shadegrad.runtime.backends.webgpu.device import WgpuDevice
 from shadegrad.runtime.backends.webgpu.native import Handle, Native
 from shadegrad.runtime.backends.webgpu.pipelines import Buffer, Layout, Pipeline, create_pipeline
 from shadegrad.runtime.backends.webgpu.staging import Staging
@@ -50,7 +50,7 @@ class WebGPUBackend(Backend):
     def __init__(self, native: Native, adapter: Handle, limits: Limits) -> None:
         self._ffi, self._lib = ffi, lib = native.ffi, native.lib
         self._limits = limits
-        self._device = device = Device(native, adapter, limits.features)
+        self._device = device = WgpuDevice(native, adapter, limits.features)
         self._close = close_with(self, device)
         self._layouts: dict[tuple[bool, ...], Layout] = {}
         self._staged = 0

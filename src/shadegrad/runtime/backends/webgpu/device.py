@@ -28,7 +28,7 @@ def optional_features(native: Native) -> dict[str, int]:
     return {"subgroups": lib.WGPUNativeFeature_Subgroup, "timestamps": lib.WGPUFeatureName_TimestampQuery}
 
 
-class Device:
+class WgpuDevice:
     def __init__(self, native: Native, adapter: Handle, features: frozenset[str]) -> None:
         self.native = native
         ffi, lib = native.ffi, native.lib
@@ -165,6 +165,13 @@ class Device:
             lib.wgpuCommandBufferRelease(commands)
         self._work_done.userdata1 = ffi.cast("void *", self._submitted)
         lib.wgpuQueueOnSubmittedWorkDone(self.queue, self._work_done)
+
+    def check_alive(self) -> None:
+        """As `check`, but it also learns of a loss that wgpu has not reported yet."""
+        self.check()
+        lib = self.native.lib
+        lib.wgpuCommandEncoderRelease(lib.wgpuDeviceCreateCommandEncoder(self.handle, self.native.ffi.NULL))
+        self.check()
 
     def poll(self) -> None:
         """Run the callbacks that are due. wgpu's blocking poll has no timeout, so it is not used."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from shadegrad.runtime.backends.base import MAX_PARAMS_BYTES, Bindings
 from shadegrad.runtime.backends.failures import blaming_the_shader
-from shadegrad.runtime.backends.webgpu.device import Device
+from shadegrad.runtime.backends.webgpu.device import WgpuDevice
 from shadegrad.runtime.backends.webgpu.native import Handle
 
 KEEP_BOUNDS_CHECKS = 1
@@ -20,7 +20,7 @@ class Buffer:
 class Layout:
     """What all pipelines with one pattern of writable bindings share."""
 
-    def __init__(self, device: Device, writable: tuple[bool, ...]) -> None:
+    def __init__(self, device: WgpuDevice, writable: tuple[bool, ...]) -> None:
         self._device = device
         ffi, lib = device.native.ffi, device.native.lib
         kinds = [
@@ -80,7 +80,7 @@ class Pipeline:
     layout: Layout
 
 
-def create_pipeline(device: Device, wgsl: bytes | str, layout: Layout, unbounded_loops: bool) -> Pipeline:
+def create_pipeline(device: WgpuDevice, wgsl: bytes | str, layout: Layout, unbounded_loops: bool) -> Pipeline:
     ffi, lib = device.native.ffi, device.native.lib
     encoded = wgsl.encode() if isinstance(wgsl, str) else wgsl
     code, entry_point = ffi.new("char[]", encoded), ffi.new("char[]", b"main")

@@ -6,7 +6,7 @@ from typing import Any
 
 from shadegrad.core.errors import DeviceError
 from shadegrad.runtime.backends.base import Region
-from shadegrad.runtime.backends.webgpu.device import Device
+from shadegrad.runtime.backends.webgpu.device import WgpuDevice
 from shadegrad.runtime.backends.webgpu.native import Handle, Native
 
 _Answers = dict[int, tuple[int, str]]
@@ -16,7 +16,7 @@ _Answers = dict[int, tuple[int, str]]
 class Staging:
     """It stays mapped until the next `start`, so that an interrupted `finish` can be repeated."""
 
-    def __init__(self, device: Device, nbytes: int) -> None:
+    def __init__(self, device: WgpuDevice, nbytes: int) -> None:
         self._device, self._nbytes = device, nbytes
         # Made now, so that results can still be read when memory has run out.
         self._buffer: Handle | None = self._new_buffer()
@@ -51,6 +51,7 @@ class Staging:
 
     def finish(self, into: memoryview, timeout: float) -> bool:
         device, ffi, lib = self._device, self._device.native.ffi, self._device.native.lib
+        device.check_alive()
         device.poll()
         if not device.wait_until(lambda: self._request in self._answers or device.idle, timeout):
             return False
