@@ -13,7 +13,7 @@ from shadegrad.core.errors import DataError, ModelError
 from shadegrad.models.chat import Template
 from shadegrad.models.conversation import REASONING_FIELDS, Conversation
 from shadegrad.models.long_text import shared_start
-from shadegrad.models.tokenizer import Tokenizer
+from shadegrad.models.tokenizer import Tokenizer, codec_of
 from shadegrad.train.omissions import REASONING, SYSTEM, TOOLS, Omission, omissions
 from shadegrad.train.packing import Example
 from shadegrad.train.records import Chat, Completion, Instruction, Record
@@ -100,7 +100,7 @@ class Encoder:
 
     @cached_property
     def _template(self) -> Template:
-        own = self.tokenizer._template(self.template)
+        own = codec_of(self.tokenizer).template(self.template, self.tokenizer.chat_template)
         return RestoringTemplate(own.source, own.name, own.tokens)
 
     @cached_property
@@ -153,7 +153,7 @@ class Encoder:
 
     def _tokens(self, text: str) -> Array:
         """Text may spell special tokens, as a rendered conversation does. BOS comes once."""
-        tokens = self._checked(self.tokenizer._encode_array(text))
+        tokens = self._checked(codec_of(self.tokenizer).encode(text))
         return tokens[1:] if tokens[:2].tolist() == [self.tokenizer.bos] * 2 else tokens
 
     def _completion(self, record: Completion) -> Example:
@@ -168,7 +168,8 @@ class Encoder:
         return Example(tokens, learned)
 
     def _chat(self, record: Chat) -> Example:
-        hidden, text, ids = self.tokenizer._encoded_chat(self._template, record.conversation, False)
+        codec = codec_of(self.tokenizer)
+        hidden, text, ids = codec.encode_chat(self._template, record.conversation, False)
         learned = np.full(len(ids), not self.assistant_only)
         if self.assistant_only or record.muted:
             encoded = Encoded(self.tokenizer, hidden, text, ids)
@@ -180,5 +181,5 @@ class Encoder:
             if not self.assistant_only and (others := record.muted.difference(answers)):
                 for span in self._turns.contents(encoded, others):
                     learned[encoded.tokens(span)] = False
-        bos = self.tokenizer._start(ids[:1].tolist())
+        bos = codec.missing_bos(ids[:1].tolist())
         return Example(self._checked(np.insert(ids, 0, bos)), np.insert(learned, 0, [False] * len(bos)))

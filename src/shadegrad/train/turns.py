@@ -16,7 +16,7 @@ from shadegrad.core.errors import ModelError
 from shadegrad.models.chat import PROBE, Template
 from shadegrad.models.conversation import Conversation, Message
 from shadegrad.models.long_text import shared_start
-from shadegrad.models.tokenizer import Tokenizer
+from shadegrad.models.tokenizer import Tokenizer, codec_of
 from shadegrad.train.restoring import marked, without_restoring
 
 Span = tuple[int, int]
@@ -37,12 +37,13 @@ class Encoded:
 
     def __init__(self, tokenizer: Tokenizer, conversation: Conversation, text: str, ids: Array) -> None:
         self.conversation, self.text, self._ids, self._tokenizer = conversation, text, ids, tokenizer
+        self._codec = codec = codec_of(tokenizer)
         self.ends: list[End] = []
-        for at in np.flatnonzero(np.isin(ids, list(tokenizer._vocabulary.ends))).tolist():
+        for at in np.flatnonzero(np.isin(ids, list(codec.vocabulary.ends))).tolist():
             spelled = self._spelling(int(ids[at]))
             if (start := text.find(spelled, self.ends[-1].stop if self.ends else 0)) >= 0:
                 self.ends.append(End(start, start + len(spelled), at, ids[at] in tokenizer.stop_tokens))
-        self._anchors = [each for each in self.ends if ids[each.at] in tokenizer._added]
+        self._anchors = [each for each in self.ends if ids[each.at] in codec.added]
         """No token reaches across an added one, so the text can be encoded again from there."""
 
     def tokens(self, span: Span) -> slice:
@@ -50,7 +51,7 @@ class Encoded:
         return slice(self._tokens_before(span[0]), self._tokens_before(span[1]))
 
     def _spelling(self, token: int) -> str:
-        added = self._tokenizer._added.get(token)
+        added = self._codec.added.get(token)
         return str(added.content) if added else self._tokenizer.decode([token])
 
     def _tokens_before(self, position: int) -> int:
@@ -60,7 +61,7 @@ class Encoded:
             start, stop, first, _ = self._anchors[count - 1]
             if stop == position:
                 return first + 1
-        alone, piece = self._tokenizer._ids(self.text[start:position]), self._tokenizer._bytes
+        alone, piece = self._codec.ids(self.text[start:position]), self._codec.token_bytes
         shared = shared_start(alone, self._ids[first:])
         # What follows may change the last tokens, so those are counted by their bytes.
         at, left = first + shared, sum(len(piece(each)) for each in alone[shared:])
