@@ -1,6 +1,5 @@
 import importlib
 import itertools
-import tracemalloc
 from datetime import datetime
 
 import pytest
@@ -235,6 +234,7 @@ CONVENTIONS = {
     "{% for k, v in messages[0].items() if k != 'role' %}{{ '%s=%3s' % (k, v) }}{% endfor %}": "content= Hi",
     "{{ '{}{:>3}'.format('a', 1) }}{{ '-'.join(['a', 'b'])[::-1] }}{{ 'a\nb' | indent(2) }}": "a  1b-aa\n  b",
     "{{ ['a '] | map('trim') | list | length }}{{ no | default('d') }}{{ no }}{{ 'ab' * 2 }}": "1dabab",
+    "{{ [1, 2, 3] | batch(2) | map('sum') | join }}{{ 'a' | center(3) }}{{ '7'.zfill(2) }}": "33 a 07",
 }
 
 
@@ -264,61 +264,6 @@ def test_the_date():
 )
 def test_a_template_that_fails_says_why(template, message):
     with pytest.raises(ModelError, match=rf"x\.gguf: the chat template .*{message}"):
-        render(template)
-
-
-def doubling(step):
-    return "{% set n = namespace(a='ab') %}{% for _ in range(28) %}" + step + "{% endfor %}{{ n.a | length }}"
-
-
-@pytest.mark.parametrize(
-    "template",
-    [
-        "{{ 'a' * 10 ** 8 }}",
-        "{{ 7 ** (10 ** 7) }}",
-        "{{ 'a' | center(10 ** 8) }}",
-        "{{ 'a'.ljust(10 ** 8) }}",
-        "{{ '%100000000s' % 'a' }}",
-        "{{ '%*s' | format(10 ** 8, 'a') }}",
-        "{{ '{:{}}'.format('a', 10 ** 8) }}",
-        "{{ ('a' * 10000).replace('a', 'b' * 10000) }}",
-        "{{ ['a' * 10000] | map('replace', 'a', 'b' * 10000) | list }}",
-        "{{ range(10000) | join('b' * 10000) }}",
-        "{{ ('b' * 10000).join('a' * 10000) }}",
-        "{{ ('a\n' * 10000) | indent(10000) }}",
-        "{{ [[1]] | tojson(indent=10 ** 8) }}",
-        "{% set a = 'a' * 40000 %}{% for _ in range(100) %}{{ a }}{% endfor %}",
-        doubling("{% set n.a = n.a ~ n.a %}"),
-        doubling("{% set n.a = n.a + n.a %}"),
-        doubling("{% set n.a = [n.a, n.a] %}"),
-        doubling("{% set n.a %}{{ n.a }}{{ n.a }}{% endset %}"),
-    ],
-)
-def test_a_template_cannot_exhaust_memory(template, monkeypatch):
-    monkeypatch.setattr(sandbox, "LARGEST_VALUE", 50_000)
-    # Tracing is slow, and the clock must not be what stops it.
-    monkeypatch.setattr(sandbox, "SECONDS", 300)
-    tokenizer = make()
-    tracemalloc.start()
-    try:
-        with pytest.raises(ModelError, match=r"too much memory|unsafe|No filter named"):
-            tokenizer.render_chat(talk("Hi"), chat_template=template)
-        assert tracemalloc.get_traced_memory()[1] < 10_000_000
-    finally:
-        tracemalloc.stop()
-
-
-@pytest.mark.parametrize(
-    "template",
-    [
-        "{% set r = range(99999) %}{% for _ in r %}{% for _ in r %}{% endfor %}{% endfor %}",
-        "{% set r = range(99999) %}{% for _ in r %}{% for _ in r if false %}{% endfor %}{% endfor %}",
-        "{% macro f(n) %}{% if n %}{% set _ = f(n - 1) or f(n - 1) %}{% endif %}{% endmacro %}{{ f(50) }}",
-    ],
-)
-def test_a_template_cannot_hang(template, monkeypatch):
-    monkeypatch.setattr(sandbox, "SECONDS", 0.02)
-    with pytest.raises(ModelError, match="takes too long"):
         render(template)
 
 

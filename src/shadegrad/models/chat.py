@@ -9,8 +9,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError, ModelError
 from shadegrad.models import sandbox
 from shadegrad.models.call_styles import STYLES, Style
@@ -105,6 +103,6 @@ class Template:
             text = sandbox.render(self.source, variables | {"add_generation_prompt": add_generation_prompt})
             text.encode()
         except Exception as error:
-            line = f" at line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
+            line = f" at line {error.line}" if isinstance(error, sandbox.RenderError) and error.line else ""
             raise ModelError(f"{self.name}: the chat template failed{line}: {error}") from error
         return text
