@@ -1,4 +1,4 @@
-"""Puts a shader together: a language's prelude round the library, the accessors and the body."""
+"""Puts a shader together: a language's prelude around the library, the accessors and the body."""
 
 import re
 from typing import Any, Literal

@@ -2,8 +2,9 @@
 
 An audited launch binds one more buffer of zeroed words: a header, a flag per workgroup that stored
 something, a record per element of each output, and the shadows of the shared arrays. Byte n of a record
-counts the stores of n + 1 neighbours that start at the element, as atomics are slow to compile. The
-record of an `update` has a second word, for the lane that owns the element.
+counts the stores of n + 1 neighbours that start at the element. A vector store thus needs one
+atomic, and atomics are slow to compile. The record of an `update` has a second word, for the lane that owns
+the element.
 """
 
 from collections.abc import Sequence

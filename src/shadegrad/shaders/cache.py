@@ -35,7 +35,7 @@ def load(key: str) -> bytes | None:
 
 
 def store(key: str, data: bytes) -> None:
-    """A folder that cannot be written only costs compile time, so failures pass."""
+    """A folder that cannot be written only costs compile time, so failures are ignored."""
     path = _path(key)
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)

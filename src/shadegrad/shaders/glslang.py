@@ -38,7 +38,7 @@ def lacking_features() -> list[str]:
 
 
 def needed_for(feature: str) -> str | None:
-    """What is wrong with the compiler and how to mend it, if it cannot express this feature."""
+    """What is wrong with the compiler and how to fix it, if it cannot express this feature."""
     try:
         path, version = find()
         if feature not in lacking_features():

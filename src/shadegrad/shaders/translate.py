@@ -152,7 +152,7 @@ class _Translator:
             self.expect(start + 1, "private", "shared memory is declared in the Tiling, buffers as operands")
             start += 3
         text, end = self.typed_name(start, self.variables)
-        # wgpu does not zero a variable again on each turn of a loop, and GLSL never does.
+        # wgpu does not zero a variable again in each iteration of a loop, and GLSL never does.
         self.expect(end, "=", f"give {tokens[start]} an initial value")
         tokens.replace(at, end, f"const {text}" if tokens[at] == "const" else text)
         return end
