@@ -43,7 +43,6 @@ def _curve(x: Array, approximate: str) -> tuple[Array, Array]:
 
 class Geglu(Unit):
     name = "geglu"
-    template = "geglu.wgsl.j2"
     forms = tuple({"approximate": form} for form in FORMS)
 
     def settings(self, approximate: str) -> Settings:

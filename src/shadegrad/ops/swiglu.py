@@ -49,7 +49,6 @@ def _swish(x: Array, alpha: float) -> Factor:
 
 class Swiglu(Unit):
     name = "swiglu"
-    template = "swiglu.wgsl.j2"
 
     def settings(self) -> Settings:
         return {}, {}
@@ -65,7 +64,6 @@ class Swiglu(Unit):
 
 class SwigluOai(Unit):
     name = "swiglu_oai"
-    template = "swiglu_oai.wgsl.j2"
     forms = ({"alpha": 1.702, "limit": 7.0}, {"alpha": 0.5, "limit": 2.0})
 
     def settings(self, alpha: float, limit: float) -> Settings:

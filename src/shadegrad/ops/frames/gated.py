@@ -1,4 +1,4 @@
-"""A function of `gate` times one of `up`, forward and backward: the Python side of frames/gated.wgsl.j2."""
+"""A function of `gate` times one of `up`, forward and backward: the Python side of gated.wgsl.j2."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
@@ -32,7 +32,7 @@ class Unit(ABC):
     """What one gated unit adds to the frame."""
 
     name: str
-    template: str
+    """Also that of its template in gates/."""
     forms: tuple[Mapping[str, Any], ...] = ({},)
     """The options to test with, the usual ones first."""
 
@@ -65,10 +65,8 @@ class _Pass(Op):
             checks.shaped(name, view, gate.shape, "the shape of gate")
         constants, params = self.unit.settings(**options)
         results = {name: planner.new(gate.shape, gate.dtype) for name in self.results}
-        flops = 12 * len(results)
-        planner.add(
-            elementwise(self.unit.template, planner.limits, inputs, results, constants, params, flops)
-        )
+        constants, flops = {"unit": self.unit.name, **constants}, 12 * len(results)
+        planner.add(elementwise("gated.wgsl.j2", planner.limits, inputs, results, constants, params, flops))
         return list(results.values())
 
     def _case(self, gate: Input, options: Mapping[str, Any]) -> Case:
