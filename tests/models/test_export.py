@@ -26,7 +26,7 @@ def assert_same_description(a, b):
     assert replace(a, layers=(), norm_eps=0) == replace(b, layers=(), norm_eps=0)
     assert a.norm_eps == pytest.approx(b.norm_eps)
     for first, second in zip(a.layers, b.layers, strict=True):
-        assert (first.mask, first.window) == (second.mask, second.window)
+        assert first.window == second.window
         assert first.rope.frequencies == pytest.approx(second.rope.frequencies, rel=1e-6, abs=0)
         assert first.rope.gain == pytest.approx(second.rope.gain)
 

@@ -1,6 +1,7 @@
 """Plans, the cache and generation, on a tiny Llama."""
 
 from dataclasses import replace
+from itertools import cycle
 
 import numpy as np
 import pytest
@@ -26,12 +27,12 @@ def model(plain_model):
 
 
 @pytest.fixture
-def with_masks(plain_model, monkeypatch):
-    """Loads the model with these masks on its layers in turn."""
+def with_windows(plain_model, monkeypatch):
+    """Loads the model with these windows on its layers in turn."""
 
-    def reload(masks, **options):
+    def reload(windows, **options):
         source = open_model(plain_model, progress=False)
-        layers = [replace(each, **masks[i % len(masks)]) for i, each in enumerate(source.description.layers)]
+        layers = [replace(each, window=size) for each, size in zip(source.description.layers, cycle(windows))]
         vars(source)["description"] = replace(source.description, layers=tuple(layers))
         monkeypatch.setattr("shadegrad.models.model.open_model", lambda *_, **__: source)
         return load(plain_model, **options)
@@ -42,30 +43,23 @@ def with_masks(plain_model, monkeypatch):
 def without_a_cache(model, tokens):
     def attend(index, q, k, v, **options):
         layer = model._description.layers[index]
-        return sg.attention(q, k, v, causal=layer.mask != "full", window=layer.window, **options)
+        return sg.attention(q, k, v, causal=True, window=layer.window, **options)
 
     ids, positions = (sg.tensor(each, device=model.device) for each in ([tokens], np.arange(len(tokens))))
     return model._decoder.logits(model._decoder.hidden(ids, positions, attend)).numpy()[0]
 
 
 @pytest.mark.parametrize("chunks", [[1], [16], [16, 32], [64]])
-def test_any_chunking_gives_the_same_logits(with_masks, chunks):
-    model = with_masks([{"mask": "window", "window": 7}, {}], chunks=chunks)
+def test_any_chunking_gives_the_same_logits(with_windows, chunks):
+    model = with_windows([7, None], chunks=chunks)
     assert nmse(model.logits(TOKENS), without_a_cache(model, TOKENS)) <= 1e-5
     assert nmse(model.logits(TOKENS[:11]), without_a_cache(model, TOKENS)[:11]) <= 1e-5
 
 
-def test_a_window_layer_keeps_only_what_it_can_see(with_masks):
-    described = with_masks([{"mask": "window", "window": 7}])._description
+def test_a_window_layer_keeps_only_what_it_can_see(with_windows):
+    described = with_windows([7])._description
     row = 2 * 2 * described.kv_heads * described.head_size * len(described.layers)
     assert cache_bytes(described, 100_000, 16, "f16") == (7 + 15) * row
-
-
-def test_a_layer_that_sees_everything(with_masks):
-    model = with_masks([{"mask": "full"}, {}])
-    assert nmse(model.logits(TOKENS[:11]), without_a_cache(model, TOKENS[:11])) <= 1e-5
-    with pytest.raises(sg.ArgumentError, match="one chunk"):
-        model.logits(TOKENS)
 
 
 def test_a_further_plan_adds_no_weights(plain_model, settled_device):
@@ -84,14 +78,14 @@ def test_decoding_is_one_replay_and_one_token_back(model, monkeypatch):
     answer = model.generate(TOKENS[:5], 9, temperature=1.0, seed=1)
     answer.text()
     backend, calls = model.device._connection.queue.backend, []
-    for name in ("submit", "replay", "read", "write"):
+    for name in ("submit", "replay", "start_read", "write"):
         real = getattr(backend, name)
         monkeypatch.setattr(backend, name, lambda *given, n=name, real=real: calls.append(n) or real(*given))
     with sg.precision("fast"):
         model._plans.next_token(40)
     # The token, and the flags that say whether an index was out of range.
     assert calls.count("replay") == 1
-    assert set(calls) == {"replay", "read"}
+    assert set(calls) == {"replay", "start_read"}
 
 
 def test_greedy_text_follows_the_logits(plain_model, device):

@@ -1,4 +1,4 @@
-"""The keys and values of the tokens so far. Its length is on the device, so one plan serves every step."""
+"""The KV cache. Its length is on the device, so one plan serves every step of decoding."""
 
 from typing import Any
 
@@ -30,7 +30,7 @@ def cache_bytes(description: Description, context: int, chunk: int, dtype: str) 
     )
 
 
-class Cache:
+class KVCache:
     """A layer whose window is shorter than the context keeps a ring, with token p in row p % rows."""
 
     def __init__(
@@ -60,10 +60,8 @@ class Cache:
                 for each in stored:
                     each.zero_()
 
-    def attend(self, positions: sg.Tensor, count: sg.Tensor | int) -> Attend:
-        """For a chunk at `positions`, whose first `count` tokens are real. The rest is overwritten later."""
-        end = self.length + len(positions)
-        real_end = self.length + count if any(layer.mask == "full" for layer in self._layers) else None
+    def attend(self, positions: sg.Tensor, end: sg.Tensor) -> Attend:
+        """For a chunk at `positions`, which stop before `end`. Later tokens overwrite its padding."""
         masks = {}
         for window, held in self._rings.items():
             own = positions.astype("f32")[:, None]
@@ -76,10 +74,8 @@ class Cache:
             ring = layer.window in masks
             sg.write_cache(keys, k, self.length, wrap=ring)
             sg.write_cache(values, v, self.length, wrap=ring)
-            if layer.window in masks:
+            if ring:
                 options["mask"] = masks[layer.window]
-            elif layer.mask == "full":
-                options["kv_length"] = real_end
             else:
                 options |= {"causal": True, "kv_length": end}
             mixed: sg.Tensor = sg.attention(q, keys, values, **options)

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Literal
 
-MaskKind = Literal["full", "causal", "window"]
 Activation = Literal["swiglu", "geglu", "swiglu_oai"]
 
 
@@ -16,9 +15,8 @@ class Rope:
 @dataclass(frozen=True)
 class Layer:
     rope: Rope
-    mask: MaskKind = "causal"
     window: int | None = None
-    """The keys that a query sees, its own included. Set exactly when `mask` is "window"."""
+    """The keys that a query sees, its own included. None if it sees all earlier ones."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +35,7 @@ class Description:
     attention_scale: float
     embedding_scale: float
     interleaved: bool
-    """RoPE turns neighbours, as the rows of q and k are stored."""
+    """RoPE rotates pairs of neighbours, not of elements half a head apart."""
     activation: Activation
     activation_limit: float
     experts_used: int

@@ -19,7 +19,7 @@ from shadegrad.models.chat import template_text
 from shadegrad.models.conversation import Tools, checked, checked_options, checked_tools
 from shadegrad.models.decoder import Decoder
 from shadegrad.models.generation import Generation
-from shadegrad.models.plans import GREEDY, Plans
+from shadegrad.models.plans import GREEDY, InferencePlans
 from shadegrad.models.sources.opening import Source, open_model
 from shadegrad.models.tokenizer import Tokenizer
 from shadegrad.models.weights import quantized_type, upload_weights
@@ -57,7 +57,7 @@ def load(
 ) -> "Model":
     """A GGUF file, a Hugging Face id or a local safetensors folder, on a device.
 
-    `context` is how many tokens the cache holds, and `chunks` are the lengths in which prompts are read.
+    `context` is how many tokens the KV cache holds, and `chunks` are the lengths of prefill steps.
     """
     with _called("load"):
         cache_type = checks.one_of("cache_type", str(cache_type).lower(), CACHE_TYPES)
@@ -96,7 +96,7 @@ class Model:
         self._description = source.description
         self._source, self._decoder, self._chunks, self._cache_type = source, decoder, chunks, cache_type
         self._owner: object = None
-        """The call whose text the cache holds."""
+        """The call whose text the KV cache holds."""
 
     def __repr__(self) -> str:
         return f"<shadegrad model {self.name} ({self._description.architecture}) on {self.device.spec}>"
@@ -106,8 +106,8 @@ class Model:
         return self._source.load_tokenizer()
 
     @cached_property
-    def _plans(self) -> Plans:
-        return Plans(self._decoder, self.context, self._chunks, self._cache_type)
+    def _plans(self) -> InferencePlans:
+        return InferencePlans(self._decoder, self.context, self._chunks, self._cache_type)
 
     def logits(self, text: str | Sequence[int]) -> Array:
         """[tokens, vocabulary] for plain text or token ids, under the precision in force."""

@@ -1,4 +1,4 @@
-"""A plan for each chunk length and one for decoding, over one set of weights and one cache."""
+"""A plan for each length of prefill and one for decoding, over one set of weights and one KV cache."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
@@ -8,8 +8,8 @@ import numpy as np
 
 import shadegrad as sg
 from shadegrad.core.dtypes import Array
-from shadegrad.core.errors import ArgumentError, ModelError
-from shadegrad.models.cache import Cache
+from shadegrad.core.errors import ModelError
+from shadegrad.models.cache import KVCache
 from shadegrad.models.decoder import Decoder
 from shadegrad.runtime.settings import current_precision
 
@@ -19,16 +19,16 @@ _COMPUTE_BOUND = 256
 """From this length on, reading the weights is a small part of a chunk's time."""
 
 
-class Plans:
+class InferencePlans:
     """Each is captured when it is first needed, for the precision in force."""
 
     def __init__(self, decoder: Decoder, context: int, chunks: Sequence[int], cache_type: str) -> None:
         self.decoder, self.chunks, device = decoder, sorted({1, *chunks}), decoder.device
-        self.cache = Cache(decoder.description, device, context, self.chunks[-1], cache_type)
-        self._steps = sg.tensor(np.arange(self.chunks[-1]), device=device)
+        self.cache = KVCache(decoder.description, device, context, self.chunks[-1], cache_type)
+        self._offsets = sg.tensor(np.arange(self.chunks[-1]), device=device)
         self._token = sg.zeros((1, 1), "i32", device)
         self._settings = sg.ones((2,), device=device)
-        self._chances = sg.zeros((context + 1, 1), device=device)
+        self._uniform_samples = sg.zeros((context + 1, 1), device=device)
         """By position, so that a step of sampling needs nothing from the host."""
         self._captured: dict[Hashable, Callable[..., Any]] = {}
 
@@ -42,12 +42,6 @@ class Plans:
 
     def prefill(self, tokens: Sequence[int]) -> Iterator[sg.Tensor]:
         """Starts a new text. Gives each chunk's hidden states [tokens, width], which the next overwrites."""
-        whole = any(layer.mask == "full" for layer in self.decoder.description.layers)
-        if whole and len(tokens) > self.chunks[-1]:
-            raise ArgumentError(
-                f"the model looks ahead, so its {len(tokens)} tokens must be one chunk; load it with a chunk "
-                f"longer than {self.chunks[-1]}"
-            )
         self.cache.clear()
         done = 0
         while left := len(tokens) - done:
@@ -55,16 +49,16 @@ class Plans:
             shorter = max(each for each in self.chunks if each <= left)
             # Padding costs as much as tokens do, and each further chunk reads the weights again.
             most = 3 * chunk // 4 if shorter >= _COMPUTE_BOUND else chunk // 2
-            if not whole and left <= min(most, 3 * shorter):
+            if left <= min(most, 3 * shorter):
                 chunk = shorter
             count = min(chunk, left)
             given = np.array([*tokens[done : done + count], *[0] * (chunk - count), count], np.int32)
             yield self.prefill_plan(chunk)(given)[:count]
             done += count
 
-    def set_sampling(self, temperature: float, top_p: float, chances: Array) -> None:
+    def set_sampling(self, temperature: float, top_p: float, uniform_samples: Array) -> None:
         self._settings.copy_(np.array([temperature, top_p]))
-        self._chances.copy_(chances[:, None])
+        self._uniform_samples.copy_(uniform_samples[:, None])
 
     def first_token(self, hidden: sg.Tensor, top_k: int) -> int:
         """The token that follows a prefill, from its last hidden state [1, width]."""
@@ -73,7 +67,7 @@ class Plans:
     def next_token(self, top_k: int) -> int:
         """Feeds the last token that was picked, which is still on the device."""
         return _checked(
-            self._plan(("decode", top_k), lambda: self._pick(top_k, self._advance(self._token, 1)))()
+            self._plan(("decode", top_k), lambda: self._pick(top_k, self._advance(self._token)))()
         )
 
     def _plan(self, name: Hashable, function: Callable[..., sg.Tensor], *examples: Any) -> Callable[..., Any]:
@@ -84,10 +78,12 @@ class Plans:
                 self._captured[key] = sg.capture(function, *inputs)
         return self._captured[key]
 
-    def _advance(self, tokens: sg.Tensor, count: sg.Tensor | int) -> sg.Tensor:
-        positions = self.cache.length + self._steps[: tokens.shape[1]]
-        hidden = self.decoder.hidden(tokens, positions, self.cache.attend(positions, count))
-        self.cache.length.copy_(self.cache.length + count)
+    def _advance(self, tokens: sg.Tensor, count: sg.Tensor | None = None) -> sg.Tensor:
+        """With `count`, the tokens after that many are padding."""
+        start, size = self.cache.length, tokens.shape[1]
+        positions, end = start + self._offsets[:size] if size > 1 else start, start + size
+        hidden = self.decoder.hidden(tokens, positions, self.cache.attend(positions, end))
+        self.cache.length.copy_(end if count is None else start + count)
         return hidden[0]
 
     def _pick(self, top_k: int, hidden: sg.Tensor) -> sg.Tensor:
@@ -96,8 +92,9 @@ class Plans:
             token = sg.argmax(logits, -1)
         else:
             logits, ids = sg.top_k(logits, top_k) if top_k else (logits, None)
-            chance, (temperature, top_p) = sg.embedding(self.cache.length, self._chances)[0], self._settings
-            token = sg.sample(logits, chance, temperature=temperature, top_p=top_p, ids=ids)
+            uniform = sg.embedding(self.cache.length, self._uniform_samples)[0]
+            temperature, top_p = self._settings
+            token = sg.sample(logits, uniform, temperature=temperature, top_p=top_p, ids=ids)
         self._token.copy_(token)
         # After the last norm, whatever overflowed on the way has become NaN.
         total = sg.sum(hidden)

@@ -24,7 +24,7 @@ _BITS = 30
 def sample(logits: Any, chance: Any, *, temperature: Any = 1.0, top_p: Any = 1.0, ids: Any = None) -> Tensor:
     """For each row, the class at which the running sum of softmax(logits / temperature) passes `chance`.
 
-    `chance` is uniform in [0, 1). Only the likeliest classes that reach `top_p` together take part.
+    `chance` is a uniform sample in [0, 1). Only the likeliest classes that reach `top_p` together take part.
     With `ids`, as `top_k` gives them, the result is the class's id.
     """
     inputs = {"logits": logits, "chance": chance, "temperature": temperature, "top_p": top_p, "ids": ids}
@@ -96,7 +96,7 @@ class Sample(Op):
     def draw(self, draw: Draw) -> Case:
         shape = (draw.length("rows", 5, huge=1 << 16), draw.length("cols", 3000, huge=1 << 18, least=1))
         return Case(
-            # Peaked, as a chance within rounding of a boundary may fall on either side of it.
+            # Peaked, as a sample within rounding of a boundary may fall on either side of it.
             logits=draw.tensor("logits", shape, FLOATS, normal(8)),
             chance=draw.tensor("chance", shape[:1], [F32], uniform(0, 1)),
             temperature=draw.choice("temperature", (1.0, 0.5)),

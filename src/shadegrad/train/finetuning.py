@@ -8,7 +8,7 @@ from typing import Any
 from rich.console import Console
 
 import shadegrad as sg
-from shadegrad.core.errors import ArgumentError, ArgumentTypeError, ModelError, TrainingError
+from shadegrad.core.errors import ArgumentError, ArgumentTypeError, TrainingError
 from shadegrad.core.streams import lossy_stderr
 from shadegrad.models.adapters.files import read_adapter
 from shadegrad.models.adapters.lora import Lora, LoraWeights, initial_weights
@@ -118,10 +118,6 @@ def _identify(
 ) -> Identity:
     """Reads the starting adapter and the data, and settles the context."""
     described = source.description
-    if any(layer.mask == "full" for layer in described.layers):
-        raise ModelError(
-            f"{source.name} looks ahead in its text, so it cannot learn to predict the next token"
-        )
     if inputs.lora:
         start = read_adapter(inputs.lora, source)
     else:

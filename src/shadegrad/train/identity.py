@@ -108,7 +108,10 @@ def configuration_digest(model: Description) -> str:
             [model.context, model.experts_used],
             f32(model.norm_eps, model.attention_scale, model.embedding_scale),
             f32(model.activation_limit, model.logit_softcap or 0),
-            [[x.mask, x.window or 0, f32(x.rope.gain, *x.rope.frequencies)] for x in model.layers],
+            [
+                ["window" if x.window else "causal", x.window or 0, f32(x.rope.gain, *x.rope.frequencies)]
+                for x in model.layers
+            ],
         ]
     )
 

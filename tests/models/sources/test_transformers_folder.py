@@ -174,10 +174,7 @@ def test_old_and_new_spellings_agree(changed_model):
     )
     ropes = {"full_attention": linear | {"rope_theta": 1e5}, "sliding_attention": {"rope_theta": 1e3}}
     assert old == layers(**gemma, rope_parameters=ropes, layer_types=["sliding_attention", "full_attention"])
-    assert [(each.mask, each.window, each.rope.frequencies[0]) for each in old] == [
-        ("window", 8, 1),
-        ("causal", None, 1 / 8),
-    ]
+    assert [(each.window, each.rope.frequencies[0]) for each in old] == [(8, 1), (None, 1 / 8)]
 
     qwen = {"model_type": "qwen2", "sliding_window": 8, "max_window_layers": 1}
     assert [each.window for each in layers(**qwen)] == [None, None]

@@ -70,7 +70,7 @@ class Hyperparameters:
     logit_softcap: float = 0.0
 
     def describe(self) -> Description:
-        far, near = self.rope.rope(self.head_size), self.window_rope.rope(self.head_size)
+        global_rope, local_rope = self.rope.rope(self.head_size), self.window_rope.rope(self.head_size)
         return Description(
             architecture=self.architecture.name,
             vocabulary=self.vocabulary,
@@ -79,7 +79,7 @@ class Hyperparameters:
             kv_heads=self.kv_heads,
             head_size=self.head_size,
             context=self.context,
-            layers=tuple(Layer(near, "window", size) if size else Layer(far) for size in self.windows),
+            layers=tuple(Layer(local_rope, size) if size else Layer(global_rope) for size in self.windows),
             norm_eps=self.norm_eps,
             attention_scale=self.attention_scale,
             embedding_scale=math.sqrt(self.width) if self.architecture.scales_embedding else 1.0,

@@ -76,7 +76,7 @@ def _repack_mxfp4(rows: slice, blocks: Array, scales: Array) -> Array:
 
 
 def _expert_recipe(name: str, theirs: str, shape: Shape, found: Tensors) -> _Recipe:
-    """Gate and up are stored as one, with their outputs taking turns."""
+    """Gate and up are stored as one, with their outputs interleaved."""
     first = {"ffn_gate_exps": 0, "ffn_up_exps": 1}.get(names.part_of(name))
     rows = slice(None) if first is None else slice(first, None, 2)
     experts, outputs, stem = shape[0], shape[1] * (rows.step or 1), theirs.rpartition(".")[0]
