@@ -1,4 +1,8 @@
-"""Pins what programs may rely on. docs/contributing.md says how public_interface.txt may change."""
+"""Lists what programs may rely on, so that no change to it goes unnoticed.
+
+A program that follows the manual keeps working. A break comes only where users gain, with its upgrade step in
+the changelog.
+"""
 
 import argparse
 import dataclasses
@@ -117,7 +121,9 @@ def objects(folder):
 
 
 def assert_pinned(lines, pinned):
-    assert sorted(pinned - lines) == [], "these are gone or changed, which breaks programs"
+    assert sorted(pinned - lines) == [], (
+        "gone or changed: restore these, or put the upgrade step in CHANGELOG.md"
+    )
     assert sorted(lines - pinned) == [], "pin these, or make them private"
 
 
