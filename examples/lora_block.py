@@ -25,7 +25,7 @@ SHAPES = {
 
 
 class Adapted:
-    """A frozen weight, plus the trained product b @ a."""
+    """A frozen weight, plus the trained low-rank update b @ a."""
 
     def __init__(self, rng: np.random.Generator, rows: int, cols: int) -> None:
         self.weight = sg.quantize(rng.normal(0, cols**-0.5, (rows, cols)), "q4_0")

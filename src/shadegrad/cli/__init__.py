@@ -25,7 +25,7 @@ _COMMANDS = {
     "finetune": finetune,
 }
 _REPRODUCIBLE = (test_ops.run, fuzz.run)
-"""What these report must happen on another machine too, whatever has been tuned here."""
+"""These commands ignore tuning, so that their reports reproduce on other machines."""
 
 
 def make_parser() -> argparse.ArgumentParser:

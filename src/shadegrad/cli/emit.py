@@ -42,7 +42,7 @@ def _code(shader: Shader, language: str) -> bytes:
 def run(arguments: argparse.Namespace) -> bool:
     limits = profile(arguments.limits or "webgpu-default")
     if arguments.schedule == "subgroup" and not limits.subgroup_size:
-        # The smallest size makes shaders that are right on every device with subgroups.
+        # Shaders planned for the smallest subgroup are correct on every device with subgroups.
         limits = replace(limits, subgroup_size=4)
     if arguments.schedule == "matrix" and not arguments.limits:
         limits = profile("nvidia")

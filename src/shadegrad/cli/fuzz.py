@@ -92,7 +92,7 @@ def _trials(arguments: argparse.Namespace, ops: Sequence[Op], device: Device | N
         for name, feature in SCHEDULE_FEATURES.items():
             if held and feature not in held.features and name in schedules:
                 schedules.remove(name)
-                # A profile's lack is said once, for the plans.
+                # A feature that the profile lacks is reported once, with the plan-only trials.
                 if held is not limits or not device:
                     print(f"{holder} has no {feature}, so the {name} schedule is left out", file=sys.stderr)
     trials = [
@@ -107,7 +107,7 @@ def _trials(arguments: argparse.Namespace, ops: Sequence[Op], device: Device | N
 
 
 def _shares(cases: int, trials: int, seed: int) -> list[int]:
-    """Deals the cases out in turn, starting where the seed says."""
+    """How many cases each trial gets: round robin, starting at a trial that the seed picks."""
     return [len(range((index - seed) % trials, cases, trials)) for index in range(trials)]
 
 

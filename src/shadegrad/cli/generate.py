@@ -66,7 +66,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> bool:
     with warnings.catch_warnings():
-        # Python's own form quotes our source, which means nothing at a command line.
+        # Python's default format for a warning quotes our source, which means nothing at a command line.
         warnings.showwarning = lambda message, *_, **__: print(f"shadegrad: {message}", file=sys.stderr)
         return _generate(arguments)
 
@@ -77,7 +77,7 @@ def _generate(arguments: argparse.Namespace) -> bool:
             flag = name.replace("_", "-")
             raise ArgumentError(f"generate: --{flag} needs the chat template, which --raw skips")
     file = arguments.chat_template
-    # Now, so that a bad file does not wait for the model to load.
+    # Files are read first, so that a bad one fails before the model loads.
     chat, conversation = (importlib.import_module(f"shadegrad.models.{x}") for x in ("chat", "conversation"))
     template = file and chat.template_text(file)
     tools = arguments.tools and chat.read_tools(arguments.tools)
@@ -109,7 +109,7 @@ def _generate(arguments: argparse.Namespace) -> bool:
         precision=arguments.precision,
     )
     for piece in answer:
-        # As UTF-8 whatever the locale, which may lack the model's characters.
+        # The output is UTF-8, because the locale's encoding may lack the model's characters.
         sys.stdout.buffer.write(piece.encode())
         sys.stdout.buffer.flush()
     notes = ["the context is full"] * (answer.reason == "context")

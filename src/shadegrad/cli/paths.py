@@ -9,7 +9,7 @@ _PATH_METAVARS = ("FILE", "DIR", "PATH", "DATA")
 
 
 class StoreOnce(argparse.Action):
-    """argparse's `store`, which for a flag whose metavar names a path expands `~` and refuses a second.
+    """Like argparse's `store`. If the flag's metavar names a path, it expands `~` and refuses a repeat.
 
     A later number may override an earlier one, while a second file or JSON object is usually meant to be
     used as well.
@@ -28,7 +28,7 @@ class StoreOnce(argparse.Action):
                     self, f"given twice ({first} and {values}), but it takes one path"
                 )
             if isinstance(values, str | Path):
-                # The shell leaves it alone in `--flag=~/name`.
+                # The shell does not expand `~` in `--flag=~/name`.
                 values = type(values)(os.path.expanduser(values))
         elif self.metavar == "JSON" and getattr(namespace, self.dest) is not self.default:
             raise argparse.ArgumentError(self, "given twice; put everything into one JSON object")

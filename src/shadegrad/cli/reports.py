@@ -88,7 +88,7 @@ class SupportTable(Lines):
             super().add(result)
 
     def conclude(self, backend: str, results: Sequence[Result], good: bool) -> None:
-        """The table says it."""
+        """Prints nothing, since the table is the whole result."""
 
     def finish(self) -> None:
         total = Counter((each.op, each.schedule, each.backend) for each in self.results)
@@ -104,7 +104,7 @@ class SupportTable(Lines):
 
 class Json(Report):
     def finish(self) -> None:
-        # JSON has no infinity; the status and the reason tell of it.
+        # JSON has no infinity; the status and the reason still show the failure.
         rows = [
             {k: None if v == math.inf else v for k, v in asdict(result).items()} for result in self.results
         ]

@@ -70,7 +70,7 @@ class Input(NamedTuple):
 
 
 class Case:
-    """The arguments of one call: an `Input` for each tensor, and options. None is left out."""
+    """The arguments of one call: an `Input` for each tensor, and options. Any None is left out."""
 
     def __init__(self, **arguments: Any) -> None:
         self.inputs: Mapping[str, Input] = {k: v for k, v in arguments.items() if isinstance(v, Input)}
@@ -81,7 +81,7 @@ class Case:
 
 
 class Draw(ABC):
-    """The fuzzer's choices for one case. Each has a name of its own, and shrinks towards its first value."""
+    """The fuzzer's choices for one case. Each has a unique name, and shrinks towards its first value."""
 
     @abstractmethod
     def length(self, name: str, most: int, *, huge: int = 0, least: int = 0) -> int:

@@ -46,7 +46,7 @@ class DType(str):
     """Elements that are stored together."""
     block_bytes: int
     run: int
-    """Neighbours that kernels can decode at once, as they share a scale."""
+    """How many consecutive elements share a scale, so that kernels can decode them at once."""
     scales: tuple[int, ...]
     """Where a ggml block keeps its f16 scales, in bytes."""
     nbits: NBits | None
@@ -73,7 +73,7 @@ class DType(str):
 
     @cached_property
     def numpy(self) -> np.dtype[Any]:
-        """The type in which its values come back."""
+        """The NumPy type of its values when they are read back."""
         if self._numpy == BFLOAT16:
             # It teaches NumPy the name, and takes over a second to load.
             importlib.import_module("ml_dtypes")
@@ -145,7 +145,7 @@ def as_dtype(given: Any, op: str = "dtype") -> DType:
         numpy = np.dtype(object if short else given.lower() if isinstance(given, str) else given)
     except (TypeError, ValueError):
         numpy = np.dtype(object)
-    # NumPy works out a name in Python code, which every upload would pay for.
+    # The size is tested first because `name` is slow, and every upload comes through here.
     if numpy.itemsize == 2 and numpy.name == BFLOAT16:
         return BF16
     if numpy.kind == "f":

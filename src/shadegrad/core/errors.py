@@ -46,7 +46,7 @@ class NoDeviceError(DeviceError):
 
 
 class OutOfMemoryError(DeviceError, MemoryError):
-    """The device has no room for an allocation."""
+    """The device has too little free memory for an allocation."""
 
 
 class DeviceLostError(DeviceError):

@@ -1,4 +1,4 @@
-"""Writes a file so that it is either whole or not there, whenever the process or the machine stops."""
+"""Writes a file atomically: it is whole or absent, even if the process or the machine crashes."""
 
 import errno
 import os
@@ -12,7 +12,7 @@ from typing import BinaryIO
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` if the block ends without an error."""
-    # Through a link, not over it.
+    # A symbolic link stays, and its target is replaced.
     path = path.resolve()
     if path.exists() and not (path.is_file() or path.is_dir()):
         # The rename would remove a pipe or a device for everyone.

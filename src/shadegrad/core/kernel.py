@@ -18,7 +18,7 @@ Constant = bool | int | float | str
 LOOKED_UP = 1 << 30
 """The tile length of an axis that data indexes, such as a vocabulary. Each launch has one tile on it.
 
-The planner cuts it only to fit bindings, so a body passes over the indices outside its launch's stretch.
+The planner cuts it only to fit bindings, so a body must skip the indices outside its launch's range.
 """
 
 SHARED_TYPE_BYTES = {
@@ -43,7 +43,7 @@ class Tiling:
         return sum(round_up(SHARED_TYPE_BYTES[kind] * n, 16) for kind, n in self.shared.values())
 
     def count(self, axis: str, length: int) -> int:
-        """How many tiles cover a stretch of an axis. Batch axes have a tile per index."""
+        """How many tiles cover this length of an axis. Batch axes have a tile per index."""
         return ceil_div(length, self.tile.get(axis, 1))
 
 
@@ -57,7 +57,7 @@ class Operand(NamedTuple):
     runs: int = 0
     """The elements that `raw_` loads at once: 8 of a 16-bit type, or up to a run of a quantised one.
 
-    Lines of the view must start on a multiple of that, and on a block.
+    Rows of the view must start on a multiple of that, and on a block.
     """
 
 
@@ -77,7 +77,7 @@ def update(view: View, axes: str, *, vector: bool = False) -> Operand:
 
 
 def scatter(view: View, axes: str, *, vector: bool = False) -> Operand:
-    """An output of which data decides what is stored; only its bounds are audited.
+    """An output whose stored elements depend on the data. The fuzzer audits only its bounds.
 
     A lane may load an element that no other lane of the launch stores.
     """
@@ -101,21 +101,21 @@ class Kernel:
     """One shader over some operands. An axis that is neither tiled nor reduced is never cut."""
 
     template: str | Path
-    """A name is a file of ours; a `Path` is the user's."""
+    """A string names a built-in template, and a `Path` is a user's file."""
     tiling: Tiling
     operands: Mapping[str, Operand]
     reduction: Reduction | None = None
     constants: Mapping[str, Constant] = field(default_factory=dict)
-    """Template variables; each set of values is compiled apart. Upper-case ones are declared as `const`."""
+    """Template variables; each set of values is its own shader. Upper-case ones are declared as `const`."""
     params: Mapping[str, int | float] = field(default_factory=dict)
     """Fields of `p`, set at each launch: an int is an i32 and a float an f32."""
     positions: tuple[str, ...] = ()
     """Axes on which the body needs to know where its launch starts, as `p.AXIS_base`."""
     flops: float = 0
     unevenness: float = 1
-    """How many times the average work the busiest tile may have."""
+    """The work of the busiest tile, as a multiple of the average."""
     subgroups: bool = False
     may_idle: bool = False
     """Data on the device decides whether a workgroup stores anything."""
     matrices: MatrixUnit | None = None
-    """The body uses the functions of assembly/matrices.glsl.j2."""
+    """The body uses cooperative matrices (tensor cores), through assembly/matrices.glsl.j2."""

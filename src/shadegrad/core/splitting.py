@@ -15,7 +15,7 @@ MAX_POSITION = (1 << 31) - 1
 FLOPS_PER_BYTE = 8
 """What moving a byte adds to a launch's work."""
 _MATRIX_SPEEDUP = 8
-"""How many times faster a GPU's matrix units work than the rate that its work budget assumes."""
+"""How many times faster a GPU's tensor cores are than the rate that its work budget assumes."""
 
 Cut = tuple[int, int]
 """An axis, and the length of the first half."""
@@ -27,7 +27,7 @@ class LayoutError(LimitError):
     def __init__(self, message: str, slot: int | None) -> None:
         super().__init__(message)
         self.slot = slot
-        """The storage, if it is only read, so that a contiguous copy could stand in for it."""
+        """The operand's storage if it is read-only, in which case a contiguous copy could replace it."""
 
 
 class _Addressing:
@@ -136,7 +136,7 @@ class Splitter:
         )
 
     def _fit(self, box: Box) -> Launch | Cut:
-        """The launch for a box, or where to cut it for the first limit that it passes."""
+        """The launch for a box, or where to cut it for the first limit that it exceeds."""
         limits, reduction = self.limits, self.kernel.reduction
         windows, addresses, moved = [], [], 0
         for operand in self.operands:
@@ -221,7 +221,7 @@ class Splitter:
         return self._halve_or_refuse(box, axis, f"the limit of {self.limits.groups} workgroups")
 
     def _shrink(self, operand: _Addressing, box: Box, limit: str) -> Cut:
-        """Halves the axis that stretches an operand's window most."""
+        """Halves the axis that adds most to the size of an operand's binding."""
         spans = [
             (abs(s) * (box[axis][1] - 1), axis) for axis, s in operand.moving if self._can_cut(box, axis)
         ]
@@ -229,8 +229,8 @@ class Splitter:
             raise LayoutError(f"cannot cut {operand.name} to fit {limit}", operand.read_slot)
         return self._halve(box, max(spans)[1])
 
-    def _cut_at_buffer(self, operand: _Addressing, box: Box, room: int, span: int) -> Cut:
-        """Cuts before the first slice that reaches `room` elements past the lowest address."""
+    def _cut_at_buffer(self, operand: _Addressing, box: Box, to_end: int, span: int) -> Cut:
+        """Cuts before the first slice that reaches the buffer's end, `to_end` past the lowest address."""
         pitch, axis, stride = max((abs(s), axis, s) for axis, s in operand.moving if box[axis][1] > 1)
         if not self._can_cut(box, axis):
             raise LayoutError(
@@ -238,6 +238,6 @@ class Splitter:
                 operand.read_slot,
             )
         length, step = box[axis][1], self.steps[axis]
-        below = max(1, ceil_div(room - (span - pitch * (length - 1)), pitch))
+        below = max(1, ceil_div(to_end - (span - pitch * (length - 1)), pitch))
         at = below if stride > 0 else length - below
         return axis, min(max(step, at // step * step), length - step)

@@ -25,7 +25,7 @@ class View(NamedTuple):
     cut: int = 0
     """Elements per buffer, or 0 when the storage is one buffer."""
     slot: int = -1
-    """Inside a plan, which of its storages this looks at."""
+    """Inside a plan, the index of the storage that this views."""
 
     @property
     def ndim(self) -> int:
@@ -59,7 +59,7 @@ class View(NamedTuple):
         return self.restride((*shape[:at], 1, *shape[at:]), (*strides[:at], 0, *strides[at:]))
 
     def unflatten(self, axis: int, outer: int, inner: int) -> "View":
-        """With one axis as two. An axis of length 1 stays a broadcast."""
+        """With one axis split in two. An axis of length 1 stays a broadcast."""
         at = axis % self.ndim
         stride = self.strides[at]
         lengths = (1, 1) if self.shape[at] == 1 else (outer, inner)
@@ -208,7 +208,7 @@ def broadcast_shapes(*shapes: Shape) -> Shape | None:
 
 
 def fresh_view(shape: Shape, dtype: DType, limits: Limits, slot: int = -1) -> View:
-    """The view of new storage. What one buffer cannot hold is cut between the largest slices that fit."""
+    """The view of new storage. If it exceeds a buffer, it is split between the largest slices that fit."""
     strides = dense_strides(shape)
     capacity = limits.storage_cut_bytes // BUFFER_GRAIN * BUFFER_GRAIN // dtype.block_bytes * dtype.block
     if math.prod(shape) <= capacity:

@@ -49,12 +49,12 @@ class Architecture:
     """The parts that have a bias in every GGUF file."""
     optional_biases: tuple[str, ...] = ()
     window_period: int | None = None
-    """By default, the last of this many layers sees everything and the others a window."""
+    """By default, the last of every so many layers has global attention, and the others a sliding window."""
     local_rope_base: float | None = None
-    """Set where window layers have a rope of their own, which is never scaled."""
+    """Set if the sliding-window (local) layers have their own RoPE base, which is never scaled."""
     scales_embedding: bool = False
     norm_offset: float = 0.0
-    """What transformers adds to the weights of norms, and GGUF files have added."""
+    """transformers adds this to the weights of norms at run time. In GGUF files it is already added."""
     in_file: Mapping[str, str] = field(default_factory=dict)
     """The parts that GGUF files call by another name."""
 
@@ -125,7 +125,7 @@ def is_interleaved(architecture: str, name: str) -> bool:
 
 
 def interleave_rows(rows: Array, head_size: int) -> Array:
-    """From transformers' order to GGUF's: the two halves of each head's rows take turns."""
+    """From transformers' order to GGUF's: the two halves of each head's rows are interleaved."""
     return rows.reshape(-1, 2, head_size // 2, *rows.shape[1:]).swapaxes(1, 2).reshape(rows.shape)
 
 

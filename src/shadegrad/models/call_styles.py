@@ -10,7 +10,7 @@ Style = Callable[[list[Message]], list[Message]]
 
 
 def _with_ids(messages: list[Message], fits: Callable[[object], bool]) -> list[Message]:
-    """Ids that do not fit are replaced. A result without one answers the earliest call still open."""
+    """Replaces unsuitable ids. A result without an id is matched to the earliest unanswered call."""
     result, count = [], 0
     renamed: dict[str, str] = {}
     waiting: deque[str] = deque()
@@ -80,4 +80,4 @@ STYLES: tuple[Style, ...] = (
     lambda messages: _no_content(_text_arguments(messages)),
     _function_calls,
 )
-"""A template gets the first under which it writes a call."""
+"""A template gets the first style with which it renders a tool call."""

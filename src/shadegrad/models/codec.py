@@ -17,7 +17,7 @@ from shadegrad.models.vocabulary import backend
 from shadegrad.models.vocabulary.common import ALPHABET, BYTE_TOKENS, SPACE, Vocabulary, reading
 
 _BREAK = "\ufdd0\ufdd1"
-"""Two noncharacters. Within a special token's text they hide it; the normalizer then drops them."""
+"""Two noncharacters. Put inside a special token's text, they stop it matching. The normalizer drops them."""
 _AS_LATIN1 = {ord(letter): byte for byte, letter in enumerate(ALPHABET)}
 
 

@@ -43,7 +43,7 @@ def _scaled(stored: Stored, factor: float) -> Stored:
 
 
 def _translate(source: Source) -> tuple[dict[str, Any], dict[str, Stored], list[str]]:
-    """The keys and tensors of the file, and notes. What the usual keys lose is found by reading them back."""
+    """The file's keys and tensors, and notes. Reading the keys back shows what they cannot express."""
     hparams, name, notes = source.hparams, source.hparams.architecture.name, []
     keys = gguf_model.hyperparameter_keys(hparams)
     tensors = {gguf_name(name, ours): stored for ours, stored in source.tensors.items()}
@@ -70,7 +70,7 @@ def _translate(source: Source) -> tuple[dict[str, Any], dict[str, Stored], list[
             "llama.cpp needs --yarn-beta-fast {:g} --yarn-beta-slow {:g}".format(*hparams.rope.betas)
         )
     if kept.attention_scale != hparams.attention_scale:
-        # Only Gemma sets its own, and there the last step that makes a query is a product with this weight.
+        # Only Gemma sets its own scale. Its queries are multiplied by this weight, so the scale folds in.
         ratio = hparams.attention_scale / kept.attention_scale
         tensors |= {
             key: _scaled(each, ratio) for key, each in tensors.items() if part_of(key) == "attn_q_norm"
@@ -137,7 +137,7 @@ def write_gguf(
         with reading(source.folder):
             vocabulary, size = read_folder.read(source.folder), source.hparams.vocabulary
             fields |= vocabulary_keys.fields(vocabulary, size) | own_keys.fields(vocabulary, size)
-            # A tokenizer that cannot be built must not be found out only when the file is read.
+            # A tokenizer that cannot be built should fail now, not when the file is read.
             Tokenizer(vocabulary)
         notes += vocabulary_keys.notes(vocabulary, fields)
     fields["general.file_type"] = as_field(_FILE_TYPES[wanted])

@@ -1,7 +1,7 @@
 """Encodes a long text in overlapping windows, since a tokenizer needs hundreds of bytes for each character.
 
 A window may start anywhere, even inside a word, so its first tokens may be wrong, and so may its last.
-Between them it falls in step with the whole text's tokens, and neighbours are joined where both are in step.
+In between, its tokens agree with the whole text's. Two neighbouring windows are joined where they agree.
 """
 
 import re
@@ -14,11 +14,11 @@ from shadegrad.core.dtypes import Array
 WINDOW = 1 << 16
 OVERLAP = 1 << 10
 _SHIFTS = 256
-"""A run of one character falls in step only if the window starts where one of its tokens does."""
+"""How many starts to try. In a run of one character, windows agree only if they start on a token boundary."""
 
 
 def shared_start(one: Array, other: Array) -> int:
-    """How many tokens the two have in common at their start."""
+    """The length of the two sequences' common prefix."""
     count = min(len(one), len(other))
     return int(np.append(one[:count] == other[:count], False).argmin())
 

@@ -1,4 +1,4 @@
-"""The kernels of an AdamW step, which keep all that varies from step to step on the device."""
+"""The kernels of an AdamW step, with all the state that varies between steps kept on the device."""
 
 import math
 from collections.abc import Iterator
@@ -40,7 +40,7 @@ class AdamwStep(Op):
     """Updates a weight and its moments `m` and `v` in place.
 
     `coefficients` holds the learning rate, `1 / (1 - beta ** step)` for each beta, and a factor for the
-    gradient. A negative factor leaves everything as it is.
+    gradient. A negative factor skips the step.
     """
 
     name = "adamw_step"
@@ -65,7 +65,7 @@ class AdamwStep(Op):
         checks.typed("coefficients", coefficients, [F32])
         checks.shaped("coefficients", coefficients, (4,), "a row of adamw_advance's result")
         beta1, beta2 = checked_betas("betas", betas)
-        # 1 - beta is taken here, as it would keep few digits in f32.
+        # 1 - beta is computed on the host, because f32 would keep few of its digits.
         params = {"beta1": beta1, "beta2": beta2, "rest1": 1 - beta1, "rest2": 1 - beta2}
         params["eps"] = checks.number("eps", eps, 0)
         params["weight_decay"] = checks.number("weight_decay", weight_decay, 0)
@@ -107,7 +107,7 @@ class AdamwStep(Op):
             "m": plain,
             "v": plain._replace(fill=uniform(0, 1)),
         }
-        # A rate this high lets no error in the update hide behind the weight.
+        # The rate is high so that an error in the update is not lost beside the weight.
         coefficients = Input((4,), fill=lambda *_: np.array([0.5, 2.0, 30.0, scale]), note=f"scale{scale}")
         options = {"betas": betas, "eps": 1e-3, "weight_decay": 0.1}
         return Case(weight=weight, **inputs | others, coefficients=coefficients, **options)
@@ -136,7 +136,7 @@ class AdamwStep(Op):
 class AdamwAdvance(Op):
     """Adds 1 to each parameter's count in `steps`, and gives each its `coefficients` for `adamw_step`.
 
-    With the gradients' `norm` they clip to `max_norm`; one that is not finite makes this no step at all.
+    With the gradients' `norm`, these also clip to `max_norm`. A norm that is not finite skips the step.
     """
 
     name = "adamw_advance"
@@ -205,7 +205,7 @@ class SumOfSquares(Op):
         add_fill(planner, sums, 0)
         for name, x in tensors.items():
             checks.typed(name, x)
-            # In the order of memory a transposed tensor needs no copy.
+            # Reading in memory order spares a transposed tensor a copy.
             ordered = x.permute(np.argsort(np.abs(x.strides))[::-1].tolist())
             flat = reshaped(planner, ordered, (x.size,))
             planner.add(self._kernel(flat, sums.index(slice(shares[name])), lanes))

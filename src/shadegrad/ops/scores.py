@@ -15,7 +15,7 @@ MASK_PATTERNS = ("random", "blocks", "empty_row", "lowest_row")
 
 
 def as_mask(mask: Any) -> Any:
-    """Keeps a float64 array's finite values finite in f32, where they would otherwise hide their keys."""
+    """Keeps a float64 array's finite values finite in f32, since -inf would mask their keys."""
     if not isinstance(mask, np.ndarray) or mask.dtype != np.float64:
         return mask
     return np.where(np.isfinite(mask), mask.clip(-F32_MAX, F32_MAX), mask)
@@ -68,7 +68,7 @@ def normalise(logits: Array, sinks: Array | None = None, axis: int = -1) -> tupl
 
 
 def mask_input(shape: Shape, dtype: str, pattern: str = "random", layout: str = "dense") -> Input:
-    """A mask. "blocks" has large hidden and clear areas; the others are named for their first row."""
+    """A random mask. "blocks" has large uniform areas. "empty_row" and "lowest_row" affect the first row."""
 
     def fill(rng: np.random.Generator, shape: Shape) -> Array:
         full = (1, 1, *shape)
@@ -87,7 +87,7 @@ def mask_input(shape: Shape, dtype: str, pattern: str = "random", layout: str = 
 
 
 def draw_extras(draw: Draw, scores: Shape) -> dict[str, Input | float]:
-    """A mask, sinks and an ALiBi bias, each or none."""
+    """A mask, sinks and an ALiBi bias, each of which may be absent."""
     extras: dict[str, Input | float] = {}
     if draw.flag("mask"):
         drawn = draw.tensor("mask", draw.broadcast("mask", scores), (BOOL, *FLOATS))

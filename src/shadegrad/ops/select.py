@@ -35,7 +35,7 @@ def minimum(a: Any, b: Any) -> Tensor:
 
 
 def clip(x: Any, low: Any = None, high: Any = None) -> Tensor:
-    """minimum(maximum(x, low), high). A bound that is None does not hold."""
+    """minimum(maximum(x, low), high). A bound that is None is not applied."""
     result: Tensor = CLIP.run({"x": x, "low": low, "high": high})
     return result
 
@@ -132,7 +132,7 @@ class Clip(Op):
     def gradient(
         self, grad: Tensor, wanted: frozenset[str], result: Tensor, x: Any, low: Any = None, high: Any = None
     ) -> dict[str, Tensor]:
-        # It goes to the first of x, high and low that the result equals.
+        # The gradient goes to the first of x, high and low that the result equals.
         inside = result == x
         if wanted == {"x"}:
             return {"x": where(inside, grad, 0)}

@@ -37,7 +37,7 @@ def softmax(
     sinks: Any = None,
     alibi_max_bias: float = 0.0,
 ) -> Tensor:
-    """softmax(scale * x + slope * mask) along `axis`. A row with nothing visible gives zeros.
+    """softmax(scale * x + slope * mask) along `axis`. A fully masked row gives zeros.
 
     `mask` is additive, or boolean with true for visible. The heads are on axis -3: each has its own ALiBi
     slope if `alibi_max_bias` is set, and one more logit in the denominator if `sinks` are given.
@@ -133,7 +133,7 @@ class Softmax(Op):
     ) -> tuple[Any, dict[str, Tensor]]:
         if "sinks" not in wanted:
             return self.run(inputs, **options), {}
-        # One minus the row's sum would lose a small weight.
+        # Computing a sink's weight as 1 minus the row's sum would lose it when it is small.
         y, sink_weights = self.run(inputs, **options, weigh_sinks=True)
         return y, {"sink_weights": sink_weights}
 

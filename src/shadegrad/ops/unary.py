@@ -20,7 +20,7 @@ from shadegrad.runtime.op import Op, register
 from shadegrad.runtime.tensor import Tensor
 
 _MOST_FACTORS = 64
-"""Up to this a whole power is a product; beyond it that rounds worse than exp and log."""
+"""Integer powers up to this are computed by squaring. Beyond it, exp and log round less."""
 _SHAPE = (4, 64)
 
 
@@ -29,7 +29,7 @@ class _Function(NamedTuple):
     slope: Callable[..., Any]
     domain: Fill = normal(3)
     options: tuple[Mapping[str, Any], ...] = ({},)
-    """What cases give it."""
+    """The options that its test cases pass."""
 
 
 def _activation(unit: Unit) -> _Function:

@@ -29,5 +29,5 @@ if importlib.util.find_spec("transformers"):
     try:
         importlib.import_module("shadegrad.torch.huggingface")
     except ImportError as error:
-        # The ops are of use without it.
+        # The ops work without transformers.
         warnings.warn(f'transformers gets no attn_implementation="shadegrad": {error}', stacklevel=2)

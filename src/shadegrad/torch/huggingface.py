@@ -54,7 +54,7 @@ def _visibility(
         mask = mask.materialise()
     if bias is not None:
         mask = torch.where(mask, bias, -torch.inf) if mask.dtype == torch.bool else mask + bias
-    # Only a compiler shares that work, and its result, between the layers.
+    # Only torch.compile shares that work, and its result, between the layers.
     return {"mask": skippable(mask) if torch.compiler.is_compiling() and mask.is_floating_point() else mask}
 
 

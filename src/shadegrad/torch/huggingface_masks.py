@@ -1,4 +1,4 @@
-"""Masks for transformers: eager attention's to the model, and flags in their place to our kernels."""
+"""Masks for transformers. The model sees eager attention's mask, and our kernels get flags where they can."""
 
 from collections.abc import Callable
 from types import FunctionType
@@ -17,7 +17,7 @@ class LazyMask(Tensor):
     """
 
     arguments: dict[str, Any]
-    """What makes our attention compute the same, for as long as nothing has touched `values`."""
+    """The equivalent arguments for our attention. They are valid until something reads `values`."""
     values: Tensor | None
     request: dict[str, Any]
     lengths: tuple[int, int]
@@ -51,14 +51,14 @@ def make_mask(**request: Any) -> Any:
 def skippable(mask: Tensor) -> Tensor:
     """Eager's mask with -inf for its lowest finite value, so that kernels skip those tiles.
 
-    A row with nothing visible, as left padding has, stays as it is: eager then averages over every key.
+    A fully masked row, as left padding has, stays as it is: eager then averages over every key.
     """
     lowest = torch.finfo(mask.dtype).min
     return mask.masked_fill((mask == lowest) & (mask > lowest / 2).any(-1, keepdim=True), -torch.inf)
 
 
 def _ends_together(request: dict[str, Any]) -> bool:
-    """Whether the last query sits at the last key, or that does not matter. In a static cache it does not."""
+    """Whether the last query lines up with the last key, or need not. A static KV cache breaks this."""
     if request.get("mask_function") is masking_utils.bidirectional_mask_function:
         return "q_length" in request
     start = request.get("q_offset")

@@ -17,8 +17,8 @@ from shadegrad.torch.transfer import from_torch, send, to_torch
 class Linear(torch.nn.Module):
     """`x @ weight.mT + bias` for a shadegrad tensor `weight [out_features, in_features]`.
 
-    The weight is no parameter: optimisers and `.to()` leave it alone. `state_dict` has its bytes, under a key
-    that names its type. The bias is a parameter, frozen unless it comes as one that is not.
+    The weight is not a parameter: optimisers and `.to()` leave it alone. `state_dict` has its bytes, under a
+    key that names its type. The bias is a parameter, frozen unless it is given as a trainable one.
     """
 
     bias: Tensor | None

@@ -72,11 +72,12 @@ def linear_cross_entropy(
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
 ) -> Tensor:
-    """`shadegrad.linear_cross_entropy`. A shadegrad tensor or a `Linear` is a frozen head: no copy."""
+    """`shadegrad.linear_cross_entropy`. A shadegrad tensor or a `Linear` is a frozen LM head."""
     options = {"reduction": reduction, "ignore_index": ignore_index, "label_smoothing": label_smoothing}
     rules.check(_FUSED, x=x, target=target, softcap=softcap, **options)
     head = _head(weight)
-    # Only one loss can scale a finished gradient: a factor per row may be infinite on an ignored one.
+    # The gradient is computed with the loss and scaled in backward. That needs a scalar loss, because an
+    # ignored row's own factor may be infinite.
     early = torch.is_grad_enabled() and x.requires_grad and not head.requires_grad and reduction != "none"
     results = torch.ops.shadegrad.linear_cross_entropy(
         x, head, target, softcap=softcap, with_gradient=early, **options
@@ -180,7 +181,7 @@ def _save_fused(ctx: Any, inputs: tuple[Any, ...], keyword_only_inputs: dict[str
 
 def _fused_gradient(ctx: Any, grad: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
     x, weight, target, d_x, stamp = ctx.saved_tensors
-    # Under `create_graph`, the kept gradient would pass for a constant.
+    # Under `create_graph`, the saved gradient would be mistaken for a constant.
     if ctx.has_gradient and not torch.is_grad_enabled():
         return (d_x * grad).to(x.dtype), None, None
     d_x, d_weight = _fused_backward(grad, x, weight, target, stamp, **ctx.options)

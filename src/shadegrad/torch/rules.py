@@ -81,7 +81,8 @@ def absent(beside: torch.Tensor) -> torch.Tensor:
 def stamp(version: int = 0) -> torch.Tensor:
     """The precision in force, and a frozen weight's version.
 
-    A forward op returns it for its backward op, so that it reaches other threads and is not compiled in.
+    A forward op returns it for its backward op, so it reaches other threads and torch.compile cannot
+    freeze it.
     """
     return torch.tensor([PRECISIONS.index(current_precision.get()), version], device="cpu")
 

@@ -53,7 +53,7 @@ def send(device: Device | None = None, **tensors: torch.Tensor | None) -> dict[s
 
 
 def _as_view(tensor: torch.Tensor, device: Device, name: str) -> Tensor:
-    """Rows go in the order in which they lie, which spares the host a copy, and repeated ones go once."""
+    """Uploads rows in memory order, which spares the host a copy. Broadcast rows are uploaded once."""
     if tensor.is_contiguous():
         return _upload(tensor, None, device, name)
     strides, outer = tensor.stride(), range(tensor.ndim - 1)

@@ -16,7 +16,7 @@ from shadegrad.runtime import host
 
 
 def projections(source: Source) -> dict[str, Shape]:
-    """Those that can have an adapter, by a name like `blk.0.attn_q`."""
+    """The projections that can have an adapter, by a name like `blk.0.attn_q`."""
     return {
         name.removesuffix(".weight"): stored.shape
         for name, stored in source.tensors.items()
@@ -52,7 +52,7 @@ def gather(
     source: Source,
     alpha_of: Callable[[str, int], float],
 ) -> LoraWeights:
-    """`names` has what the file would call a and b of each projection. `alpha_of` takes one and its rank.
+    """`names` has the file's names for each projection's a and b. `alpha_of` takes a projection and a rank.
 
     The most common alpha is kept, and any other is folded into its b.
     """

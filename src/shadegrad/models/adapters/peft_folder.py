@@ -29,7 +29,7 @@ FILES = (CONFIG, WEIGHTS, PICKLE)
 _PREFIX = "base_model.model."
 _MULTIMODAL_GEMMA_LAYERS = (34, 48, 62)
 _KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
-"""Other ways to start an adapter, such as PiSSA, change the base's weights too."""
+"""Other ways to initialise an adapter, such as PiSSA, change the base's weights too."""
 _HARMLESS = (
     *("auto_mapping", "base_model_name_or_path", "inference_mode", "peft_version", "revision", "task_type"),
     *("exclude_modules", "layers_pattern", "layers_to_transform", "ensure_weight_tying", "lora_dropout"),
@@ -139,7 +139,7 @@ def read_peft(folder: Path, source: Source) -> LoraWeights:
 def _is_multimodal(source: Source) -> bool:
     if source.folder:
         return "text_config" in read_json(source.folder / MODEL_CONFIG)
-    # A GGUF file holds the text model alone, so only its size tells.
+    # A GGUF file holds the text model alone, so only the number of layers can show it.
     hparams = source.hparams
     return hparams.architecture.name == "gemma3" and len(hparams.windows) in _MULTIMODAL_GEMMA_LAYERS
 
@@ -180,6 +180,6 @@ def write_peft(weights: LoraWeights, source: Source, folder: Path) -> None:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        # Stopped between the two renames, the folder must not pair new matrices with an old alpha.
+        # A crash between the two renames must not leave new matrices beside an old alpha.
         if (folder / CONFIG).exists() and (folder / CONFIG).read_bytes() != text:
             (folder / CONFIG).resolve().unlink()

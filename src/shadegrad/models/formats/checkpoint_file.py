@@ -20,7 +20,7 @@ _STATE = {"run": dict, "step": int, "alpha": int | float}
 
 
 class NewerCheckpoint(ModelError):
-    """It is not damaged, so falling back to an older one would lose work."""
+    """A checkpoint from a later release. It is intact, so falling back to an older one would lose work."""
 
 
 def digest(arrays: Mapping[str, Array]) -> str:

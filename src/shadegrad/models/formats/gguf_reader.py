@@ -1,4 +1,4 @@
-"""Reads the GGUF container. `gguf.GGUFReader` takes seconds over a vocabulary, and believes any count."""
+"""Reads the GGUF container. `gguf.GGUFReader` takes seconds over a vocabulary, and trusts any count."""
 
 import math
 import mmap
@@ -19,9 +19,9 @@ from shadegrad.models.formats.values import Values
 
 MAGIC = b"GGUF"
 MAX_ENTRIES = 1 << 16
-"""Of keys, and of tensors."""
+"""The most keys, and the most tensors, in a file."""
 MAX_ITEMS = 1 << 23
-"""In all arrays together."""
+"""The most items in all arrays together."""
 MAX_HEADER_BYTES = 1 << 28
 GGML_TYPES = {dtype: GGMLQuantizationType[dtype.upper()] for dtype in (*FLOATS, *QUANTIZED)}
 _DTYPES = {int(code): dtype for dtype, code in GGML_TYPES.items()}

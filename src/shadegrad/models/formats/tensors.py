@@ -35,7 +35,7 @@ by their weight.
 
 
 class MappedFile:
-    """Maps each tensor on its own, so that its pages leave the process with it."""
+    """Maps each tensor separately, so that its pages are released when it is freed."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.size = path.absolute(), path.stat().st_size

@@ -31,7 +31,7 @@ def is_stop(token: Added) -> bool:
 
 @dataclass(frozen=True)
 class Rules:
-    """How text becomes ids, in the words of tokenizer.json."""
+    """How text becomes ids, in the terms of tokenizer.json."""
 
     model: Json
     added: Mapping[int, Added]
@@ -66,7 +66,7 @@ class Vocabulary:
 
 @contextmanager
 def reading(name: object) -> Iterator[None]:
-    """Blames the file for a failure: `tokenizers` raises plain `Exception`, and JSON may hold any shape."""
+    """Names the file in any failure: `tokenizers` raises plain `Exception`, and JSON may hold any shape."""
     try:
         yield
     except ModelError:

@@ -1,7 +1,8 @@
-"""GGUF keys of our own, which keep what llama.cpp's cannot say of a folder's tokenizer.
+"""GGUF keys of our own, for the parts of a folder's tokenizer that llama.cpp's keys cannot hold.
 
-Its keys have no normalizer, no flags for added tokens, scores in place of SentencePiece's merges, and room
-for three stop tokens. Tokens, their roles and templates stay in the usual keys, which other tools edit.
+llama.cpp's keys lack the normalizer and the flags of added tokens. They have scores in place of
+SentencePiece's merges, and at most three stop tokens. Tokens, their roles and templates stay in the usual
+keys, which other tools edit.
 """
 
 import json

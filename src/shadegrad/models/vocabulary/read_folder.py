@@ -49,7 +49,7 @@ def read(folder: Path) -> Vocabulary:
 
 
 def essential(folder: Path, absent: list[str]) -> list[str]:
-    """Those of the `absent` files for which nothing in the folder stands in."""
+    """The `absent` files that no other file in the folder can replace."""
     has_template = _templates(folder, _optional(folder / "tokenizer_config.json")).get("default")
     return [
         name for name in absent if name in _ESSENTIAL or (name == _TEMPLATES["default"] and not has_template)

@@ -78,9 +78,10 @@ def read(metadata: Mapping[str, Any], name: str) -> Vocabulary:
 
 
 def _added(fields: _Fields, ids: dict[str, int], ends: set[int], template: str) -> dict[int, Added]:
-    """llama.cpp takes every token with the text of a stop for a control token, as old converters lost types.
+    """The added tokens, including stop tokens whose type an old converter lost.
 
-    But "</s>" or "<EOT>" can be ordinary text, so here that needs a further sign.
+    llama.cpp treats any token with a stop token's text as a control token. But "</s>" or "<EOT>" can be
+    ordinary text, so we ask for further evidence.
     """
     kinds, added = fields.per_token("token_type", len(ids), TokenType.NORMAL), {}
     for text, token in ids.items():
@@ -136,7 +137,7 @@ def _sentence_piece(fields: _Fields, ids: dict[str, int], added: dict[int, Added
     if missing := next((each for each in common.BYTE_TOKENS if each not in ids), None):
         raise ModelError(f"{fields.name}: the vocabulary lacks the byte token {missing}")
     scores = fields.per_token("scores", len(ids), 0.0)
-    # Equal scores, which runs of spaces have, merge from the left: there the longest piece has grown.
+    # Runs of spaces have equal scores and merge from the left, which is the same as longest first.
     ranked = sorted(ids, key=lambda text: (-scores[ids[text]], -len(text)))
     merges = [
         (left, right)

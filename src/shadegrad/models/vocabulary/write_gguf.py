@@ -120,7 +120,7 @@ def _pre(source: Vocabulary, model: dict[str, Any]) -> str:
 
 
 def _space_prefix(source: Vocabulary, model: dict[str, Any]) -> bool:
-    """Whether a space goes before the text, once the rest is seen to be what llama.cpp does."""
+    """Whether a space goes before the text. Also checks that llama.cpp's other steps match the folder's."""
     if not model.get("byte_fallback") or not common.BYTE_TOKENS.keys() <= model["vocab"].keys():
         _refuse(source, "a SentencePiece vocabulary without a token for every byte")
     prefix = False

@@ -26,20 +26,20 @@ class Groups(NamedTuple):
 
 
 class Tiles(NamedTuple):
-    """Groups laid out in tiles of equal height, each holding one key's rows. What is unused holds -1."""
+    """Groups laid out in tiles of equal height, each holding one key's rows. Unused places hold -1."""
 
     choices: View
     """[tiles]: each tile's key."""
     members: View
     """[tiles, height]: the index of each place's key."""
     sources: View
-    """The same over `share`, for keys of which so many in a row stand for one row of data."""
+    """`members // share`: the row of data, where `share` consecutive keys belong to one row."""
 
 
 def most_keys(limits: Limits) -> int:
-    """Searches go anywhere among the keys, so these must fit one binding: 2^25 of them in 128 MiB."""
-    room = min(limits.binding_bytes, limits.storage_cut_bytes, limits.dispatch_bytes // STORAGE_BUFFER_FLOOR)
-    return min(room // BUFFER_GRAIN * BUFFER_GRAIN // 4, 1 << 28)
+    """A binary search can reach any key, so all must fit in one binding: 2^25 of them in 128 MiB."""
+    size = min(limits.binding_bytes, limits.storage_cut_bytes, limits.dispatch_bytes // STORAGE_BUFFER_FLOOR)
+    return min(size // BUFFER_GRAIN * BUFFER_GRAIN // 4, 1 << 28)
 
 
 def sort_by_key(planner: Planner, keys: View, count: int) -> Groups:
@@ -50,7 +50,7 @@ def sort_by_key(planner: Planner, keys: View, count: int) -> Groups:
     if count >= 2**31 - 1:
         raise LimitError(f"has {count} rows to choose from; 32-bit ids end at {2**31 - 2}")
     order = planner.new((length,), I32)
-    # Single keys are sorted runs already, and any number is a place in one.
+    # Each key starts as a sorted run of one. Ranks are taken modulo the run's length, so any values will do.
     runs = ranks = keys
     run = 1
     while run == 1 or run < length:
@@ -110,8 +110,9 @@ def _searches(name: str, operands: dict[str, Operand], steps: int, items: int, *
 def add_group_sums(planner: Planner, rows: View, groups: Groups, result: View) -> None:
     """result[key, :], in f32, is the sum of the rows [N, D] that have that key, in a fixed order.
 
-    The rows in sorted order are level 0 of a tree, in which a block of one level adds up to a row of the
-    next. A key takes from each level only what the next does not cover, so no sum or loop is long.
+    The rows in sorted order are level 0 of a tree, in which each block of rows is summed into one row of the
+    next level. As in a segment tree, a key takes from each level only the rows that the next level does not
+    cover, so no sum or loop is long.
     """
     assert result.dtype == F32
     order: View | None = groups.order
@@ -136,7 +137,7 @@ def _sums(
     unit: int = 1,
     block: int = _BLOCK,
 ) -> Kernel:
-    """Sums each block of a level or, with `bounds`, each key's share. A row of it spans `unit` places."""
+    """Sums each block of a level or, with `bounds`, each key's rows. A level's row sums `unit` input rows."""
     operands = {
         "level": read(level, "terms cols", vector=True),
         "result": scatter(result, "rows cols", vector=True),
@@ -147,13 +148,13 @@ def _sums(
         operands["starts"] = read(bounds.index(slice(-1)), "rows")
         operands["ends"] = read(bounds.index(slice(1, None)), "rows")
     steps = 2 * _BLOCK + 2
-    turns = max(1, min(usual_turns(limits), (limits.loop_steps - 1) // steps))
-    tiling, across = row_tiling(result.shape[1], turns)
+    iterations = max(1, min(usual_turns(limits), (limits.loop_steps - 1) // steps))
+    tiling, across = row_tiling(result.shape[1], iterations)
     return Kernel(
         "grouping/sums.wgsl.j2",
         tiling,
         operands,
-        Reduction("terms", lambda _: turns * steps + 1),
+        Reduction("terms", lambda _: iterations * steps + 1),
         constants={"ACROSS": across},
         params={"unit": unit, "block": block},
         positions=("rows", "terms"),

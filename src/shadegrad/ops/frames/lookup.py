@@ -7,7 +7,7 @@ from shadegrad.ops.frames.elementwise import row_tiling, usual_turns
 
 
 def bad_id(op: str, counted: str, entries: int) -> str:
-    """The `problem` of ids that miss a table's rows."""
+    """The `problem` to report for an id outside a table's rows."""
     return f"{op}: ids holds {{}}; it must be at least 0 and below {entries}, {counted}"
 
 
@@ -67,7 +67,7 @@ def add_gather(
 
 
 def add_scatter(planner: Planner, source: View, ids: View, table: View) -> None:
-    """table[ids[...], :] = source[..., :], for ids that differ. One outside the table is passed over."""
+    """table[ids[...], :] = source[..., :], for distinct ids. An id outside the table is skipped."""
     source, ids = (view.pad(2) for view in merge_axes([source, ids.insert(-1)], keep=1))
     tiling, across = row_tiling(table.shape[1], usual_turns(planner.limits))
     operands = {
