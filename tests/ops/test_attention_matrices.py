@@ -173,11 +173,16 @@ def test_f16_meets_the_ordinary_tolerances_with_a_gpus_tiles(work):
 
 
 @pytest.mark.heavy
-def test_a_gpu_with_few_registers_and_little_shared_memory():
+@pytest.mark.parametrize(
+    "options",
+    [{"causal": True}, {"bounds": np.repeat([(0, 7), (7, 90), (90, TOKENS)], [7, 83, TOKENS - 90], 0)}],
+    ids=["causal", "bounds"],
+)
+def test_a_gpu_with_few_registers_and_little_shared_memory(options):
     limits = replace(PROFILES["nvidia"], registers=128, shared_bytes=9 << 10)
     tensors = arrays((1, 1))
-    results = both_passes(*tensors, sg.device("vulkan")._hold_to("test", limits), causal=True)
-    for got, want in zip(results, expected(results[0], *tensors, causal=True), strict=True):
+    results = both_passes(*tensors, sg.device("vulkan")._hold_to("test", limits), **options)
+    for got, want in zip(results, expected(results[0], *tensors, **options), strict=True):
         assert 0 < nmse(got, want) < 2e-5
 
 

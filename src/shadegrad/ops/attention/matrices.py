@@ -117,6 +117,8 @@ class Matrices(Scheme):
         }
         if self.role == "backward_keys":
             arrays["notes"] = ("f32", 3 * self.block)
+        if self.tight and self.problem.bounds:
+            arrays["reaches"] = ("vec2<i32>", self.rows + 1)
         if any(view.dtype != F16 for view in self.inputs.values()):
             arrays["scales"] = ("f32", max(2 * self.block, self.rows))
         return arrays

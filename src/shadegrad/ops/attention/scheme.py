@@ -15,8 +15,8 @@ ROWS = "batch kv_heads heads queries"
 Role = Literal["forward", "backward_queries", "backward_keys"]
 
 FEW_QUERIES = 4
-_PRODUCTS = {"forward": (1, 1), "backward_queries": (2, 1), "backward_keys": (2, 2)}
-"""Matrix products over Dk and over Dv."""
+_MATMULS = {"forward": (1, 1), "backward_queries": (2, 1), "backward_keys": (2, 2)}
+"""Matmuls over Dk and over Dv."""
 
 
 class Scheme(ABC):
@@ -105,7 +105,7 @@ class Scheme(ABC):
             return self._steps(blocks) + blocks * per_kind
 
         dk, dv = problem.q.shape[4], problem.v.shape[3]
-        over_dk, over_dv = _PRODUCTS[self.role]
+        over_dk, over_dv = _MATMULS[self.role]
         visible = problem.visible if self.skips else 1
         scores = math.prod(problem.q.shape[:4]) * problem.length * visible
         streamed = self._lengths[self.streamed]
