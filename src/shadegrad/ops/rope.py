@@ -1,4 +1,4 @@
-"""Rotary position embedding, and its backward, which turns the other way."""
+"""Rotary position embedding (RoPE), and its backward, which rotates the other way."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -21,7 +21,7 @@ _ACROSS = 8
 
 
 def rope(x: Any, positions: Any, frequencies: Any, *, interleaved: bool = False, gain: float = 1.0) -> Tensor:
-    """Turns pair `i` of each head of `x [B,T,H,D]` by `positions * frequencies[i]`, and scales it by `gain`.
+    """Rotates pair `i` of each head of `x [B,T,H,D]` by `positions * frequencies[i]`; scales it by `gain`.
 
     With `n` frequencies the pair is `(2i, 2i + 1)` if interleaved, else `(i, i + n)`. The rest is copied.
     """
@@ -39,7 +39,8 @@ def rope_backward(
     return result
 
 
-def _plain(rng: np.random.Generator, shape: Shape) -> Array:
+def plain_frequencies(rng: np.random.Generator, shape: Shape) -> Array:
+    """A fill for cases."""
     return rope_frequencies(2 * shape[0])
 
 
@@ -47,28 +48,48 @@ def _any_size(rng: np.random.Generator, shape: Shape) -> Array:
     return np.asarray(rng.choice([-1, 1], shape) * 2 ** rng.uniform(-45, 23.9, shape))
 
 
-class _Turning(Op):
-    turned: str
-    """The name of the input that turns."""
-    direction: int
+def check_rope(name: str, x: View, positions: View, frequencies: View) -> None:
+    checks.typed(name, x)
+    checks.typed("positions", positions, [I32])
+    checks.typed("frequencies", frequencies)
+    checks.with_axes(name, x, 3, "[..., tokens, heads, head size]")
+    checks.with_axes("frequencies", frequencies, 1, "[pairs]", most=1)
+    if positions.shape[-1:] != (x.shape[-3],):
+        raise ArgumentError(
+            f"positions has shape {positions.shape}; its last axis must be {x.shape[-3]} long, "
+            f"for the tokens on axis -3 of {name}, whose shape is {x.shape}"
+        )
+    checks.broadcasts("positions", positions, x.shape[:-2], "the batch and tokens")
+    if 2 * frequencies.size > x.shape[-1]:
+        raise ArgumentError(
+            f"frequencies has {frequencies.size} values; give one per pair, "
+            f"at most {x.shape[-1] // 2} for heads of {x.shape[-1]}"
+        )
 
-    def _check(self, x: View, positions: View, frequencies: View) -> None:
-        checks.typed(self.turned, x)
-        checks.typed("positions", positions, [I32])
-        checks.typed("frequencies", frequencies)
-        checks.with_axes(self.turned, x, 3, "[..., tokens, heads, head size]")
-        checks.with_axes("frequencies", frequencies, 1, "[pairs]", most=1)
-        if positions.shape[-1:] != (x.shape[-3],):
-            raise ArgumentError(
-                f"positions has shape {positions.shape}; its last axis must be {x.shape[-3]} long, "
-                f"for the tokens on axis -3 of {self.turned}, whose shape is {x.shape}"
-            )
-        checks.broadcasts("positions", positions, x.shape[:-2], "the batch and tokens")
-        if 2 * frequencies.size > x.shape[-1]:
-            raise ArgumentError(
-                f"frequencies has {frequencies.size} values; give one per pair, "
-                f"at most {x.shape[-1] // 2} for heads of {x.shape[-1]}"
-            )
+
+def rotated(
+    x: Array,
+    positions: Array,
+    frequencies: Array,
+    direction: int = 1,
+    interleaved: bool = False,
+    gain: float = 1.0,
+) -> Array:
+    """The float64 reference."""
+    n = len(frequencies)
+    first, second = (slice(0, 2 * n, 2), slice(1, 2 * n, 2)) if interleaved else (slice(n), slice(n, 2 * n))
+    # In two parts, as the product of a long position and a frequency has more bits than float64.
+    high, low = (part[..., None, None] * frequencies for part in np.divmod(positions, 65536))
+    by = gain * np.exp(1j * direction * 65536 * high) * np.exp(1j * direction * low)
+    pairs, y = (x[..., first] + 1j * x[..., second]) * by, x.copy()
+    y[..., first], y[..., second] = pairs.real, pairs.imag
+    return y
+
+
+class _Rotation(Op):
+    source: str
+    """The name of the input that is rotated."""
+    direction: int
 
     def _plan(
         self,
@@ -79,7 +100,7 @@ class _Turning(Op):
         interleaved: bool = False,
         gain: float = 1.0,
     ) -> View:
-        self._check(x, positions, frequencies)
+        check_rope(self.source, x, positions, frequencies)
         gain, pairs = checks.number("gain", gain), frequencies.size
         y = planner.new(x.shape, x.dtype)
         in_fours = pairs % 4 == 0
@@ -87,8 +108,8 @@ class _Turning(Op):
         workgroup, heads = (32, 32) if planner.limits.software else (64, 4)
 
         def steps(dims: int) -> int:
-            turning = ceil_div(pairs, _ACROSS * 4) * (heads * (1 if in_fours else 6) + 2)
-            return turning + ceil_div(dims - 2 * pairs, _ACROSS * (4 if in_fours else 1)) * (heads + 2) + 2
+            rotating = ceil_div(pairs, _ACROSS * 4) * (heads * (1 if in_fours else 6) + 2)
+            return rotating + ceil_div(dims - 2 * pairs, _ACROSS * (4 if in_fours else 1)) * (heads + 2) + 2
 
         kernel = Kernel(
             "rope.wgsl.j2",
@@ -111,23 +132,11 @@ class _Turning(Op):
         planner.add(kernel)
         return y
 
-    def _reference(
-        self, x: Array, positions: Array, frequencies: Array, interleaved: bool = False, gain: float = 1.0
-    ) -> Array:
-        n = len(frequencies)
-        first, second = (
-            (slice(0, 2 * n, 2), slice(1, 2 * n, 2)) if interleaved else (slice(n), slice(n, 2 * n))
-        )
-        # In two parts, as the product of a long position and a frequency has more bits than float64.
-        far, near = (part[..., None, None] * frequencies for part in np.divmod(positions, 65536))
-        by = gain * np.exp(1j * self.direction * 65536 * far) * np.exp(1j * self.direction * near)
-        turned, y = (x[..., first] + 1j * x[..., second]) * by, x.copy()
-        y[..., first], y[..., second] = turned.real, turned.imag
-        return y
-
-    def _case(self, x: Input, pairs: int, positions: Input, fill: Fill = _plain, **options: Any) -> Case:
+    def _case(
+        self, x: Input, pairs: int, positions: Input, fill: Fill = plain_frequencies, **options: Any
+    ) -> Case:
         frequencies = Input((pairs,), fill=fill, note="any_size" * (fill is _any_size))
-        return Case(**{self.turned: x}, positions=positions, frequencies=frequencies, **options)
+        return Case(**{self.source: x}, positions=positions, frequencies=frequencies, **options)
 
     def cases(self) -> Iterator[Case]:
         long = Input((9,), I32, integers(100_000, 1 << 20), note="long")
@@ -149,23 +158,23 @@ class _Turning(Op):
         pairs = draw.choice("pairs", (half, half // 4 * 4, half // 8 * 4, half // 3))
         shape = (*draw.broadcast("positions", tokens[:-1]), tokens[-1])
         return Case(
-            **{self.turned: x},
+            **{self.source: x},
             positions=draw.tensor("positions", shape, [I32], integers(-50, 500)),
-            frequencies=draw.tensor("frequencies", (pairs,), fill=_plain),
+            frequencies=draw.tensor("frequencies", (pairs,), fill=plain_frequencies),
             interleaved=draw.flag("interleaved"),
             gain=draw.choice("gain", (1.0, 1.3)),
         )
 
 
-class Rope(_Turning):
-    name, turned, direction = "rope", "x", 1
+class Rope(_Rotation):
+    name, source, direction = "rope", "x", 1
     saves = {"x": ("positions", "frequencies")}
 
     def plan(self, planner: Planner, x: View, positions: View, frequencies: View, **options: Any) -> View:
         return self._plan(planner, x, positions, frequencies, **options)
 
     def reference(self, x: Array, **arguments: Any) -> Array:
-        return self._reference(x, **arguments)
+        return rotated(x, **arguments)
 
     def gradient(self, grad: Tensor, wanted: frozenset[str], x: View, **arguments: Any) -> dict[str, Tensor]:
         return {"x": rope_backward(grad, **arguments)}
@@ -176,8 +185,8 @@ class Rope(_Turning):
         yield self._case(Input((2, 3, 2, 12)), 4, positions, interleaved=True, gain=1.3)
 
 
-class RopeBackward(_Turning):
-    name, turned, direction = "rope_backward", "grad", -1
+class RopeBackward(_Rotation):
+    name, source, direction = "rope_backward", "grad", -1
     backward_of = ("rope",)
     aliases = ("ROPE_BACK",)
 
@@ -185,7 +194,7 @@ class RopeBackward(_Turning):
         return self._plan(planner, grad, positions, frequencies, **options)
 
     def reference(self, grad: Array, **arguments: Any) -> Array:
-        return self._reference(grad, **arguments)
+        return rotated(grad, direction=-1, **arguments)
 
 
 ROPE = register(Rope())

@@ -35,8 +35,29 @@ def write_cache(cache: Tensor, rows: Any, position: Any, *, wrap: bool = False) 
     return cache
 
 
-def _problem(most: int) -> str:
+def bad_position(most: int) -> str:
+    """The error flag's message."""
     return f"write_cache: position holds {{}}; it must be from 0 to {most}"
+
+
+def check_write(cache: View, rows: View, position: Any, wrap: Any) -> int:
+    """Checks a write's arguments, and gives the highest position that it may have."""
+    checks.typed("cache", cache, (*FLOATS, *CACHE_TYPES))
+    checks.typed("rows", rows)
+    checks.with_axes("cache", cache, 4, "[batch, KV heads, keys, head size]", 4)
+    checks.with_axes("rows", rows, 4, "[batch, KV heads, new keys, head size]", 4)
+    (batch, heads, keys, size), count = cache.shape, rows.shape[2]
+    checks.shaped("rows", rows, (batch, heads, count, size), "with the batch, heads and head size of cache")
+    if count > keys:
+        raise ArgumentError(f"rows has {count} keys, but cache has room for {keys}")
+    most = checks.whole("the number of keys", keys) - count
+    most = checks.I32_MAX if checks.flag("wrap", wrap) else most
+    if isinstance(position, View):
+        checks.typed("position", position, [I32])
+        checks.broadcasts("position", position, (batch,), "the batch")
+    else:
+        checks.whole("position", position, 0, most)
+    return most
 
 
 def _scatter(planner: Planner, cache: View, rows: View, position: View | int, most: int) -> None:
@@ -55,7 +76,7 @@ def _scatter(planner: Planner, cache: View, rows: View, position: View | int, mo
     }
     if isinstance(position, View):
         operands["positions"] = read(position.pad(1).insert(1), "...")
-        operands["error_flag"] = scatter(planner.error_flag(_problem(most)), "words")
+        operands["error_flag"] = scatter(planner.error_flag(bad_position(most)), "words")
     start = 0 if isinstance(position, View) else position
     planner.add(
         Kernel(
@@ -77,28 +98,14 @@ class WriteCache(Op):
     numbers = ("position",)
 
     def plan(self, planner: Planner, cache: View, rows: View, position: Any, wrap: bool = False) -> View:
-        checks.typed("cache", cache, (*FLOATS, *CACHE_TYPES))
-        checks.typed("rows", rows)
-        checks.with_axes("cache", cache, 4, "[batch, KV heads, keys, head size]", 4)
-        checks.with_axes("rows", rows, 4, "[batch, KV heads, new keys, head size]", 4)
-        (batch, heads, keys, size), count = cache.shape, rows.shape[2]
-        checks.shaped(
-            "rows", rows, (batch, heads, count, size), "with the batch, heads and head size of cache"
-        )
-        if count > keys:
-            raise ArgumentError(f"rows has {count} keys, but cache has room for {keys}")
-        most = checks.whole("the number of keys", keys) - count
-        most = checks.I32_MAX if checks.flag("wrap", wrap) else most
-        if isinstance(position, View):
-            checks.typed("position", position, [I32])
-            checks.broadcasts("position", position, (batch,), "the batch")
-        elif checks.whole("position", position, 0, most) + count <= keys:
+        most, count = check_write(cache, rows, position, wrap), rows.shape[2]
+        if not isinstance(position, View) and int(position) + count <= cache.shape[2]:
             add_copy(planner, rows, cache.index((..., slice(position, position + count), slice(None))))
             return cache
         if rows.size:
             _scatter(planner, cache, rows, position, most)
         elif isinstance(position, View):
-            check_range(planner, position, most, _problem(most))
+            check_range(planner, position, most, bad_position(most))
         return cache
 
     def reference(self, cache: Array, rows: Array, position: Any, wrap: bool = False) -> Array:
