@@ -100,6 +100,13 @@ def test_a_worker_that_was_killed_is_replaced():
     assert echo("next") == "next"
 
 
+def test_a_frozen_application_is_not_started_again(monkeypatch):
+    sandbox._worker.stop()
+    monkeypatch.setattr(sys, "frozen", True, raising=False)
+    with pytest.raises(RenderError, match="is not Python"):
+        echo("")
+
+
 def test_an_interrupt_ends_the_rendering(monkeypatch):
     monkeypatch.setattr(sandbox, "CPU_SECONDS", 60)
     echo("")
