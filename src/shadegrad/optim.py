@@ -12,9 +12,10 @@ from shadegrad.core.errors import ArgumentError, ArgumentTypeError
 from shadegrad.ops import adamw, checks
 from shadegrad.ops.fill import zeros
 from shadegrad.ops.unary import sqrt
-from shadegrad.runtime.tape.graph import Leaf
 from shadegrad.runtime.tape.no_grad import no_grad
+from shadegrad.runtime.tape.nodes import is_leaf
 from shadegrad.runtime.tensor import Tensor
+from shadegrad.runtime.tensor_base import value_of
 
 __all__ = ["AdamW"]
 
@@ -179,10 +180,10 @@ def _checked_parameters(given: Any) -> tuple[Tensor, ...]:
             raise ArgumentTypeError(
                 f"AdamW: {name} is a {type(param).__name__}; give shadegrad.tensor(..., requires_grad=True)"
             )
-        checks.typed(f"AdamW: {name}", param._view)
+        checks.typed(f"AdamW: {name}", value_of(param).view)
         if not param.requires_grad:
             raise ArgumentError(f"AdamW: {name} needs no gradient; set requires_grad, or leave it out")
-        if not isinstance(param._node, Leaf):
+        if not is_leaf(param):
             raise ArgumentError(
                 f"AdamW: {name} is a view or a result of another tensor, so it gets no .grad; "
                 "give that tensor, or detach().requires_grad_()"
@@ -192,6 +193,6 @@ def _checked_parameters(given: Any) -> tuple[Tensor, ...]:
                 f"AdamW: {name} is on {param.device.spec} but params[0] is on {params[0].device.spec}; "
                 "make an optimiser for each device"
             )
-        if (first := seen.setdefault((param._storage, param._view), name)) != name:
+        if (first := seen.setdefault(value_of(param), name)) != name:
             raise ArgumentError(f"AdamW: {name} is the same tensor as {first}; list each once")
     return params

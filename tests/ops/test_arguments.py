@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import shadegrad as sg
+from shadegrad.runtime.executors.eager import Eager
 
 X, Q, KV = np.ones((2, 3)), np.ones((1, 4, 3, 8)), np.ones((1, 2, 5, 8))
 WHOLE = np.ones((2, 3), int)
@@ -66,7 +67,7 @@ WHOLE = np.ones((2, 3), int)
     ],
 )
 def test_bad_argument(monkeypatch, call, kind, problem):
-    monkeypatch.delattr(sg.Device, "_execute")
+    monkeypatch.setattr(Eager, "run", None)
     with pytest.raises(kind, match=problem) as caught:
         call()
     assert isinstance(caught.value, sg.Error)

@@ -5,6 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import shadegrad as sg
+from shadegrad.runtime.executors.eager import Eager
 from shadegrad.testing.guarded import poisoned
 
 
@@ -12,19 +13,13 @@ from shadegrad.testing.guarded import poisoned
 def on(device, monkeypatch):
     """Makes tensors, on a device whose results start out as poison."""
 
-    def poison_results(target):
-        execute = type(target)._execute
+    run = Eager.run
 
-        def with_poison(prepared, storages):
-            first = len(storages)
-            execute(
-                target, prepared, storages, lambda slot: poisoned(target, prepared.slots[slot - first][1])
-            )
+    def with_poison(self, target, planned, inputs):
+        return run(self, target, planned, inputs, lambda slot: poisoned(target, slot.sizes))
 
-        monkeypatch.setattr(target, "_execute", with_poison, raising=False)
-        return target
-
-    return lambda values, dtype="f32", target=device: sg.tensor(values, dtype, poison_results(target))
+    monkeypatch.setattr(Eager, "run", with_poison)
+    return lambda values, dtype="f32", target=device: sg.tensor(values, dtype, target)
 
 
 def column(on, values, dtype="f32"):

@@ -2,11 +2,12 @@ import numpy as np
 import pytest
 
 import shadegrad as sg
+from shadegrad.runtime.executors.eager import Eager
 
 
 @pytest.mark.parametrize("dtype", ["f32", "i32", "bool", "q8_0"])
 def test_nothing_is_uploaded(monkeypatch, dtype):
-    monkeypatch.delattr(sg.Device, "_upload")
+    monkeypatch.setattr(Eager, "upload", None)
     for make, value in ((sg.ones, 1), (sg.zeros, 0)):
         x = make((2, 64), dtype)
         assert x.dtype == dtype

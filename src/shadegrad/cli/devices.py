@@ -5,8 +5,9 @@ import os
 
 from shadegrad.core.errors import Error
 from shadegrad.core.limits import UNLIMITED, Limits
-from shadegrad.runtime import advice, discovery, tuning
+from shadegrad.runtime import discovery, tuning
 from shadegrad.runtime.device import Device
+from shadegrad.runtime.inspection import Inspector
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -45,7 +46,7 @@ def _describe(limits: Limits) -> dict[str, str]:
 
 
 def _tuned(device: Device) -> str:
-    file = tuning.TuningFile(device.backend, device._adapter, device.limits)
+    file = Inspector(device).tuning_file
     if (winners := file.read()) is None:
         ignored = f", as {file.path} is stale or damaged" if os.path.exists(file.path) else ""
         return f"no{ignored}; run `shadegrad tune -b {device.spec}`"
@@ -54,13 +55,12 @@ def _tuned(device: Device) -> str:
 
 
 def _findings(device: Device) -> dict[str, str]:
-    capacity = device._connection.pool.capacity
+    inspector = Inspector(device)
+    capacity = inspector.capacity
     rows = {
         "memory": f"{_size(capacity)} for tensors" if 0 < capacity < UNLIMITED else None,
-        "turned off": "; ".join(
-            f"{name}, wrong on {check}" for name, check in (device._faults or {}).items()
-        ),
-        "advice": advice.unused_matrix_units(device._adapter),
+        "turned off": "; ".join(f"{name}, wrong on {check}" for name, check in inspector.faults.items()),
+        "advice": inspector.advice,
     }
     return {label: text for label, text in rows.items() if text}
 

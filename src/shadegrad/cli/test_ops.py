@@ -10,6 +10,7 @@ from itertools import cycle
 from shadegrad.cli import reports, selection
 from shadegrad.core.errors import ArgumentError, Error
 from shadegrad.runtime.device import Device
+from shadegrad.runtime.inspection import Inspector
 from shadegrad.runtime.settings import compile_only
 from shadegrad.testing import runner
 from shadegrad.testing.arguments import plan_case
@@ -36,10 +37,9 @@ def _perf(job: runner.Job, device: Device) -> runner.Result:
     result = reports.PerfResult(**vars(runner.run("support" if compile_only() else "perf", job, device)))
     if result.status != "ok":
         return result
-    plan, connection = plan_case(job.op, job.case, device.limits, job.schedule), device._connection
+    plan, inspector = plan_case(job.op, job.case, device.limits, job.schedule), Inspector(device)
     try:
-        connection.prepare(plan, 0)
-        kernels = dict.fromkeys(connection.kernels[stage.shader] for stage in plan.stages if stage.launches)
+        kernels = dict.fromkeys(inspector.compiled(stage) for stage in plan.stages if stage.launches)
         figures = [
             reports.KernelFigures(kernel.template, found.registers, found.spills, found.occupancy)
             for kernel in kernels

@@ -13,6 +13,7 @@ from shadegrad.core.cases import Case
 from shadegrad.core.errors import ArgumentError
 from shadegrad.runtime import tuning
 from shadegrad.runtime.device import Device
+from shadegrad.runtime.inspection import Inspector
 from shadegrad.runtime.op import Op
 from shadegrad.testing.tuner import Rejection, Tuner, Verdict
 
@@ -74,7 +75,7 @@ def run(arguments: argparse.Namespace) -> bool:
     if not (cases or arguments.reset):
         raise ArgumentError(f"tune: there is nothing to tune in {', '.join(op.name for op in ops)}")
     files = {
-        device: tuning.TuningFile(device.backend, device._adapter, device.limits)
+        device: Inspector(device).tuning_file
         for device in selection.devices(arguments.backend, arguments.limits)
     }
     if arguments.reset:

@@ -56,6 +56,11 @@ class Shader(NamedTuple):
     unpacks_f16: bool = True
     """The driver's conversion of f16 values keeps subnormals, so it may be used."""
 
+    @property
+    def writable(self) -> tuple[bool, ...]:
+        """For each binding, the audit's included."""
+        return (*(binding.access != "read" for binding in self.bindings), *[True] * self.audit)
+
 
 @lru_cache(maxsize=4096)
 def param_fields(shader: Shader) -> tuple[tuple[str, str], ...]:
@@ -100,6 +105,12 @@ class Stage(NamedTuple):
     views: tuple[View, ...]
     """Per binding, with an axis for each of its batch axes and named axes."""
     launches: tuple[Launch, ...]
+
+    @property
+    def written_slots(self) -> frozenset[int]:
+        return frozenset(
+            view.slot for view, writes in zip(self.views, self.shader.writable, strict=False) if writes
+        )
 
 
 class Label(NamedTuple):

@@ -1,15 +1,16 @@
 """Collects an op's storages and kernels into a plan. Pure: the same call always gives the same plan."""
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from types import MappingProxyType
 from typing import NamedTuple, TypeVar
 
+from shadegrad.core.arenas import Arena, Lifetime, place, steps_from
 from shadegrad.core.dtypes import F32, I32, DType, as_dtype
 from shadegrad.core.errors import LimitError, ShaderError
 from shadegrad.core.kernel import Kernel
 from shadegrad.core.launch import Stage
-from shadegrad.core.lifetimes import Life, share_memory
 from shadegrad.core.limits import FEATURES, Limits
 from shadegrad.core.space import Space, resolve
 from shadegrad.core.splitting import LayoutError, Splitter
@@ -41,6 +42,9 @@ class Slot(NamedTuple):
     """Storage that a plan needs besides its inputs."""
 
     view: View
+    sizes: Sequence[int]
+    """Of its buffers, which are large enough for the slots that share them."""
+    host: bool = False
     derived_from: int = -1
     """The input with whose storage this is kept, under `key`, until that storage changes."""
     key: Hashable = None
@@ -48,6 +52,10 @@ class Slot(NamedTuple):
     """What to raise, with `{}` for the second word, if a kernel sets the first."""
     shares: int = -1
     """The slot, no longer in use by then, whose memory this one takes."""
+
+    @property
+    def cut_bytes(self) -> int:
+        return self.sizes[0] if len(self.sizes) > 1 else 0
 
 
 class OpPlan(NamedTuple):
@@ -62,8 +70,9 @@ class OpPlan(NamedTuple):
     def scratch_bytes(self) -> int:
         """The memory that it needs besides its inputs and results."""
         results = {view.slot for view in self.outputs if view}
-        own = [slot.view for slot in self.slots if slot.shares < 0 and slot.view.slot not in results]
-        return sum(sum(buffer_sizes(view)) for view in own)
+        return sum(
+            sum(slot.sizes) for slot in self.slots if slot.shares < 0 and slot.view.slot not in results
+        )
 
 
 class Planner:
@@ -78,35 +87,46 @@ class Planner:
 
     def finish(self, outputs: tuple[View | None, ...]) -> OpPlan:
         kept = {view.slot for view in outputs if view}
-        scratch = {
-            s.view.slot: s.view for s in self._slots if not (s.error_flag or s.key or s.view.slot in kept)
-        }
-        lives: dict[int, Life] = {}
+        scratch = {s.view.slot: s for s in self._slots if not (s.error_flag or s.key or s.view.slot in kept)}
+        steps: defaultdict[int, list[int]] = defaultdict(list)
         for step, stage in enumerate(self._stages):
             for slot in scratch.keys() & {view.slot for view in stage.views}:
-                first = lives[slot].first if slot in lives else step
-                lives[slot] = Life(first, step, buffer_sizes(scratch[slot]))
-        owners = share_memory(lives)
-        slots = [slot._replace(shares=owners.get(slot.view.slot, -1)) for slot in self._slots]
-        return OpPlan(tuple(slots), tuple(self._stages), outputs, self._choices)
+                steps[slot].append(step)
+        # A slot takes a whole storage, as if every step bound it. One that is cut needs the same cuts.
+        lifetimes = {
+            slot: Lifetime(sum(each.sizes), steps_from(own[0], own[-1]), -1, (each.host, each.cut_bytes))
+            for slot, each in scratch.items()
+            if (own := steps[slot])
+        }
+        tenants: defaultdict[Arena, list[int]] = defaultdict(list)
+        for slot, (arena, _) in place(lifetimes).items():
+            tenants[arena].append(slot)
+        slots = {each.view.slot: each for each in self._slots}
+        for group in tenants.values():
+            first, *others = sorted(group)
+            slots[first] = slots[first]._replace(sizes=scratch[group[0]].sizes)
+            slots.update({slot: slots[slot]._replace(shares=first) for slot in others})
+        return OpPlan(tuple(slots.values()), tuple(self._stages), outputs, self._choices)
 
-    def new(self, shape: Sequence[int], dtype: str = F32) -> View:
-        """Contiguous storage, for a result or for scratch."""
+    def new(self, shape: Sequence[int], dtype: str = F32, *, host: bool = False) -> View:
+        """Contiguous storage, for a result or for scratch. `host` needs the feature "host_memory"."""
         view = fresh_view(tuple(shape), as_dtype(dtype), self.limits, self._inputs + len(self._slots))
-        self._slots.append(Slot(view))
+        self._slots.append(Slot(view, buffer_sizes(view), host))
         return view
 
     def derived(self, source: View, label: str, shape: Shape, dtype: DType) -> View:
         """Storage computed from `source` alone. Later calls reuse it and skip the kernel that writes it."""
         view = self.new(shape, dtype)
         if source.slot < self._inputs:
-            self._slots[-1] = Slot(view, source.slot, (label, source._replace(slot=-1)))
+            self._slots[-1] = self._slots[-1]._replace(
+                derived_from=source.slot, key=(label, source._replace(slot=-1))
+            )
         return view
 
     def error_flag(self, message: str) -> View:
         """Two i32 words for reporting bad data: a flag, and the value to put in place of `{}`."""
         view = self.new((2,), I32)
-        self._slots[-1] = Slot(view, error_flag=message)
+        self._slots[-1] = self._slots[-1]._replace(error_flag=message)
         return view
 
     def choose(self, key: str, options: Mapping[str, Option]) -> Option:

@@ -11,7 +11,7 @@ from shadegrad.core.cases import LAYOUTS, Case, Draw, Input
 from shadegrad.core.dtypes import BOOL, CACHE_TYPES, I32, PLAIN, Array, as_dtype
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError, LimitError
 from shadegrad.core.planner import Planner
-from shadegrad.core.view import View, buffer_sizes, fresh_view
+from shadegrad.core.view import View
 from shadegrad.ops import checks
 from shadegrad.ops.copy import add_copy, whole_blocks
 from shadegrad.ops.frames.elementwise import elementwise
@@ -20,7 +20,7 @@ from shadegrad.runtime import discovery
 from shadegrad.runtime.device import Device
 from shadegrad.runtime.host import check_blocks
 from shadegrad.runtime.op import Op, register
-from shadegrad.runtime.tensor import Tensor
+from shadegrad.runtime.tensor import Tensor, empty
 
 _TYPES = (*PLAIN, *CACHE_TYPES)
 _MOST_ELEMENTS = 1 << 40
@@ -62,10 +62,7 @@ def _filled(
         raise LimitError(f"{op}: the shape is {lengths}; a tensor may have up to {_MOST_ELEMENTS} elements")
     if stored.quantized:
         check_blocks(lengths, stored, f"{op}: the tensor")
-    view = fresh_view(lengths, stored, device.limits)
-    return (
-        Tensor(device, device._allocate(buffer_sizes(view)), view).fill_(value).requires_grad_(requires_grad)
-    )
+    return empty(device, lengths, stored).fill_(value).requires_grad_(requires_grad)
 
 
 def add_fill(planner: Planner, into: View, value: float) -> None:

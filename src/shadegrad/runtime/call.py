@@ -1,9 +1,7 @@
-"""The path of one call: its arguments, a cached plan, the queue. Every op takes it, so each line counts."""
+"""The path of one call: its arguments, the tape, a cached plan, the executor. Each line's cost counts."""
 
-from __future__ import annotations
-
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -11,21 +9,25 @@ from shadegrad.core.errors import ArgumentError, ArgumentTypeError, GradientErro
 from shadegrad.core.planner import Target
 from shadegrad.runtime import discovery
 from shadegrad.runtime.device import Device
-from shadegrad.runtime.execution.connection import Prepared
+from shadegrad.runtime.execution.slots import PlannedCall
 from shadegrad.runtime.execution.storage import Storage
-from shadegrad.runtime.settings import current_precision, current_schedule, may_train
-from shadegrad.runtime.tape.graph import current_block, record, recording
+from shadegrad.runtime.executors.base import Slots
+from shadegrad.runtime.executors.current import current
+from shadegrad.runtime.plannable import PlannedOp
+from shadegrad.runtime.settings import current_precision, current_schedule, may_train, taping
+from shadegrad.runtime.tape.fingerprints import fingerprint_of, set_fingerprint
 from shadegrad.runtime.tape.in_place import check_writable
+from shadegrad.runtime.tape.nodes import Differentiable, current_block, record
 from shadegrad.runtime.tensor import Tensor, upload_operand
-from shadegrad.runtime.trace import capturing, set_version, version_of
 
-if TYPE_CHECKING:
-    from shadegrad.runtime.op import Op
-
+Forward = Callable[..., tuple[Any, Mapping[str, Tensor]]]
 _NUMBERS = (int, float, np.integer, np.floating, np.bool_)
 
 
-def call(op: Op, inputs: Mapping[str, Any], options: dict[str, Any]) -> Any:
+def call(
+    op: Differentiable, inputs: Mapping[str, Any], options: dict[str, Any], own_forward: Forward | None
+) -> Any:
+    """`own_forward` is the op's `forward`, if it has one."""
     spelled = ""
     for name in op.numbers:
         value = inputs.get(name)
@@ -49,38 +51,44 @@ def call(op: Op, inputs: Mapping[str, Any], options: dict[str, Any]) -> Any:
         elif value._device is not device:
             raise _on_two_devices(op, tensors, name)
     if device is None:
-        device = (capturing.trace and capturing.trace.device) or discovery.device()
+        device = current.executor.device or discovery.device()
     if on_host:
         for name, value in tensors.items():
             if not isinstance(value, Tensor):
                 tensors[name] = upload_operand(value, None, device, f"{op.name}: {name}")
-    if tracked and recording.get():
-        return _record(op, device, tensors, options, spelled)
+    if tracked and taping.get():
+        return _record(op, device, tensors, options, spelled, own_forward)
     return _launch(op, device, tensors, options, spelled)
 
 
-def _on_two_devices(op: Op, tensors: Mapping[str, Any], name: str) -> ArgumentError:
+def _on_two_devices(op: Differentiable, tensors: Mapping[str, Any], name: str) -> ArgumentError:
     first = next(name for name, value in tensors.items() if isinstance(value, Tensor))
-    if trace := capturing.trace:
-        trace.stay_on(tensors[first].device)
-        trace.stay_on(tensors[name].device)
+    current.executor.stay_on(tensors[first].device)
+    current.executor.stay_on(tensors[name].device)
     return ArgumentError(
         f"{op.name}: {name} is on {tensors[name].device.spec} but {first} is on "
         f"{tensors[first].device.spec}; move one with shadegrad.tensor({name}, device=...)"
     )
 
 
-def _record(op: Op, device: Device, tensors: dict[str, Tensor], options: dict[str, Any], spelled: str) -> Any:
+def _record(
+    op: Differentiable,
+    device: Device,
+    tensors: dict[str, Tensor],
+    options: dict[str, Any],
+    spelled: str,
+    own_forward: Forward | None,
+) -> Any:
     def forward(wanted: frozenset[str]) -> tuple[Any, Mapping[str, Tensor]]:
-        if not op._has_forward():
+        if own_forward is None:
             return _launch(op, device, tensors, options, spelled, wanted), {}
         numbers = {name: options[name] for name in op.numbers if name in options}
-        token = recording.set(False)
+        token = taping.set(False)
         try:
             rest = {name: value for name, value in options.items() if name not in numbers}
-            results, kept = op.forward(wanted, tensors | numbers, **rest)
+            results, kept = own_forward(wanted, tensors | numbers, **rest)
         finally:
-            recording.reset(token)
+            taping.reset(token)
         # They get nodes of their own, though they may be views or the inputs themselves.
         if isinstance(results, Tensor):
             return results.detach(), kept
@@ -90,7 +98,7 @@ def _record(op: Op, device: Device, tensors: dict[str, Tensor], options: dict[st
 
 
 def _launch(
-    op: Op,
+    op: Differentiable,
     device: Device,
     tensors: dict[str, Tensor],
     options: dict[str, Any],
@@ -106,12 +114,13 @@ def _launch(
         storages.append(tensor._storage)
     key = tuple(parts)
     try:
-        prepared = device._plans.get(key)
+        planned = device._plans.get(key)
     except TypeError:
-        prepared = None
-    if prepared is None:
-        prepared = _prepare(op, device, tensors, options, key)
-    for changed in prepared.changed_inputs:
+        planned = None
+    if planned is None:
+        planned = _plan(op, device, tensors, options)
+        device._remember(key, planned)
+    for changed in planned.changed_inputs:
         written = list(tensors)[changed]
         check_writable(op.name, written, tensors[written])
         if wanted:
@@ -125,32 +134,30 @@ def _launch(
                 if name != written and tensor._storage is storages[changed]:
                     return _launch(op, device, {**tensors, name: tensor.clone()}, options, spelled)
     if (block := current_block.get()) is None:
-        device._execute(prepared, storages)
+        slots = current.executor.run(device, planned, storages)
     else:
-        _execute_in_block(device, prepared, storages, block.start)
-    if len(prepared.outputs) > 1:
-        return wrap_outputs(device, prepared, storages)
-    slot, view = prepared.outputs[0]
-    return view and Tensor(device, storages[slot], view)
+        slots = _run_in_block(device, planned, storages, block.start)
+    if len(planned.outputs) > 1:
+        return wrap_outputs(device, planned, slots)
+    slot, view = planned.outputs[0]
+    return view and Tensor(device, slots[slot], view)
 
 
-def _prepare(
-    op: Op, device: Device, tensors: Mapping[str, Tensor], options: Mapping[str, Any], key: tuple[Any, ...]
-) -> Prepared:
+def _plan(
+    op: Differentiable, device: Device, tensors: Mapping[str, Tensor], options: Mapping[str, Any]
+) -> PlannedOp:
     plain = {name: v.item() if isinstance(v, np.generic) else v for name, v in options.items()}
     target = Target(
         device.limits, current_precision.get(), current_schedule.get(), device._tuning, may_train.get()
     )
-    plan = op.make_plan(target, {name: tensor._view for name, tensor in tensors.items()}, plain)
+    planned = PlannedOp(op, target, {name: tensor._view for name, tensor in tensors.items()}, plain)
     for name, value in plain.items():
         if not _is_option(value):
             raise ArgumentTypeError(
                 f"{op.name}: {name} is {type(value).__name__}; an option is a number, a string, "
                 "None or a tuple of those, and arrays are inputs"
             )
-    prepared = device._connection.prepare(plan, len(tensors), op.name, hash(repr(key)))
-    device._keep(key, prepared)
-    return prepared
+    return planned
 
 
 def _is_option(value: Any) -> bool:
@@ -159,14 +166,14 @@ def _is_option(value: Any) -> bool:
     return isinstance(value, int | float | str | np.generic | None)
 
 
-def _execute_in_block(device: Device, prepared: Prepared, storages: list[Storage], start: int) -> None:
-    """Gives what it writes the versions that `recompute` goes by."""
-    # Storage that nothing has written yet is the same in every run.
-    versions = [0 if (version := version_of(each)) == each.born > start else version for each in storages]
-    device._execute(prepared, storages)
-    for slot in (*prepared.changed_inputs, *[s for s, _ in prepared.outputs if s >= len(versions)]):
-        set_version(storages[slot], hash((prepared.fingerprint, device, slot, *versions)))
+def _run_in_block(device: Device, planned: PlannedOp, inputs: list[Storage], start: int) -> Slots:
+    """Gives what it writes the fingerprints that `recompute` goes by."""
+    sources = [fingerprint_of(each, start) for each in inputs]
+    storages = current.executor.run(device, planned, inputs)
+    for slot in (*planned.changed_inputs, *[each.view.slot for each in planned.new_results]):
+        set_fingerprint(storages[slot], hash((planned.fingerprint, device, slot, *sources)))
+    return storages
 
 
-def wrap_outputs(device: Device, prepared: Prepared, storages: list[Storage]) -> tuple[Tensor | None, ...]:
-    return tuple([view and Tensor(device, storages[slot], view) for slot, view in prepared.outputs])
+def wrap_outputs(device: Device, planned: PlannedCall, storages: Slots) -> tuple[Tensor | None, ...]:
+    return tuple([view and Tensor(device, storages[slot], view) for slot, view in planned.outputs])

@@ -1,33 +1,28 @@
 """A device: an adapter under a set of limits, on which plans run."""
 
 import threading
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
-from shadegrad.core.dtypes import Array
-from shadegrad.core.errors import ArgumentTypeError, CaptureError
+from shadegrad.core.errors import ArgumentTypeError, DeviceError
 from shadegrad.core.limits import Limits
 from shadegrad.runtime import advice, tuning, vetting
-from shadegrad.runtime.backends.base import Adapter
-from shadegrad.runtime.execution.connection import Connection, Prepared
-from shadegrad.runtime.execution.error_flags import ErrorFlags
+from shadegrad.runtime.backends.base import Adapter, Backend
+from shadegrad.runtime.execution.connection import Connection
+from shadegrad.runtime.execution.context import Context
 from shadegrad.runtime.execution.kernels import CompiledKernel
 from shadegrad.runtime.execution.pool import Memory
-from shadegrad.runtime.execution.storage import Storage, tick
+from shadegrad.runtime.executors.current import current, using
+from shadegrad.runtime.executors.eager import EAGER
 from shadegrad.runtime.process import refuse_if_forked
-from shadegrad.runtime.trace import capturing
 
-_CACHED_PLANS = 8192
-_DERIVED_PER_STORAGE = 8
 _opening = threading.RLock()
 
 
-class Device:
+class Device(Context):
     """Get one from `shadegrad.device`."""
 
-    spec: str
-    """What `shadegrad.device` takes to give this one, such as "vulkan:0"."""
     backend: str
     name: str
     kind: str
@@ -37,14 +32,13 @@ class Device:
     def __init__(
         self, spec: str, adapter: Adapter, base: "Device | None" = None, held_to: Limits | None = None
     ):
-        self.spec = spec
+        super().__init__(spec)
         self.backend = spec.partition(":")[0]
         self.name, self.kind, self.driver = adapter.name, adapter.kind, adapter.driver
         self._adapter, self._base, self._held_to = adapter, base, held_to
         self._opened: Connection | None = None
         self._faults: dict[str, str] | None = None
         """Once it is vetted, the features that were turned off, each with the check that it failed."""
-        self._plans: dict[Hashable, Prepared] = {}
 
     def __repr__(self) -> str:
         return f"<shadegrad device {self.spec}: {self.name}>"
@@ -70,11 +64,7 @@ class Device:
 
     def synchronize(self) -> None:
         """Waits for all queued work, and raises if a kernel met an index out of range."""
-        if capturing.trace:
-            raise CaptureError(
-                "capture: fn reads a tensor back or waits for the device, which a plan cannot repeat; return "
-                "the tensor and read it after the replay, and choose with where() in place of an if"
-            )
+        current.executor.check_can_wait()
         queue = self._connection.queue
         with queue.lock:
             queue.finish()
@@ -118,74 +108,33 @@ class Device:
 
         found = {}
         if not connection.queue.backend.compile_only:
-            trace, capturing.trace, connection.queue.profiled = capturing.trace, None, False
+            connection.queue.profiled = False
             try:
-                found = vetting.faults(self.backend, self._adapter, connection.limits, stand_in)
+                with using(EAGER):
+                    found = vetting.faults(self.backend, self._adapter, connection.limits, stand_in)
             finally:
-                capturing.trace, connection.queue.profiled = trace, True
+                connection.queue.profiled = True
             connection.pool.reset_peak()
         connection.limits, self._faults = vetting.without(connection.limits, *found), found
-
-    @cached_property
-    def _error_flags(self) -> ErrorFlags:
-        """Only under the queue's lock, so that there is never a second."""
-        return ErrorFlags(self._connection)
 
     def _hold_to(self, label: str, limits: Limits) -> "Device":
         """Another device on the same connection, under stricter limits."""
         base = self._base or self
         return Device(f"{base.spec}@{label}", self._adapter, base, limits)
 
-    def _allocate(self, sizes: Sequence[int]) -> Storage:
-        if trace := capturing.trace:
-            return trace.allocate(self, sizes)
-        with self._connection.queue.lock:
-            return Storage(self._connection.pool, sizes)
 
-    def _upload(self, sizes: Sequence[int], data: Array) -> Storage:
-        trace = capturing.trace
-        return trace.upload(self, sizes, data) if trace else self._connection.store(sizes, data)
+def free_bytes(device: Device, host: bool = False) -> int:
+    """What could still be allocated on it, or in the host memory that its kernels can bind."""
+    return device._connection.pool.free_bytes(host)
 
-    def _keep(self, key: Hashable, prepared: Prepared) -> None:
-        with self._connection.queue.lock:
-            if len(self._plans) >= _CACHED_PLANS:
-                del self._plans[next(iter(self._plans))]
-            self._plans[key] = prepared
 
-    def _execute(
-        self, prepared: Prepared, storages: list[Storage], allocate: Callable[[int], Storage] | None = None
-    ) -> None:
-        """Queues a plan. `storages` has the inputs', and gets those of the plan's slots."""
-        if trace := capturing.trace:
-            trace.add(self, prepared, storages)
-            return
-        connection = self._connection
-        with connection.queue.lock:
-            buffers = []
-            for storage in storages:
-                buffers.append(storage.buffers)
-            reused: set[int] = set()
-            fresh = []
-            for (view, source, key, error_flag, shares), sizes in prepared.slots:
-                if error_flag:
-                    storage = self._error_flags.arm(error_flag)
-                elif shares >= 0 and not allocate:
-                    storage = storages[shares]
-                elif key and key in storages[source].derived:
-                    storage = storages[source].derived[key]
-                    reused.add(view.slot)
-                else:
-                    storage = allocate(view.slot) if allocate else Storage(connection.pool, sizes)
-                    if key:
-                        fresh.append((storages[source].derived, key, storage))
-                storages.append(storage)
-                buffers.append(storage.buffers)
-            for changed in prepared.changed_inputs:
-                storages[changed].derived.clear()
-                storages[changed].version = tick()
-            steps = prepared.steps_without(reused) if reused else prepared.steps
-            connection.queue.record(steps, buffers, self.limits.work)
-            for derived, key, storage in fresh:
-                if len(derived) >= _DERIVED_PER_STORAGE:
-                    del derived[next(iter(derived))]
-                derived[key] = storage
+def planning_device(limits: Limits) -> Device:
+    """A device that is nothing but limits, for a dry run."""
+
+    def refuse(_: Limits) -> Backend:
+        raise DeviceError("this device only plans; use it in a dry run")
+
+    adapter = Adapter("a device for planning", "other", 0, "", limits, refuse)
+    device = Device("planning:0", adapter)
+    device.limits, device._tuning = limits, {}
+    return device

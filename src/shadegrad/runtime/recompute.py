@@ -8,8 +8,11 @@ from typing import Any, ParamSpec, TypeVar
 
 from shadegrad.core.errors import ArgumentTypeError
 from shadegrad.runtime.execution.storage import tick
-from shadegrad.runtime.tape.graph import Node, Saved, current_block, recording
+from shadegrad.runtime.executors.current import current
+from shadegrad.runtime.settings import taping
+from shadegrad.runtime.tape.nodes import Node, Saved, current_block
 from shadegrad.runtime.tensor import Tensor
+from shadegrad.runtime.tensor_base import TensorBase
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -25,7 +28,7 @@ class _SecondRun:
 
     def keep(self, saved: Saved) -> None:
         assert saved.tensor is not None
-        for each in self._dropped.pop(saved.version, ()):
+        for each in self._dropped.pop(saved.fingerprint, ()):
             each.hold(saved.tensor._with(each.view))
         if not self._dropped:
             raise _Restored
@@ -37,7 +40,7 @@ class _Argument:
     def __init__(self, name: int | str, tensor: Tensor) -> None:
         self._saved, self._tracked = Saved("recompute", f"argument {name}", tensor), tensor.requires_grad
 
-    def get(self) -> Tensor:
+    def get(self) -> TensorBase:
         tensor = self._saved.get().detach()
         # Nothing walks the second run's graph; it only has to save what the first did.
         tensor._node = Node(tensor, problem="a tensor left recompute's second run") if self._tracked else None
@@ -71,9 +74,11 @@ class _FirstRun:
         dropped: dict[int, list[Saved]] = {}
         for reference in self._dropped:
             if (saved := reference()) and saved.tensor is None:
-                dropped.setdefault(saved.version, []).append(saved)
+                dropped.setdefault(saved.fingerprint, []).append(saved)
         context = self._context.copy()
         context.run(current_block.set, _SecondRun(dropped))
+        # Otherwise a capture would share these calls with the first run's, and so keep their results.
+        current.executor.new_scope()
         with suppress(_Restored):
             context.run(self._fn, *args, **kwargs)
 
@@ -84,7 +89,7 @@ def recompute(
     """`fn(*args, **kwargs)`, keeping none of its intermediates: backward calls it again to get them."""
     if not callable(fn):
         raise ArgumentTypeError(f"recompute: fn is {type(fn).__name__}; give a function, then its arguments")
-    if not recording.get():
+    if not taping.get():
         return fn(*args, **kwargs)
     token = current_block.set(_FirstRun(fn, dict([*enumerate(args), *kwargs.items()])))
     try:

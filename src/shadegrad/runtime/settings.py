@@ -14,6 +14,8 @@ PRECISIONS = ("exact", "fast")
 
 current_precision: ContextVar[str] = ContextVar("precision", default="exact")
 current_schedule: ContextVar[str | None] = ContextVar("schedule", default=None)
+taping: ContextVar[bool] = ContextVar("taping", default=True)
+"""Whether calls are noted on the tape."""
 may_train: ContextVar[bool] = ContextVar("may_train", default=True)
 """False under `no_grad`. Elsewhere a gradient may depend on any result, recorded or not."""
 

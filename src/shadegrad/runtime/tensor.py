@@ -1,6 +1,5 @@
-"""Tensors: a view of storage on a device."""
+"""Tensors: their gradients, read-backs, operators and writes in place."""
 
-import math
 import zlib
 from collections.abc import Callable, Iterator
 from itertools import chain
@@ -8,19 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from shadegrad.core.arguments import as_shape, axis_index
-from shadegrad.core.dtypes import BOOL, F32, FLOATS, I32, Array, DType, as_dtype
+from shadegrad.core.dtypes import BOOL, F32, FLOATS, I32, Array, DType
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError, GradientError
-from shadegrad.core.view import MAX_AXES, Shape, View, broadcast_shapes, buffer_sizes, fresh_view, repeats
-from shadegrad.runtime import host
+from shadegrad.core.view import MAX_AXES, Shape, fresh_view, repeats
+from shadegrad.runtime import host, readback
 from shadegrad.runtime.device import Device
-from shadegrad.runtime.execution.storage import Storage
+from shadegrad.runtime.executors.current import current
 from shadegrad.runtime.protocols import HostProtocols
 from shadegrad.runtime.registry import BUILT_IN
+from shadegrad.runtime.settings import taping
 from shadegrad.runtime.tape.backward import run_backward
-from shadegrad.runtime.tape.graph import Leaf, Node, current_block, edge, recording
+from shadegrad.runtime.tape.fingerprints import set_fingerprint
 from shadegrad.runtime.tape.in_place import overwrite
-from shadegrad.runtime.trace import capturing, held_grad, put_grad, undo_after_capture
+from shadegrad.runtime.tape.journal import held_grad, open_journal, put_grad, undo_after_capture
+from shadegrad.runtime.tape.nodes import Leaf, current_block, edge
+from shadegrad.runtime.tensor_base import TensorBase
 
 _SPARSE_BYTES = 1 << 20
 """A view with more than this between its elements is gathered on the device before a read-back."""
@@ -49,38 +50,11 @@ def _in_place(name: str) -> Any:
     return apply
 
 
-class Tensor(HostProtocols):
+class Tensor(TensorBase, HostProtocols):
     """An array on a device. Make one with `shadegrad.tensor`."""
 
-    __slots__ = ("__weakref__", "_base", "_device", "_grad", "_node", "_storage", "_view")
+    __slots__ = ()
     __hash__ = object.__hash__
-
-    def __init__(self, device: Device, storage: Storage, view: View, base: "Tensor | None" = None) -> None:
-        self._device, self._storage, self._view = device, storage, view
-        self._base = base
-        """The tensor that this is a view of, and whose node it shares."""
-        self._node: Node | None = None
-        self._grad: Tensor | None = None
-
-    @property
-    def device(self) -> Device:
-        return self._device
-
-    @property
-    def shape(self) -> Shape:
-        return self._view.shape
-
-    @property
-    def dtype(self) -> DType:
-        return self._view.dtype
-
-    @property
-    def ndim(self) -> int:
-        return self._view.ndim
-
-    @property
-    def size(self) -> int:
-        return self._view.size
 
     @property
     def requires_grad(self) -> bool:
@@ -102,8 +76,8 @@ class Tensor(HostProtocols):
             raise ArgumentTypeError(f"requires_grad: the tensor is {self.dtype}; use {' or '.join(FLOATS)}")
         if repeats(self._view):
             raise ArgumentError("requires_grad: the tensor is a broadcast; use its source, or a clone()")
-        if flag and capturing.trace:
-            capturing.trace.leaves.add(self)
+        if flag and (journal := open_journal()):
+            journal.leaves.add(self)
         undo_after_capture(self, "_base", "_node")
         self._base, self._node = None, Leaf(self) if flag else None
         return self
@@ -111,7 +85,8 @@ class Tensor(HostProtocols):
     @property
     def grad(self) -> "Tensor | None":
         """A leaf's gradient, to which each backward adds in place. What is assigned to it is copied."""
-        return held_grad(self, "read")
+        grad: Tensor | None = held_grad(self, "read")
+        return grad
 
     @grad.setter
     def grad(self, value: Any) -> None:
@@ -129,10 +104,6 @@ class Tensor(HostProtocols):
             raise ArgumentError(f"{what} is {grad!r}; it must have the shape and device of {self!r}")
         return grad
 
-    def detach(self) -> "Tensor":
-        """A view of the same storage that has no history and requires no gradient."""
-        return Tensor(self._device, self._storage, self._view)
-
     def backward(self, grad: Any = None, *, retain_graph: bool = False) -> None:
         """Adds the gradient of `(self * grad).sum()` to each leaf's `.grad`, and frees the graph."""
         start = edge(self)
@@ -149,28 +120,20 @@ class Tensor(HostProtocols):
             seed = self._as_gradient(grad, "backward: grad")
         run_backward(start, seed, retain_graph)
 
-    def __repr__(self) -> str:
-        return f"<shadegrad tensor {self.dtype}{list(self.shape)} on {self._device.spec}>"
-
     def numpy(self) -> Array:
         """A copy of the values on the host; f32 for a quantised tensor. Waits for the device."""
-        return self._read(self._view)
+        start, end = host.byte_range(self._view) if self.size else (0, 0)
+        sparse = end - start > 4 * self.dtype.nbytes(self.size) + _SPARSE_BYTES
+        source = self.detach().clone() if sparse else self
+        return readback.read(self._device, source._storage, source._view)
 
     def blocks(self) -> Array:
         """A quantised tensor's raw ggml blocks, as bytes on the last axis."""
         raw = self._view.raw() if self.dtype.quantized else None
         if raw is None:
             raise ArgumentError(f"blocks: {self!r} is not made of whole quantised blocks")
-        return self._read(raw).view(np.uint8).reshape(*self.shape[:-1], self.dtype.nbytes(self.shape[-1]))
-
-    def _read(self, view: View) -> Array:
-        self._device.synchronize()
-        if view.size == 0:
-            return np.empty(view.shape, view.dtype.numpy)
-        start, end = host.byte_range(view)
-        if view is self._view and end - start > 4 * view.dtype.nbytes(view.size) + _SPARSE_BYTES:
-            return self.detach().clone().numpy()
-        return host.decode(self._storage.download(self._device._connection.queue, start, end), view)
+        words = readback.read(self._device, self._storage, raw)
+        return words.view(np.uint8).reshape(*self.shape[:-1], self.dtype.nbytes(self.shape[-1]))
 
     def item(self) -> Any:
         """The one element as a Python number. Waits for the device."""
@@ -186,68 +149,8 @@ class Tensor(HostProtocols):
     def __iter__(self) -> Iterator["Tensor"]:
         return (self[i] for i in range(len(self)))
 
-    def _with(self, view: View) -> "Tensor":
-        base = self if self._base is None else self._base
-        follows = base._node is None or recording.get()
-        return Tensor(self._device, self._storage, view, base if follows else None)
-
-    def _empty(self, shape: Shape, dtype: DType) -> "Tensor":
-        """A tensor on the same device, not yet written."""
-        view = fresh_view(shape, dtype, self._device.limits)
-        return Tensor(self._device, self._device._allocate(buffer_sizes(view)), view)
-
-    def __getitem__(self, key: Any) -> "Tensor":
-        view = self._view.index(key)
-        as_shape(view.shape, "index")
-        return self._with(view)
-
     def __setitem__(self, key: Any, value: Any) -> None:
         self[key].copy_(value)
-
-    def reshape(self, *shape: Any) -> "Tensor":
-        """A view where the strides allow one, else a copy. One length may be -1."""
-        given = as_shape(shape[0] if len(shape) == 1 else shape, "reshape")
-        known = math.prod(length for length in given if length != -1)
-        lengths = tuple([self.size // known if length == -1 and known else length for length in given])
-        if given.count(-1) > 1 or min(lengths, default=0) < 0 or math.prod(lengths) != self.size:
-            raise ArgumentError(f"reshape: {given} does not hold the {self.size} elements of {self.shape}")
-        view = self._view.reshape(lengths)
-        return self.clone().reshape(lengths) if view is None else self._with(view)
-
-    def transpose(self, a: int, b: int) -> "Tensor":
-        """A view with two axes swapped."""
-        axes = (axis_index(axis, self.ndim, "transpose: an axis") for axis in (a, b))
-        return self._with(self._view.transpose(*axes))
-
-    def permute(self, *axes: Any) -> "Tensor":
-        """A view whose axis `i` is `axes[i]` of this one."""
-        given = axes[0] if len(axes) == 1 and isinstance(axes[0], tuple | list) else axes
-        order = [axis_index(axis, self.ndim, "permute: an axis") for axis in given]
-        if sorted(order) != list(range(self.ndim)):
-            raise ArgumentError(f"permute: got {tuple(given)}; name each of the {self.ndim} axes once")
-        return self._with(self._view.permute(order))
-
-    def broadcast_to(self, *shape: Any) -> "Tensor":
-        """A view that repeats this one by NumPy's rules, and cannot be written."""
-        lengths = as_shape(shape[0] if len(shape) == 1 else shape, "broadcast_to")
-        if min(lengths, default=0) < 0 or broadcast_shapes(self.shape, lengths) != lengths:
-            raise ArgumentError(f"broadcast_to: the shape {self.shape} does not broadcast to {lengths}")
-        return self._with(self._view.broadcast(lengths))
-
-    @property
-    def mT(self) -> "Tensor":
-        """A view with the last two axes swapped."""
-        return self.transpose(-2, -1)
-
-    def astype(self, dtype: Any) -> "Tensor":
-        """A contiguous copy in another type, converted on the device."""
-        result: Tensor = BUILT_IN["copy"].run({"source": self}, dtype=as_dtype(dtype, "astype"))
-        return result
-
-    def clone(self) -> "Tensor":
-        """A contiguous copy with the same values; f32 for a view that cuts through quantised blocks."""
-        result: Tensor = BUILT_IN["copy"].run({"source": self})
-        return result
 
     def __deepcopy__(self, memo: Any) -> "Tensor":
         return self.detach().clone().requires_grad_(self.requires_grad)
@@ -331,10 +234,16 @@ class Tensor(HostProtocols):
 
 def from_bytes(device: Device, shape: Shape, dtype: DType, data: Array) -> Tensor:
     view = fresh_view(shape, dtype, device.limits)
-    storage = device._upload(buffer_sizes(view), data)
+    storage = current.executor.upload(device, view, data)
     if current_block.get():
-        storage.version = hash((zlib.crc32(np.ascontiguousarray(data).data), view, device))
+        set_fingerprint(storage, hash((zlib.crc32(np.ascontiguousarray(data).data), view, device)))
     return Tensor(device, storage, view)
+
+
+def empty(device: Device, shape: Shape, dtype: DType) -> Tensor:
+    """It is not yet written."""
+    view = fresh_view(shape, dtype, device.limits)
+    return Tensor(device, current.executor.allocate(device, view), view)
 
 
 def upload(values: Any, dtype: DType | None, device: Device, what: str) -> Tensor:
@@ -344,7 +253,7 @@ def upload(values: Any, dtype: DType | None, device: Device, what: str) -> Tenso
 
 def upload_operand(values: Any, dtype: DType | None, device: Device, what: str) -> Tensor:
     """For an input of a call, whose gradient must not be lost on the way through the host."""
-    if isinstance(values, list | tuple) and recording.get() and any(map(edge, tensors_in(values))):
+    if isinstance(values, list | tuple) and taping.get() and any(map(edge, tensors_in(values))):
         raise GradientError(
             f"{what} is a {type(values).__name__} with a tensor that requires a gradient, which would be "
             "lost; join the tensors with concatenate, or detach() them"

@@ -15,6 +15,7 @@ from shadegrad.runtime import host, nbits
 from shadegrad.runtime.device import Device
 from shadegrad.runtime.op import Op
 from shadegrad.runtime.tensor import Tensor, from_bytes
+from shadegrad.runtime.tensor_base import viewed_as
 
 
 def plan_for(op: Op, case: Case, target: Target) -> OpPlan:
@@ -109,7 +110,7 @@ class Placed:
     def upload(self, device: Device) -> tuple[Tensor, Tensor]:
         """The parent, and the input."""
         parent = from_bytes(device, self._shape, self.dtype, self._data)
-        return parent, parent._with(self.spec.view(device.limits))
+        return parent, viewed_as(parent, self.spec.view(device.limits))
 
 
 class Arguments:

@@ -10,9 +10,10 @@ from shadegrad.core.integers import round_up
 from shadegrad.core.launch import Window
 from shadegrad.core.planner import OpPlan
 from shadegrad.core.view import buffer_sizes
-from shadegrad.runtime.call import wrap_outputs
 from shadegrad.runtime.device import Device
 from shadegrad.runtime.execution.storage import Storage
+from shadegrad.runtime.inspection import Inspector, PlanRunner
+from shadegrad.runtime.tensor_base import value_of
 from shadegrad.testing.arguments import Arguments, as_stored, widen
 from shadegrad.testing.compare import Deviation, nmse
 
@@ -35,14 +36,14 @@ class Output(NamedTuple):
 
 
 def poisoned(device: Device, sizes: list[int]) -> Storage:
-    return device._upload(sizes, np.full(sum(sizes), POISON, np.uint8))
+    return Inspector(device).store(sizes, np.full(sum(sizes), POISON, np.uint8))
 
 
 def run_guarded(device: Device, plan: OpPlan, arguments: Arguments) -> list[Output | None]:
     """The plan's results. Raises `Fault` if it stored anything outside them."""
     uploaded = [placed.upload(device) for placed in arguments.inputs.values()]
-    storages = [parent._storage for parent, _ in uploaded]
-    real = device._connection.limits
+    inspector = Inspector(device)
+    real = inspector.real_limits
     room = min(real.binding_bytes, real.buffer_bytes) - GUARD_BYTES - 16
     sizes = {slot.view.slot: buffer_sizes(slot.view) for slot in plan.slots if not slot.error_flag}
     guarded = {
@@ -56,26 +57,24 @@ def run_guarded(device: Device, plan: OpPlan, arguments: Arguments) -> list[Outp
         left = guarded[window.slot][window.buffer] - window.offset
         return window._replace(size=min(window.size + GUARD_BYTES, left, max(room, window.size)) // 16 * 16)
 
-    prepared = device._connection.prepare(_map_windows(plan, reach_guard), len(storages))
-    device._execute(prepared, storages, lambda slot: poisoned(device, guarded[slot]))
+    inputs = [value_of(parent).storage for parent, _ in uploaded]
+    runner = PlanRunner(device, _map_windows(plan, reach_guard), inputs)
+    storages = runner.run(lambda slot: poisoned(device, guarded[slot.view.slot]))
     device.synchronize()
 
     for slot, data_sizes in sizes.items():
         starts = np.cumsum([0, *guarded[slot]]).tolist()
         for start, size, end in zip(starts, data_sizes, starts[1:], strict=False):
-            if (storages[slot].download(device._connection.queue, start + size, end) != POISON).any():
+            if (inspector.download(storages[slot], start + size, end) != POISON).any():
                 raise Fault("the guard band after an output was overwritten")
         storages[slot].sizes = data_sizes
-    for slot in prepared.changed_inputs:
+    for slot in runner.changed_inputs:
         name, placed = list(arguments.inputs.items())[slot]
         after = widen(uploaded[slot][0].numpy())
         placed.inside(after)[...] = placed.values
         if not np.array_equal(after, placed.parent, equal_nan=True):
             raise Fault(f"elements outside the view {name} were overwritten")
-    return [
-        None if each is None else Output(each.numpy(), each.dtype)
-        for each in wrap_outputs(device, prepared, storages)
-    ]
+    return [None if each is None else Output(each.numpy(), each.dtype) for each in runner.results(storages)]
 
 
 def run_beside_reference(

@@ -2,7 +2,7 @@
 
 import re
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -10,14 +10,16 @@ from typing import Literal
 import numpy as np
 
 from shadegrad.core.cases import Case
-from shadegrad.core.dtypes import FLOATS
+from shadegrad.core.dtypes import FLOATS, Array
 from shadegrad.core.errors import Error, LimitError
 from shadegrad.core.planner import OpPlan
 from shadegrad.runtime import settings
 from shadegrad.runtime.creation import tensor
 from shadegrad.runtime.device import Device
+from shadegrad.runtime.inspection import Inspector
 from shadegrad.runtime.op import TOLERANCE, Op
 from shadegrad.runtime.registry import OPS
+from shadegrad.runtime.tensor_base import value_of
 from shadegrad.testing.arguments import Arguments, as_stored, plan_case, precision_for
 from shadegrad.testing.compare import ROUNDING_TOLERANCE, Deviation, complaint, nmse
 from shadegrad.testing.guarded import Fault, deviations
@@ -100,34 +102,48 @@ def _test(job: Job, device: Device, plan: OpPlan, result: Result) -> Result:
 
 def _grad(job: Job, device: Device, plan: OpPlan, result: Result) -> Result:
     """The gradients that the tape gives, against central differences of its float64 reference."""
-    if job.op.gradient is None:
+    op = job.op
+    if (rule := op.gradients or op.gradient) is None:
         raise Fault("the op has grad_cases but no gradient")
-    arguments = Arguments(job.op, job.case)
-    tensors, first = arguments.tensors(device), plan.outputs[0]
-    assert first
-    upstream = as_stored(np.random.default_rng(1).normal(size=first.shape), first.dtype)
-    grad = tensor(upstream, first.dtype, device)
-    # A rule without `saves` shows which inputs it covers only by being called.
-    covered = job.op.gradient(grad, **tensors, **job.case.options) if job.op.saves is None else job.op.saves
+    arguments, rng = Arguments(op, job.case), np.random.default_rng(1)
+    tensors = arguments.tensors(device)
+    views = plan.outputs if op.gradients else plan.outputs[:1]
+    results = {index: view for index, view in enumerate(views) if view and view.dtype in FLOATS}
+    upstream = {i: as_stored(rng.normal(size=view.shape), view.dtype) for i, view in results.items()}
+    grads = {i: tensor(upstream[i], view.dtype, device) for i, view in results.items()}
+    covered: Container[str] | None = op.saves
+    if covered is None:
+        # A rule without `saves` shows which inputs it covers only by being called.
+        given = tuple(map(grads.get, range(len(views)))) if op.gradients else grads[0]
+        covered = rule(given, **tensors, **job.case.options)
     leaves = {
         n: each.requires_grad_() for n, each in tensors.items() if n in covered and each.dtype in FLOATS
     }
     if not leaves:
         raise Fault("the case has no float input that the op gives a gradient for")
     outputs = job.op.run(tensors, **job.case.options)
-    (outputs[0] if isinstance(outputs, tuple) else outputs).backward(grad)
+    for index, grad in grads.items():
+        (outputs[index] if isinstance(outputs, tuple) else outputs).backward(grad, retain_graph=True)
     errors = []
     for name, leaf in leaves.items():
         values = arguments.arrays[name]
         differences = np.empty(values.shape)
-        for index in np.ndindex(values.shape):
+        for place in np.ndindex(values.shape):
             step = np.zeros(values.shape)
-            step[index] = _STEP
-            above, below = (arguments.expected({name: values + sign * step})[0] for sign in (1, -1))
-            differences[index] = ((above - below) * upstream).sum() / (2 * _STEP)
-        most = max(GRADIENT_TOLERANCE, TOLERANCE[leaf.dtype], TOLERANCE[first.dtype]) + job.rounding
+            step[place] = _STEP
+            above, below = (arguments.expected({name: values + sign * step}) for sign in (1, -1))
+            change = sum((_change(above[i], below[i]) * upstream[i]).sum() for i in results)
+            differences[place] = change / (2 * _STEP)
+        dtypes = [leaf.dtype, *(view.dtype for view in results.values())]
+        most = max(GRADIENT_TOLERANCE, *(TOLERANCE[dtype] for dtype in dtypes)) + job.rounding
         errors.append(Deviation(f"the gradient of {name}", nmse(np.asarray(leaf.grad), differences), most))
     return _judge(result, errors)
+
+
+def _change(above: Array, below: Array) -> Array:
+    """An infinity that stays, such as the log-sum-exp of a hidden row, has not changed."""
+    change: Array = np.subtract(above, below, out=np.zeros(np.shape(above)), where=above != below)
+    return change
 
 
 def _perf(job: Job, device: Device, plan: OpPlan, result: Result) -> Result:
@@ -136,25 +152,25 @@ def _perf(job: Job, device: Device, plan: OpPlan, result: Result) -> Result:
     if result.status != "ok":
         return result
     tensors = Arguments(job.op, job.case).tensors(device)
-    queue = device._connection.queue
+    inspector = Inspector(device)
 
     def seconds_each(calls: int) -> float:
         def burst() -> None:
             for _ in range(calls):
                 job.op.run(tensors, **job.case.options)
 
-        return queue.seconds(burst) / calls
+        return inspector.seconds(burst) / calls
 
     first = max(seconds_each(1), 1e-7)
     calls = min(max(1, round(_TIMING_SECONDS / 5 / first)), 256)
     seconds = max(statistics.median(seconds_each(calls) for _ in range(5)), 1e-9)
-    views = [each._view for each in tensors.values()] + [view for view in plan.outputs if view]
+    views = [value_of(each).view for each in tensors.values()] + [view for view in plan.outputs if view]
     return replace(
         result,
         microseconds=seconds * 1e6,
         gflops=sum(stage.kernel.flops for stage in plan.stages) / seconds / 1e9,
         gbps=sum(view.dtype.nbytes(view.size) for view in views) / seconds / 1e9,
-        clock=queue.clock,
+        clock=inspector.clock,
     )
 
 

@@ -12,8 +12,10 @@ from shadegrad.core.errors import DeviceLostError, LimitError
 from shadegrad.core.planner import OpPlan, Target
 from shadegrad.runtime.device import Device
 from shadegrad.runtime.execution.storage import Storage
+from shadegrad.runtime.inspection import Inspector, PlanRunner
 from shadegrad.runtime.op import Op
 from shadegrad.runtime.settings import PRECISIONS
+from shadegrad.runtime.tensor_base import value_of
 from shadegrad.runtime.tuning import TuningFile
 from shadegrad.testing.arguments import Arguments, plan_for
 from shadegrad.testing.compare import ROUNDING_TOLERANCE, complaint
@@ -49,13 +51,13 @@ def _rejection(subject: str, error: Exception) -> Rejection:
 
 
 def seconds_taken(device: Device, plan: OpPlan, inputs: list[Storage]) -> Timer:
-    prepared = device._connection.prepare(plan, len(inputs))
+    runner = PlanRunner(device, plan, inputs)
 
     def burst(calls: int) -> None:
         for _ in range(calls):
-            device._execute(prepared, list(inputs))
+            runner.run()
 
-    return lambda calls: device._connection.queue.seconds(partial(burst, calls))
+    return lambda calls: Inspector(device).seconds(partial(burst, calls))
 
 
 class _Remembering(Arguments):
@@ -81,7 +83,7 @@ class _Call:
 
     @cached_property
     def inputs(self) -> list[Storage]:
-        return [tensor._storage for tensor in self.arguments.tensors(self.device).values()]
+        return [value_of(tensor).storage for tensor in self.arguments.tensors(self.device).values()]
 
     def plan(self, precision: str, tuning: Mapping[str, str]) -> OpPlan:
         return plan_for(self.op, self.case, Target(self.device.limits, precision, None, tuning))

@@ -10,6 +10,7 @@ from shadegrad.core.dtypes import Array, DType
 from shadegrad.core.errors import ArgumentError, GradientError
 from shadegrad.runtime.device import Device
 from shadegrad.runtime.tensor import Tensor, from_bytes
+from shadegrad.runtime.tensor_base import value_of, viewed_as
 from shadegrad.torch import rules
 from shadegrad.torch.transfer import bridge_device
 
@@ -38,12 +39,12 @@ class Frozen:
         weight, (rows, columns) = self.weight, self.weight.shape
         if not weight.dtype.quantized:
             return weight.numpy().reshape(-1).view("uint8").reshape(rows, weight.dtype.nbytes(columns))
-        view = weight._view._replace(shape=(rows, columns + -columns % weight.dtype.block))
+        view = value_of(weight).view._replace(shape=(rows, columns + -columns % weight.dtype.block))
         if view.raw() is None:
             raise ArgumentError(
                 f"Linear: the weight {weight!r} cannot be saved, as its rows are not runs of blocks"
             )
-        return Tensor(weight.device, weight._storage, view).blocks()
+        return viewed_as(weight, view).blocks()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return restore, (self.stored(), self.weight.dtype, self.weight.shape[1])
@@ -62,10 +63,10 @@ def find(handle: torch.Tensor, op: str, stamp: torch.Tensor | None = None) -> Te
     weight = _weights.get(int(handle))
     if weight is None:
         raise ArgumentError(f"{op}: the frozen weight is gone; keep its Linear, and use it in this process")
-    if stamp is not None and int(stamp[1]) != weight._storage.version:
+    if stamp is not None and int(stamp[1]) != value_of(weight).storage.version:
         raise GradientError(f"{op}: the frozen weight was overwritten after the forward pass")
     return weight
 
 
 def stamp(weight: Tensor) -> torch.Tensor:
-    return rules.stamp(weight._storage.version)
+    return rules.stamp(value_of(weight).storage.version)

@@ -195,7 +195,7 @@ def test_only_built_in_kernels_go_without_robust_buffer_access(monkeypatch, tmp_
     sg.zeros(1, device=device)
     planner = Planner(Target(device.limits), inputs=0)
     planner.add(Kernel(tmp_path / "fill.wgsl.j2", Tiling(1, {}), {"y": write(planner.new((1,)), "items")}))
-    device._connection.prepare(planner.finish(()), 0)
+    device._connection.kernel(planner.finish(()).stages[0].shader)
     assert robust == ["VK_EXT_pipeline_robustness" not in vulkan.physical.extensions, True]
 
 

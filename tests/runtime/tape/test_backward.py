@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import shadegrad as sg
 from shadegrad.core.errors import GradientError
-from shadegrad.runtime.device import Device
+from shadegrad.runtime.executors.eager import Eager
 from shadegrad.runtime.registry import BUILT_IN
 
 VALUES = np.arange(1.0, 25.0).reshape(3, 8)
@@ -24,13 +24,13 @@ def leaf(values=VALUES, dtype=None, device=None):
 @pytest.fixture
 def calls(monkeypatch):
     """The names of the ops that run from here on."""
-    names, execute = [], Device._execute
+    names, run = [], Eager.run
 
-    def spy(self, prepared, *rest):
-        names.append(next(key[0].name for key, each in self._plans.items() if each is prepared))
-        execute(self, prepared, *rest)
+    def spy(self, device, planned, inputs):
+        names.append(planned.name)
+        return run(self, device, planned, inputs)
 
-    monkeypatch.setattr(Device, "_execute", spy)
+    monkeypatch.setattr(Eager, "run", spy)
     return names
 
 

@@ -3,14 +3,15 @@
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from unittest import mock
 
 import shadegrad as sg
 from shadegrad.cli import selection
 from shadegrad.core.launch import Stage
-from shadegrad.core.planner import OpPlan
 from shadegrad.runtime.device import Device
 from shadegrad.runtime.execution.kernels import CompiledKernel
+from shadegrad.runtime.executors.current import using
+from shadegrad.runtime.executors.recording import Recorder
+from shadegrad.runtime.inspection import Inspector
 from shadegrad.runtime.op import Op
 
 from ..children import Json
@@ -34,15 +35,10 @@ def launched(stages: Iterable[Stage]) -> list[Stage]:
 
 def stages_of(device: Device, call: Callable[[], object]) -> list[Stage]:
     """Nothing is compiled or queued meanwhile."""
-    with mock.patch.object(device._connection, "_steps", return_value=[]) as steps:
-        try:
-            call()
-        finally:
-            # These plans have no steps, and would hide the kernels of a later call.
-            device._plans.clear()
-    return launched(each.args[0] for each in steps.call_args_list)
+    with using(recorder := Recorder(device)):
+        call()
+    return launched(stage for each in recorder.calls for stage in each.plan.stages)
 
 
 def compiled(device: Device, stage: Stage) -> CompiledKernel:
-    device._connection.prepare(OpPlan((), (stage,), ()), 0)
-    return device._connection.kernels[stage.shader]
+    return Inspector(device).compiled(stage)

@@ -1,1 +1,1 @@
-"""Turns the trace of a function into a plan that can be replayed."""
+"""Records a function as a graph, and replays it."""

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from shadegrad.core.errors import CaptureError
 from shadegrad.runtime.execution.storage import Storage
 from shadegrad.runtime.tape.gradient_sum import accumulate
+from shadegrad.runtime.tape.journal import GradUse, held_grad, open_journal, put_grad
 from shadegrad.runtime.tensor import Tensor
-from shadegrad.runtime.trace import GradUse, capturing, held_grad, put_grad
 
 _grad = attrgetter("_grad")
 
@@ -35,7 +35,7 @@ class GradEffects:
 
     def check(self) -> list[tuple[GradEffect, Tensor | None]]:
         """Each effect whose `.grad` is not the one it was captured with, and the one that is there."""
-        if capturing.trace is None and all(map(is_, map(_grad, self._tensors), self._expected)):
+        if open_journal() is None and all(map(is_, map(_grad, self._tensors), self._expected)):
             return []
         odd = []
         for effect in self._effects:

@@ -1,19 +1,17 @@
 """An opened adapter: its queue, its pool and its pipelines, shared by every limits profile on it."""
 
-from collections.abc import Sequence, Set
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakSet
 
 import numpy as np
 
 from shadegrad.core.dtypes import I32, Array
 from shadegrad.core.errors import ShaderError
 from shadegrad.core.kernel import Kernel, Tiling, write
-from shadegrad.core.launch import Shader, Stage, labels, param_format
+from shadegrad.core.launch import Label, Shader, Stage, labels, param_format
 from shadegrad.core.limits import Limits
-from shadegrad.core.planner import OpPlan, Planner, Slot, Target
-from shadegrad.core.view import View, buffer_sizes
+from shadegrad.core.planner import Planner, Target
 from shadegrad.runtime.backends.base import MAX_PARAMS_BYTES, Adapter, Pipeline
 from shadegrad.runtime.execution.kernels import CompiledKernel
 from shadegrad.runtime.execution.pace import Pace
@@ -32,26 +30,6 @@ _USUAL_SUBGROUP = 32
 """Assumed where no probe can run and the backend does not know the size."""
 
 
-class Prepared(NamedTuple):
-    """A plan with its pipelines."""
-
-    slots: tuple[tuple[Slot, list[int]], ...]
-    """The plan's own storages, with the sizes of their buffers."""
-    stages: tuple[tuple[frozenset[int], list[Step]], ...]
-    """The slots that each stage writes, and its steps."""
-    steps: list[Step]
-    """Those of all stages."""
-    changed_inputs: tuple[int, ...]
-    outputs: tuple[tuple[int, View | None], ...]
-    """Each result's slot, and its view as a tensor has it."""
-    fingerprint: int
-    """Of the call's key as text, since Python gives -1 and -2 one hash."""
-
-    def steps_without(self, reused: Set[int]) -> list[Step]:
-        """Less those that write slots whose values are there already."""
-        return [step for written, own in self.stages if written.isdisjoint(reused) for step in own]
-
-
 class Connection:
     def __init__(self, adapter: Adapter, spec: str) -> None:
         limits = with_known_faults(adapter).without(*disabled_features())
@@ -66,7 +44,7 @@ class Connection:
         if self.queue.backend.language == "spirv":
             limits = limits.without(*lacking_features())
         self.pool = Pool(self.queue, adapter)
-        self.scratch: WeakKeyDictionary[Storage, None] = WeakKeyDictionary()
+        self.arenas: WeakSet[Storage] = WeakSet()
         """What captured plans keep their temporaries in."""
         self.kernels: dict[Shader, CompiledKernel] = {}
         if "subgroups" not in limits.features:
@@ -88,37 +66,24 @@ class Connection:
             storage.upload(self.queue, data)
         return storage
 
-    def prepare(self, plan: OpPlan, inputs: int, op: str = "", fingerprint: int = 0) -> Prepared:
-        stages = []
-        for stage in plan.stages:
-            pairs = zip(stage.views, stage.shader.bindings, strict=True)
-            written = frozenset(view.slot for view, binding in pairs if binding.access != "read")
-            stages.append((written, self._steps(stage, op)))
-        return Prepared(
-            tuple((slot, buffer_sizes(slot.view)) for slot in plan.slots),
-            tuple(stages),
-            [step for _, steps in stages for step in steps],
-            tuple({slot for written, _ in stages for slot in written if slot < inputs}),
-            tuple((view.slot, view._replace(slot=-1)) if view else (-1, None) for view in plan.outputs),
-            fingerprint,
-        )
-
-    def _steps(self, stage: Stage, op: str = "") -> list[Step]:
-        """A stage's launches, ready to record. Compiles its shader on first use."""
-        if not stage.launches:
-            return []
-        shader = stage.shader
-        writable = (*(binding.access != "read" for binding in shader.bindings), *[True] * shader.audit)
+    def kernel(self, shader: Shader) -> CompiledKernel:
+        """Compiles it on first use."""
         with self.queue.lock:
             if shader not in self.kernels:
-                self.kernels[shader] = CompiledKernel(shader, self._compile(shader, writable), self.queue)
-        pipeline = self.kernels[shader].pipeline
-        launches = zip(stage.launches, labels(op, stage), strict=True)
+                self.kernels[shader] = CompiledKernel(shader, self._compile(shader), self.queue)
+            return self.kernels[shader]
+
+    def steps(self, stage: Stage, labels: Sequence[Label]) -> list[Step]:
+        """A stage's launches, ready to record."""
+        if not stage.launches:
+            return []
+        pipeline, writable = self.kernel(stage.shader).pipeline, stage.shader.writable
+        launches = zip(stage.launches, labels, strict=True)
         return [
             Step(pipeline, x.windows, writable, x.params, x.groups, x.work, label) for x, label in launches
         ]
 
-    def _compile(self, shader: Shader, writable: tuple[bool, ...]) -> Pipeline:
+    def _compile(self, shader: Shader) -> Pipeline:
         backend, params_bytes = self.queue.backend, param_format(shader).size
         if params_bytes > MAX_PARAMS_BYTES:
             raise ShaderError(
@@ -131,7 +96,9 @@ class Connection:
             TEMPLATES.resolve()
         )
         try:
-            return backend.compile(source.text if wgsl else compile_glsl(source.text), writable, robust)
+            return backend.compile(
+                source.text if wgsl else compile_glsl(source.text), shader.writable, robust
+            )
         except ShaderError as error:
             raise source.compiler_error(shader.template, str(error)) from None
 
@@ -142,10 +109,10 @@ class Connection:
         names = ("sizes", "leaders", "places")
         operands = {name: write(report.index(i), "lanes") for i, name in enumerate(names)}
         planner.add(Kernel("subgroup_probe.wgsl.j2", Tiling(_PROBE_LANES, {}), operands, subgroups=True))
-        nbytes = I32.nbytes(report.size)
+        nbytes, (stage,) = I32.nbytes(report.size), planner.finish(()).stages
         with self.queue.lock:
             storage = Storage(self.pool, [nbytes])
-            self.queue.record(self._steps(planner.finish(()).stages[0]), [storage.buffers], limits.work)
+            self.queue.record(self.steps(stage, labels("", stage)), [storage.buffers], limits.work)
             sizes, leaders, places = storage.download(self.queue, 0, nbytes).view(np.int32).reshape(3, -1)
         size, lanes = int(sizes[0]), np.arange(_PROBE_LANES)
         regular = size > 0 and _PROBE_LANES % size == 0 and (sizes == size).all()

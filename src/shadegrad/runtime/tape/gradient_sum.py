@@ -1,26 +1,34 @@
 """Adds up the gradients that reach one tensor, whole or through its views."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from itertools import pairwise
-from typing import TYPE_CHECKING
 
 from shadegrad.core.dtypes import F32, DType
 from shadegrad.core.errors import GradientError
 from shadegrad.core.view import Shape, View, broadcast_shapes, dense_strides, repeats
 from shadegrad.runtime.registry import BUILT_IN
-
-if TYPE_CHECKING:
-    from shadegrad.runtime.tensor import Tensor
+from shadegrad.runtime.tensor_base import TensorBase
 
 
-def as_type(tensor: Tensor, dtype: DType) -> Tensor:
+def as_type(tensor: TensorBase, dtype: DType) -> TensorBase:
     return tensor if tensor.dtype == dtype else tensor.astype(dtype)
 
 
-def accumulate(into: Tensor, source: Tensor) -> None:
+def accumulate(into: TensorBase, source: TensorBase) -> None:
     BUILT_IN["accumulate"].run({"into": into, "source": source})
+
+
+def store(into: TensorBase, source: TensorBase) -> None:
+    BUILT_IN["copy"].run({"source": source, "into": into})
+
+
+def zero(into: TensorBase) -> None:
+    BUILT_IN["fill"].run({"into": into}, value=0)
+
+
+def _add(a: TensorBase, b: TensorBase) -> TensorBase:
+    total: TensorBase = BUILT_IN["add"].run({"a": a, "b": b})
+    return total
 
 
 def _is_dense(view: View) -> bool:
@@ -30,27 +38,28 @@ def _is_dense(view: View) -> bool:
 class Mirror:
     """New storage with the addresses of `view`, so that each view within it has its place here too."""
 
-    def __init__(self, like: Tensor, view: View, dtype: DType) -> None:
+    def __init__(self, like: TensorBase, view: View, dtype: DType) -> None:
         self._low, high = view.span if view.size else (view.offset, view.offset)
         self.all = like._empty(view.shape if _is_dense(view) else (high - self._low,), dtype)
 
-    def __getitem__(self, view: View) -> Tensor:
+    def __getitem__(self, view: View) -> TensorBase:
         place = self.all._view.restride(view.shape, view.strides)
         return self.all._with(place._replace(offset=view.offset - self._low))
 
 
-def _sum_to(grad: Tensor, shape: Shape, dtype: DType) -> Tensor:
+def _sum_to(grad: TensorBase, shape: Shape, dtype: DType) -> TensorBase:
     """Undoes a broadcast."""
     own = (1,) * (len(shape) - grad.ndim) + grad.shape
     if broadcast_shapes(own, shape) != own:
         raise GradientError(f"backward: a rule gave a gradient of shape {grad.shape} for an input of {shape}")
     padded = (1,) * (len(own) - len(shape)) + shape
     if axes := tuple([axis for axis, length in enumerate(own) if length != padded[axis]]):
-        grad = (as_type(grad, F32) if dtype == F32 else grad).reshape(own).sum(axes)
+        terms = (as_type(grad, F32) if dtype == F32 else grad).reshape(own)
+        grad = BUILT_IN["sum"].run({"x": terms}, axis=axes, keepdims=False)
     return grad.reshape(shape)
 
 
-def _by_address(grad: Tensor, view: View) -> Tensor:
+def _by_address(grad: TensorBase, view: View) -> TensorBase:
     """The gradient of `view`, with its elements in the order of their addresses."""
     forwards = grad[tuple([slice(None, None, -1 if stride < 0 else 1) for stride in view.strides])]
     return forwards.permute(sorted(range(view.ndim), key=lambda axis: -abs(view.strides[axis])))
@@ -72,8 +81,8 @@ def _apart(views: Collection[View]) -> bool:
     return len(views) < 2 or any(within(abs(period)) for period in (0, *next(iter(views)).strides))
 
 
-def _total(terms: list[Tensor]) -> Tensor:
-    return terms[0] + terms[1] if len(terms) > 1 else terms[0]
+def _total(terms: list[TensorBase]) -> TensorBase:
+    return _add(*terms) if len(terms) > 1 else terms[0]
 
 
 class GradientSum:
@@ -83,9 +92,9 @@ class GradientSum:
 
     def __init__(self, view: View) -> None:
         self._view = view
-        self._terms: dict[View, list[Tensor]] = {}
+        self._terms: dict[View, list[TensorBase]] = {}
 
-    def add(self, view: View, grad: Tensor) -> None:
+    def add(self, view: View, grad: TensorBase) -> None:
         whole = self._view
         if view != whole and repeats(view):
             lengths = [n if stride else min(n, 1) for n, stride in zip(view.shape, view.strides, strict=True)]
@@ -98,9 +107,9 @@ class GradientSum:
         terms.append(grad)
         # Two narrow terms wait, as their sum is rounded only once anyway. More are added in f32.
         if len(terms) > 2 or (len(terms) == 2 and F32 in (terms[0].dtype, grad.dtype, whole.dtype)):
-            terms[:2] = [(terms[0] if terms[1].dtype == F32 else as_type(terms[0], F32)) + terms[1]]
+            terms[:2] = [_add(terms[0] if terms[1].dtype == F32 else as_type(terms[0], F32), terms[1])]
 
-    def total(self) -> Tensor:
+    def total(self) -> TensorBase:
         whole = self._view
         if len(self._terms) == 1 and whole in self._terms:
             return as_type(_total(self._terms.pop(whole)), whole.dtype)
@@ -109,11 +118,11 @@ class GradientSum:
         apart = _apart(views)
         mirror = Mirror(like, whole, whole.dtype if apart else F32)
         if sum(view.size for view in (views if apart else views[:1])) < whole.size:
-            mirror.all.zero_()
+            zero(mirror.all)
         for view in views:
             grad = _total(self._terms.pop(view))
             if apart or view is views[0]:
-                mirror[view].copy_(grad)
+                store(mirror[view], grad)
             else:
                 accumulate(mirror[view], grad)
         return as_type(mirror[whole], whole.dtype)

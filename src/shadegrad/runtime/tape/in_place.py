@@ -1,20 +1,17 @@
 """Writes into a tensor while gradients are recorded: its base, and so every view of it, gets a new node."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 from shadegrad.core.dtypes import FLOATS
 from shadegrad.core.errors import ArgumentError, GradientError
 from shadegrad.core.view import View, repeats
-from shadegrad.runtime.registry import BUILT_IN
-from shadegrad.runtime.tape.gradient_sum import Mirror
-from shadegrad.runtime.tape.graph import Leaf, Node, current_block, edge, recording, refuse_quantized
-from shadegrad.runtime.trace import set_version, undo_after_capture, version_of
-
-if TYPE_CHECKING:
-    from shadegrad.runtime.tensor import Tensor
+from shadegrad.runtime.executors.current import current
+from shadegrad.runtime.settings import taping
+from shadegrad.runtime.tape.fingerprints import fingerprint_of, set_fingerprint, version_of
+from shadegrad.runtime.tape.gradient_sum import Mirror, store, zero
+from shadegrad.runtime.tape.journal import undo_after_capture
+from shadegrad.runtime.tape.nodes import Leaf, Node, current_block, edge, refuse_quantized
+from shadegrad.runtime.tensor_base import TensorBase
 
 
 class Overwrite(Node):
@@ -24,20 +21,21 @@ class Overwrite(Node):
     has_source: bool
     region: View
 
-    def gradients(self, grad: Tensor) -> Sequence[Tensor]:
+    def gradients(self, grad: TensorBase) -> Sequence[TensorBase]:
         has_old = len(self.edges) > self.has_source
         if self.region == self.view:
             return [grad]
         mirror = Mirror(grad, self.view, grad.dtype)
-        whole, region = mirror[self.view].copy_(grad), mirror[self.region]
+        whole, region = mirror[self.view], mirror[self.region]
+        store(whole, grad)
         if not has_old:
             return [region]
         of_source = [region.clone()] if self.has_source else []
-        region.zero_()
+        zero(region)
         return [*of_source, whole]
 
 
-def _rescue_saved(into: Tensor) -> None:
+def _rescue_saved(into: TensorBase) -> None:
     """Moves what the tape keeps of a storage to a copy, which it cannot tell from the original."""
     storage, view, version = into._storage, into._view, version_of(into._storage)
     alive = [saver() for saver in list(storage.savers or ())]
@@ -45,25 +43,25 @@ def _rescue_saved(into: Tensor) -> None:
     if not savers:
         return
     flat = View(view.dtype, (sum(storage.sizes) // view.dtype.block_bytes,), (1,), 0, view.cut)
-    copy = type(into)(into._device, into._device._allocate(storage.sizes), flat)
-    BUILT_IN["copy"].run({"source": into.detach()._with(flat), "into": copy})
-    set_version(copy._storage, version)
+    copy = type(into)(into._device, current.executor.allocate(into._device, flat), flat)
+    store(copy, into.detach()._with(flat))
+    set_fingerprint(copy._storage, fingerprint_of(storage))
     copy._storage.born = storage.born
     undo_after_capture(storage, "savers")
     storage.savers = None
     for saved in savers:
-        undo_after_capture(saved, "tensor", "restore")
+        undo_after_capture(saved, "tensor", "restore", "version")
         saved.hold(copy._with(saved.view))
 
 
 def overwrite(
-    op: str, into: Tensor, source: Tensor | None, write: Callable[[], object], updating: bool = False
+    op: str, into: TensorBase, source: TensorBase | None, write: Callable[[], object], updating: bool = False
 ) -> None:
     """Calls `write`, which changes `into`. `updating` is for `+=`, whose source may have saved `into`."""
     check_writable(op, "the destination", into)
     base = into if into._base is None else into._base
     new, old = None if source is None else edge(source), edge(base)
-    if not ((new or old) and recording.get()):
+    if not ((new or old) and taping.get()):
         write()
         return
     refuse_quantized(op, "source", into)
@@ -74,13 +72,13 @@ def overwrite(
         )
     if repeats(base._view):
         raise GradientError(f"{op}: the destination is part of a broadcast; change a clone()")
-    token = recording.set(False)
+    token = taping.set(False)
     try:
         if updating:
             _rescue_saved(into)
         write()
     finally:
-        recording.reset(token)
+        taping.reset(token)
     edges = [each for each in (new, old if into.size < base.size else None) if each]
     undo_after_capture(base, "_node")
     base._node = None
@@ -89,7 +87,7 @@ def overwrite(
         node.has_source, node.region = new is not None, into._view
 
 
-def check_writable(op: str, name: str, changed: Tensor) -> None:
+def check_writable(op: str, name: str, changed: TensorBase) -> None:
     if repeats(changed._view):
         raise ArgumentError(f"{op}: {name} is a broadcast, which cannot be written; change a clone()")
     block = current_block.get()

@@ -6,8 +6,7 @@ import inspect
 from collections.abc import Callable, Generator
 from typing import Any, ParamSpec, TypeVar
 
-from shadegrad.runtime.settings import may_train
-from shadegrad.runtime.tape.graph import recording
+from shadegrad.runtime.settings import may_train, taping
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -20,7 +19,7 @@ class no_grad:
         self._tokens: list[tuple[contextvars.Token[bool], contextvars.Token[bool]]] = []
 
     def __enter__(self) -> None:
-        self._tokens.append((recording.set(False), may_train.set(False)))
+        self._tokens.append((taping.set(False), may_train.set(False)))
 
     def __exit__(self, *exception: object) -> None:
         for token in self._tokens.pop():

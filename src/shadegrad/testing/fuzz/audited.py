@@ -11,6 +11,8 @@ from shadegrad.core.planner import OpPlan, Slot
 from shadegrad.core.view import View, buffer_sizes
 from shadegrad.runtime.device import Device
 from shadegrad.runtime.execution.storage import Storage
+from shadegrad.runtime.inspection import Inspector, PlanRunner
+from shadegrad.runtime.tensor_base import value_of
 from shadegrad.shaders.audit import (
     ELEMENT_WORDS,
     FAULTS,
@@ -53,33 +55,33 @@ def _words(stage: Stage, launch: Launch) -> int:
 
 
 def audit(device: Device, plan: OpPlan, arguments: Arguments) -> None:
-    storages = [tensor._storage for tensor in arguments.tensors(device).values()]
+    inspector = Inspector(device)
+    storages = [value_of(tensor).storage for tensor in arguments.tensors(device).values()]
     inputs, slots, stages = len(storages), list(plan.slots), []
     records: dict[int, tuple[Stage, Launch]] = {}
     for stage in plan.stages:
         launches = []
         for launch in stage.launches:
             view = View(I32, (_words(stage, launch),), (1,), slot=inputs + len(slots))
-            slots.append(Slot(view))
+            slots.append(Slot(view, buffer_sizes(view)))
             records[view.slot] = stage, launch
             launches.append(
                 launch._replace(windows=(*launch.windows, Window(view.slot, 0, 0, 4 * view.size)))
             )
         stages.append(stage._replace(shader=stage.shader._replace(audit=True), launches=tuple(launches)))
 
-    def allocate(slot: int) -> Storage:
-        view = slots[slot - inputs].view
-        if slot not in records:
+    def allocate(slot: Slot) -> Storage:
+        view = slot.view
+        if view.slot not in records:
             return poisoned(device, buffer_sizes(view))
         words = np.zeros(view.size, np.uint32)
-        words[GROUPS_WORD] = records[slot][1].groups
-        return device._upload([words.nbytes], words.view(np.uint8))
+        words[GROUPS_WORD] = records[view.slot][1].groups
+        return inspector.store([words.nbytes], words.view(np.uint8))
 
-    prepared = device._connection.prepare(OpPlan(tuple(slots), tuple(stages), plan.outputs), inputs)
-    device._execute(prepared, storages, allocate)
+    storages = PlanRunner(device, OpPlan(tuple(slots), tuple(stages), plan.outputs), storages).run(allocate)
     device.synchronize()
     for slot, (stage, launch) in records.items():
-        words = storages[slot].download(device._connection.queue, 0, storages[slot].sizes[0]).view(np.uint32)
+        words = inspector.download(storages[slot], 0, storages[slot].sizes[0]).view(np.uint32)
         try:
             _inspect(stage, launch, words)
         except Fault as fault:

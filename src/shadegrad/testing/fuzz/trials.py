@@ -10,6 +10,7 @@ from shadegrad.core.limits import Limits, MatrixUnit
 from shadegrad.core.planner import OpPlan
 from shadegrad.core.view import fresh_view
 from shadegrad.runtime.device import Device
+from shadegrad.runtime.inspection import Inspector
 from shadegrad.runtime.op import Op
 from shadegrad.testing.arguments import Arguments, plan_case
 from shadegrad.testing.compare import ROUNDING_TOLERANCE
@@ -71,7 +72,8 @@ class Trial:
             ]
             check_plan(plan, storages, limits)
             if self.device:
-                device, arguments = self.device._hold_to("fuzz", limits), Arguments(self.op, case, self.seed)
+                device = Inspector(self.device).held_to("fuzz", limits)
+                arguments = Arguments(self.op, case, self.seed)
                 layer = "audit"
                 _require_spare_binding(self.device, plan)
                 audit(device, plan, arguments)
@@ -113,7 +115,7 @@ class Trial:
 
 
 def _require_spare_binding(device: Device, plan: OpPlan) -> None:
-    most = device._connection.limits.storage_buffers
+    most = Inspector(device).real_limits.storage_buffers
     if any(len(stage.shader.bindings) >= most for stage in plan.stages):
         raise LimitError(f"the audit needs one storage buffer more than the device's {most}")
 

@@ -1,4 +1,4 @@
-"""The graph that calls leave behind, and the tensors that it keeps for their gradient rules.
+"""The nodes that calls leave behind, and the tensors that it keeps for their gradient rules.
 
 A view has no node of its own. It shares its base's, and an edge says which elements were read.
 Tensors point to nodes and nodes to older nodes, never back, so reference counts free everything.
@@ -9,51 +9,65 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from shadegrad.core.dtypes import FLOATS
 from shadegrad.core.errors import GradientError
 from shadegrad.core.view import View, repeats
 from shadegrad.runtime.execution.storage import tick
-from shadegrad.runtime.trace import version_of
+from shadegrad.runtime.plannable import Plannable
+from shadegrad.runtime.tape.fingerprints import fingerprint_of, version_of
+from shadegrad.runtime.tensor_base import TensorBase
 
-if TYPE_CHECKING:
-    from shadegrad.runtime.op import Op
-    from shadegrad.runtime.tensor import Tensor
+
+class Differentiable(Plannable):
+    """The part of an op that the tape uses."""
+
+    gradient: Callable[..., Mapping[str, Any]] | None = None
+    """`gradient(grad, **arguments)` gives, by input name, the gradients of the first result.
+
+    Each may have any float type, and the shape that its input was broadcast to.
+    """
+    gradients: Callable[..., Mapping[str, Any]] | None = None
+    """`gradients(grads, **arguments)` does so for all results. `grads` has None for one that nothing used."""
+    saves: Mapping[str, tuple[str, ...]] | None = None
+    """For each input that has a gradient, what its rule reads: inputs, results, or what `forward` keeps.
+
+    The results are "result", "result1" and so on. Only what the wanted gradients read is kept. The rule then
+    also gets `wanted`, the names to give, and a `View` in place of each other input. With None it gets every
+    input, and nothing else.
+    """
 
 
 class Block(Protocol):
-    """A run of a function under `recompute`.
-
-    Inside one, a storage's version is a hash of how its bytes were computed. Two runs thus give equal
-    versions to equal values, and only to those.
-    """
+    """A run of a function under `recompute`."""
 
     start: int
 
     def keep(self, saved: Saved) -> None: ...
 
 
-recording: ContextVar[bool] = ContextVar("recording", default=True)
 current_block: ContextVar[Block | None] = ContextVar("block", default=None)
 
 
 class Saved:
     """A tensor as it was when `op` read or made it."""
 
-    __slots__ = ("__weakref__", "name", "op", "restore", "tensor", "version", "view")
+    __slots__ = ("__weakref__", "fingerprint", "name", "op", "restore", "tensor", "version", "view")
 
-    def __init__(self, op: str, name: str, tensor: Tensor) -> None:
-        self.op, self.name, self.view, self.version = op, name, tensor._view, version_of(tensor._storage)
+    def __init__(self, op: str, name: str, tensor: TensorBase) -> None:
+        self.op, self.name, self.view = op, name, tensor._view
         self.hold(tensor.detach())
         if block := current_block.get():
+            self.fingerprint = fingerprint_of(tensor._storage, block.start)
             block.keep(self)
 
-    def hold(self, tensor: Tensor) -> None:
-        self.tensor: Tensor | None = tensor
+    def hold(self, tensor: TensorBase) -> None:
+        self.tensor: TensorBase | None = tensor
         self.restore: Callable[[], None] | None = None
         """Set while `tensor` is dropped, to be computed again."""
         storage = tensor._storage
+        self.version = version_of(storage)
         if storage.savers is None:
             storage.savers = set()
         storage.savers.add(weakref.ref(self, storage.savers.discard))
@@ -70,7 +84,7 @@ class Saved:
                 f"place after the call; change a clone() instead, or change it after backward"
             )
 
-    def get(self) -> Tensor:
+    def get(self) -> TensorBase:
         if self.restore:
             self.restore()
         self.check()
@@ -88,12 +102,12 @@ class Node:
     __slots__ = ("edges", "order", "problem", "saved", "version", "view")
 
     def __init__(
-        self, tensor: Tensor, edges: Sequence[Edge] = (), saved: Sequence[Saved] = (), problem: str = ""
+        self, tensor: TensorBase, edges: Sequence[Edge] = (), saved: Sequence[Saved] = (), problem: str = ""
     ) -> None:
         self.view, self.edges, self.saved, self.problem = tensor._view, edges, saved, problem
         self.version, self.order = version_of(tensor._storage), tick()
 
-    def gradients(self, grad: Tensor) -> Sequence[Tensor]:
+    def gradients(self, grad: TensorBase) -> Sequence[TensorBase]:
         """One for each edge."""
         raise GradientError(f"backward: {self.problem}")
 
@@ -111,12 +125,16 @@ Edge = tuple[Node, View]
 class Leaf(Node):
     __slots__ = ("tensor",)
 
-    def __init__(self, tensor: Tensor) -> None:
+    def __init__(self, tensor: TensorBase) -> None:
         super().__init__(tensor)
         self.tensor = weakref.ref(tensor)
 
 
-def edge(tensor: Tensor) -> Edge | None:
+def is_leaf(tensor: TensorBase) -> bool:
+    return type(tensor._node) is Leaf
+
+
+def edge(tensor: TensorBase) -> Edge | None:
     node = tensor._node if tensor._base is None else tensor._base._node
     if node is None:
         return None
@@ -129,44 +147,53 @@ def edge(tensor: Tensor) -> Edge | None:
     return node, tensor._view
 
 
-class Call(Node):
-    """The first result of an op."""
+class OpNode(Node):
+    """A call of an op. It is the first result's node, or with `gradients` lies behind each result's."""
 
-    __slots__ = ("arguments", "names", "op")
-    op: Op
+    __slots__ = ("arguments", "names", "op", "results")
+    op: Differentiable
     names: list[str]
     """The input on each edge."""
     arguments: dict[str, Any]
     """What the rule gets besides the saved tensors."""
+    results: int
 
-    def gradients(self, grad: Tensor) -> Sequence[Tensor]:
-        assert self.op.gradient
-        found = self.op.gradient(grad, **self.arguments, **{each.name: each.get() for each in self.saved})
+    def gradients(self, grad: TensorBase | tuple[TensorBase | None, ...]) -> Sequence[TensorBase]:
+        rule = self.op.gradients or self.op.gradient
+        assert rule
+        found = rule(grad, **self.arguments, **{each.name: each.get() for each in self.saved})
         for name in self.names:
             if found.get(name) is None:
                 raise _no_gradient(self.op, name)
         return [found[name] for name in self.names]
 
 
-def _no_gradient(op: Op, name: str) -> GradientError:
+class Result(Node):
+    """One of several results that have gradients. Its one edge goes to their call, which gathers them."""
+
+    __slots__ = ("index",)
+    index: int
+
+
+def _no_gradient(op: Differentiable, name: str) -> GradientError:
     return GradientError(
         f"{op.name}: {name} requires a gradient, but the op has none for it; give {name}.detach()"
     )
 
 
 def record(
-    op: Op,
-    tensors: Mapping[str, Tensor],
+    op: Differentiable,
+    tensors: Mapping[str, TensorBase],
     options: Mapping[str, Any],
-    forward: Callable[[frozenset[str]], tuple[Any, Mapping[str, Tensor]]],
+    forward: Callable[[frozenset[str]], tuple[Any, Mapping[str, TensorBase]]],
 ) -> Any:
     """Makes a call of which some inputs require gradients, and links its results to them."""
     edges = {name: found for name, tensor in tensors.items() if (found := edge(tensor))}
-    wanted, arguments = frozenset(edges), dict(options)
+    wanted, arguments, has_rule = frozenset(edges), dict(options), op.gradients or op.gradient
     reads: set[str] = set()
-    if op.gradient and op.saves is None:
+    if has_rule and op.saves is None:
         reads.update(tensors)
-    elif op.gradient and op.saves is not None:
+    elif has_rule and op.saves is not None:
         arguments["wanted"] = wanted
         for name in edges:
             if name not in op.saves:
@@ -179,28 +206,36 @@ def record(
         else:
             arguments[name] = tensor._view
 
-    results, kept = forward(wanted)
-    for index, result in enumerate(results if isinstance(results, tuple) else (results,)):
+    given, kept = forward(wanted)
+    results, node = given if isinstance(given, tuple) else (given,), None
+    for index, result in enumerate(results):
         if result is None:
             continue
         if result._view.dtype not in FLOATS:
             refuse_quantized(op.name, next(iter(edges)), result)
-            continue
-        if index or not op.gradient or repeats(result._view):
-            which = f"result {index} of {op.name}" if op.gradient else op.name
+        elif not (op.gradients or (op.gradient and index == 0)) or repeats(result._view):
+            which = f"result {index} of {op.name}" if has_rule else op.name
             result._node = Node(
                 result, problem=f"{which} has no gradient; detach() it to use it as a constant"
             )
-            continue
-        if len(saved) < len(reads):
-            made = {"result": result, **kept}
-            saved += [Saved(op.name, n, each) for n, each in made.items() if n in reads and n not in tensors]
-        result._node = call = Call(result, list(edges.values()), saved)
-        call.op, call.names, call.arguments = op, list(edges), arguments
-    return results
+        else:
+            if node is None:
+                if len(saved) < len(reads):
+                    made = {f"result{i or ''}": each for i, each in enumerate(results) if each is not None}
+                    late = [
+                        (n, each) for n, each in {**made, **kept}.items() if n in reads and n not in tensors
+                    ]
+                    saved += [Saved(op.name, name, each) for name, each in late]
+                node = OpNode(result, list(edges.values()), saved)
+                node.op, node.names, node.arguments, node.results = op, list(edges), arguments, len(results)
+            result._node = node
+            if op.gradients:
+                result._node = Result(result, [(node, node.view)])
+                result._node.index = index
+    return given
 
 
-def refuse_quantized(op: str, name: str, result: Tensor) -> None:
+def refuse_quantized(op: str, name: str, result: TensorBase) -> None:
     """Integers have no gradient to lose, but blocks stand for real numbers."""
     if result.dtype.quantized:
         raise GradientError(
