@@ -67,7 +67,7 @@ def barriers(dispatches: Iterable[Sequence[Access]]) -> list[bool]:
 def reorder(launches: Sequence[BoundLaunch]) -> list[BoundLaunch]:
     """Moves each launch up beside earlier ones that it does not depend on, so that they share a barrier."""
     largest = max((_bytes(place) for bound in launches for place in bound.places), default=0)
-    budget = min(_MOST_HELD_BYTES, 4 * largest)
+    budget = min(_MOST_HELD_BYTES, 8 * largest)
     levels, seen = [_Level()], set[Place]()
     for bound in launches:
         accesses, made = accesses_of(bound), sum(map(_bytes, set(bound.places) - seen))

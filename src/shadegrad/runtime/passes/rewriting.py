@@ -35,9 +35,9 @@ def replace(graph: Graph, old: Iterable[Call], new: Sequence[Call], results: Map
     if readers is None:
         return False
     graph.splice(start, last + 1, [*before, *new, *after])
-    for reader, rebased in readers.items():
+    for reader, again in readers.items():
         at = graph.position(reader)
-        graph.splice(at, at + 1, [rebased])
+        graph.splice(at, at + 1, [again])
     return True
 
 
@@ -141,19 +141,19 @@ class _Rewrite:
 
     def rebased_readers(self, moved: Mapping[Storage, tuple[View, Value]]) -> dict[Call, Call] | None:
         """For each call that reads a moved result, the same call on its new place."""
-        rebased = {}
+        readers = {}
         for call in {each: None for storage in moved for each in self._later(self._graph.users(storage))}:
             inputs = dict(call.inputs)
             for name, (storage, view) in call.inputs.items():
                 if storage in moved:
                     was, now = moved[storage]
-                    if (place := _rebased(view, was, now.view)) is None:
+                    if (place := rebased(view, was, now.view)) is None:
                         return None
                     inputs[name] = Value(now.storage, place)
             if (again := self._again(call, inputs)) is None:
                 return None
-            rebased[call] = again
-        return rebased
+            readers[call] = again
+        return readers
 
     def _again(self, call: Call, inputs: Mapping[str, Value]) -> Call | None:
         try:
@@ -186,7 +186,7 @@ def _races(call: Call) -> bool:
     return False
 
 
-def _rebased(view: View, was: View, now: View) -> View | None:
+def rebased(view: View, was: View, now: View) -> View | None:
     """A view of the elements of `was`, once those lie as in `now`. None if strides cannot express it."""
     if was == now:
         return view
@@ -208,7 +208,7 @@ def _rebased(view: View, was: View, now: View) -> View | None:
         return None if distance else total
 
     offset = translate(view.offset - was.offset, 1)
-    strides = [translate(stride, length - 1) for length, stride in zip(view.shape, view.strides, strict=True)]
+    strides = [translate(s, n - 1) if n > 1 else s for n, s in zip(view.shape, view.strides, strict=True)]
     if offset is None or None in strides or any(map(int.__ge__, reach, was.shape)):
         return None
     return now.restride(view.shape, [each or 0 for each in strides])._replace(offset=now.offset + offset)
