@@ -20,6 +20,9 @@ from shadegrad.runtime.device import planning_device
 from shadegrad.runtime.executors.dry import dry_run
 from shadegrad.runtime.tensor import empty
 
+NVIDIA = PROFILES["nvidia"]
+UNFUSED = NVIDIA.without("fusion")
+
 
 class Llama(NamedTuple):
     width: int
@@ -121,28 +124,28 @@ def lora_step(model: Llama, limits: Limits, precision: str = "fast", tokens: int
 Step = Callable[[Llama, Limits, str], Executable]
 
 
-def per_layer(
-    step: Step, model: Llama, limits: Limits = PROFILES["nvidia"], precision: str = "fast"
-) -> Counts:
+def per_layer(step: Step, model: Llama, limits: Limits = NVIDIA, precision: str = "fast") -> Counts:
     """What a third layer adds to two. The first needs no gradient of its input."""
     two, three = (step(model._replace(layers=layers), limits, precision) for layers in (2, 3))
     return Counts(three.dispatches - two.dispatches, three.barriers - two.barriers, three.moved - two.moved)
 
 
-CASES: dict[str, tuple[Step, Llama]] = {
-    "Llama 8B Q4_0, one token": (decode_step, LLAMA_8B),
-    "Llama 8B Q4_K_M, one token": (decode_step, LLAMA_8B._replace(dtype="q4_k", finer="q6_k")),
-    "SmolLM2-135M Q8_0, one token": (decode_step, SMOLLM2._replace(dtype="q8_0")),
-    "Llama 8B Q4_0, LoRA on 2,048 tokens": (lora_step, LLAMA_8B),
+_ONE_TOKEN = Counts(10, 9, 0)
+CASES: dict[str, tuple[Step, Llama, Counts]] = {
+    "Llama 8B Q4_0, one token": (decode_step, LLAMA_8B, _ONE_TOKEN),
+    "Llama 8B Q4_K_M, one token": (decode_step, LLAMA_8B._replace(dtype="q4_k", finer="q6_k"), _ONE_TOKEN),
+    "SmolLM2-135M Q8_0, one token": (decode_step, SMOLLM2._replace(dtype="q8_0"), _ONE_TOKEN),
+    "Llama 8B Q4_0, LoRA on 2,048 tokens": (lora_step, LLAMA_8B, Counts(75, 0, 4.5e9)),
 }
+"""Each with its targets, where 0 stands for none."""
 
 
 if __name__ == "__main__":
-    for title, (each_step, shaped) in CASES.items():
+    for title, (each_step, shaped, _) in CASES.items():
         dispatches, barriers, moved = per_layer(each_step, shaped)
         print(f"{title}: {dispatches} dispatches, {barriers} barriers and {moved / 1e9:.3f} GB a layer")
         if "-v" in sys.argv:
-            for command in each_step(shaped._replace(layers=2), PROFILES["nvidia"], "fast").commands:
+            for command in each_step(shaped._replace(layers=2), NVIDIA, "fast").commands:
                 op, kernel, _, traffic = command.label
                 mark = "|" if command.barrier else " "
                 print(f"  {mark} {op:28} {kernel:36} {command.groups:7} groups {traffic / 1e6:9.2f} MB")

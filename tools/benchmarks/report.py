@@ -100,7 +100,7 @@ def _target(row: Row) -> str:
 def _number(value: Value) -> str:
     if isinstance(value, str):
         return value
-    return f"{value:.0f}" if value >= 99.95 else f"{value:#.3g}"
+    return f"{value:.0f}" if value >= 99.95 or isinstance(value, int) else f"{value:#.3g}"
 
 
 def _bold_if_missed(cell: str) -> str:

@@ -8,7 +8,7 @@ from . import cases
 from .bench import Bench, Case, both
 from .random_model import RandomModel
 from .results import Row, Table
-from .steps import checks, random_models, single_ops, whole_models
+from .steps import checks, plans, random_models, single_ops, whole_models
 from .workloads import Workload
 
 Step = Callable[[Bench], Iterable[Row]]
@@ -122,6 +122,13 @@ def sections(sizes: cases.ModelSizes) -> list[Section]:
                     ("growth", whole_models.training_memory),
                 )
             },
+        ),
+        section(
+            "software",
+            "counts",
+            "A layer's counts under the nvidia profile, from its plan",
+            "Few dispatches and barriers, and little traffic",
+            {"layers": plans.layer_counts},
         ),
         section(
             "gpu", "checks", "The checks", "test-ops and fuzz pass", {"test-ops and fuzz": checks.run_checks}

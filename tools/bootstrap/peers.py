@@ -15,6 +15,7 @@ from .vulkan import driver_override, order_drivers
 from .vulkan_probe import probe
 
 TORCH = "torch==2.13.0"
+_SOFTWARE_MODELS = ("generation", "finetune", "counts")
 
 
 def brought_along() -> bool:
@@ -35,7 +36,7 @@ def use_what_is_there() -> None:
 
 def provide_matplotlib(venv: Virtualenv) -> None:
     with _optional("the chart"):
-        venv.install("matplotlib>=3.7")
+        venv.install("matplotlib>=3.8")
 
 
 def provide(venv: Virtualenv, args: Sequence[str] = ()) -> None:
@@ -57,7 +58,7 @@ def provide(venv: Virtualenv, args: Sequence[str] = ()) -> None:
     if has_torch_device and any(runs(section, args, software) for section in ("cuda", "bandwidth")):
         with _optional("PyTorch"):
             venv.install(TORCH)
-    if any(runs(section, args, software) for section in ("generation", "finetune", "inference", "lora")):
+    if any(runs(section, args, software) for section in (*_SOFTWARE_MODELS, "inference", "lora")):
         with _optional("the model sections"):
             venv.install_project("models")
     if runs("finetune", args, software) or (has_torch_device and runs("lora", args, software)):
@@ -67,7 +68,7 @@ def provide(venv: Virtualenv, args: Sequence[str] = ()) -> None:
 
 def runs(section: str, args: Sequence[str], software: bool) -> bool:
     """Whether the arguments ask for this section, by name, by its group or by default."""
-    group = "software" if section in ("generation", "finetune") else "gpu"
+    group = "software" if section in _SOFTWARE_MODELS else "gpu"
     words = {word for arg in args for word in re.split(r"=|(?<=^-s)", arg)}
     if {"-s", "--sections"} & words:
         return bool({section, group} & words)
