@@ -1,4 +1,4 @@
-"""Plans, the cache and generation, on a tiny Llama."""
+"""Plans, the KV cache and generation, on a tiny Llama."""
 
 from dataclasses import replace
 from itertools import cycle
@@ -72,20 +72,6 @@ def test_a_further_plan_adds_no_weights(plain_model, settled_device):
     plan = model._plans.prefill_plan(16)
     result, given = 4 * 16 * model._description.width, 256
     assert result + given <= device.memory().in_use - before <= plan.memory < weights / 2
-
-
-def test_decoding_is_one_replay_and_one_token_back(model, monkeypatch):
-    answer = model.generate(TOKENS[:5], 9, temperature=1.0, seed=1)
-    answer.text()
-    backend, calls = model.device._connection.queue.backend, []
-    for name in ("submit", "replay", "start_read", "write"):
-        real = getattr(backend, name)
-        monkeypatch.setattr(backend, name, lambda *given, n=name, real=real: calls.append(n) or real(*given))
-    with sg.precision("fast"):
-        model._plans.next_token(40)
-    # The token, and the flags that say whether an index was out of range.
-    assert calls.count("replay") == 1
-    assert set(calls) == {"replay", "start_read"}
 
 
 def test_greedy_text_follows_the_logits(plain_model, device):

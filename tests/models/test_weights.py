@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
@@ -32,17 +30,16 @@ def test_quantising_while_loading_equals_the_export(plain_model, tmp_path, devic
 def test_a_model_too_large_is_refused(plain_model, settled_device, monkeypatch):
     device, source = settled_device, open_model(plain_model)
     pool, message = device._connection.pool, r"too large for .*: its weights take 558.3 kB"
-    assert device._adapter.memory_bytes > 1 << 20
     with monkeypatch.context() as patch:
-        patch.setattr(device, "_adapter", replace(device._adapter, kind="discrete", memory_bytes=1 << 30))
-        with pytest.raises(OutOfMemoryError, match=message + " and its cache 1.1 GB"):
+        patch.setattr(pool, "capacity", 1 << 30)
+        with pytest.raises(OutOfMemoryError, match=message + " and its KV cache 1.1 GB"):
             upload_weights(source, device, reserved_bytes=1 << 30)
     pool.empty()
     before = pool.memory().in_use
     monkeypatch.setattr(pool, "capacity", before + 200_000)
     with pytest.raises(OutOfMemoryError, match=message + ", and .* are free"):
         upload_weights(source, device)
-    monkeypatch.setattr(weights, "_free_bytes", lambda device: 1 << 40)
+    monkeypatch.setattr(weights, "free_bytes", lambda device: 1 << 40)
     with pytest.raises(OutOfMemoryError, match=message + ", and memory ran out") as caught:
         upload_weights(source, device)
     assert caught.traceback and pool.memory().in_use <= before

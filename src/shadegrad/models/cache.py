@@ -62,7 +62,7 @@ class KVCache:
 
     def attend(self, positions: sg.Tensor, end: sg.Tensor) -> Attend:
         """For a chunk at `positions`, which stop before `end`. Later tokens overwrite its padding."""
-        masks = {}
+        masks: dict[int | None, sg.Tensor] = {}
         for window, held in self._rings.items():
             own = positions.astype("f32")[:, None]
             sg.write_cache(held, own[None, None], self.length, wrap=True)

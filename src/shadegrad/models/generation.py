@@ -1,9 +1,9 @@
 """A stream of generated text, which ends at a stop token or a stop string."""
 
-import time
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
+from shadegrad.models.decoding import TimedToken
 from shadegrad.models.tokenizer import Tokenizer
 
 
@@ -12,7 +12,7 @@ class Generation(Iterator[str]):
 
     def __init__(
         self,
-        source: Iterator[int],
+        source: Iterator[TimedToken],
         tokenizer: Tokenizer,
         prompt: Sequence[int],
         most: int,
@@ -24,9 +24,9 @@ class Generation(Iterator[str]):
         self.reason: Literal["", "stop", "length", "context"] = ""
         """Why it ended."""
         self.prompt_seconds = self.generation_seconds = 0.0
-        """Until the first token, and for those after it. Time in the caller's loop is not counted."""
+        """Until the first token, and for those after it. Time spent waiting for the caller is not counted."""
         self.steps = 0
-        """Tokens computed after the first."""
+        """Tokens read after the first."""
         self._stop_tokens = tokenizer.stop_tokens | {each for each in stop if not isinstance(each, str)}
         stop_texts = [each for each in stop if isinstance(each, str)]
         self._pieces = self._until(stop_texts, tokenizer._stream(self._take(source, most), after=prompt))
@@ -37,18 +37,17 @@ class Generation(Iterator[str]):
     def text(self) -> str:
         return "".join(self)
 
-    def _take(self, source: Iterator[int], most: int) -> Iterator[int]:
+    def _take(self, source: Iterator[TimedToken], most: int) -> Iterator[int]:
         while len(self.tokens) < most:
-            start = time.perf_counter()
-            token = next(source, None)
-            if token is None:
+            if (timed := next(source, None)) is None:
                 self.reason = "context"
                 return
+            token, seconds = timed
             if self.tokens:
-                self.generation_seconds += time.perf_counter() - start
+                self.generation_seconds += seconds
                 self.steps += 1
             else:
-                self.prompt_seconds = time.perf_counter() - start
+                self.prompt_seconds = seconds
             if token in self._stop_tokens:
                 self.reason = "stop"
                 return

@@ -1,6 +1,7 @@
 """A loaded model: its logits, and generation."""
 
 import os
+import time
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -18,6 +19,7 @@ from shadegrad.models.cache import CACHE_TYPES, MAX_CONTEXT, cache_bytes
 from shadegrad.models.chat import template_text
 from shadegrad.models.conversation import Tools, checked, checked_options, checked_tools
 from shadegrad.models.decoder import Decoder
+from shadegrad.models.decoding import TimedToken, decode
 from shadegrad.models.generation import Generation
 from shadegrad.models.plans import GREEDY, InferencePlans
 from shadegrad.models.sources.opening import Source, open_model
@@ -157,22 +159,25 @@ class Model:
                 precision = "exact" if greedy and not quantized else "fast"
             mode = checks.one_of("precision", precision, PRECISIONS)
 
-        def picked() -> Iterator[int]:
-            plans, choice = self._plans, GREEDY if greedy else top_k
+        def picked() -> Iterator[TimedToken]:
+            start, plans, choice = time.perf_counter(), self._plans, GREEDY if greedy else top_k
             self._owner = owner = object()
+            # Decoding starts only after this token, which would otherwise wait while its plan is captured.
             with sg.precision(mode):
                 plans.set_sampling(temperature, top_p, rng.random(self.context + 1, np.float32))
                 *_, hidden = plans.prefill(tokens)
-                token = plans.first_token(hidden[-1:], choice)
-            yield token
-            for _ in range(len(tokens), self.context):
+                first = plans.first_token(hidden[-1:], choice).wait()
+            yield TimedToken(first, time.perf_counter() - start)
+            steps = min(most - 1, self.context - len(tokens))
+            later = decode(plans, choice, steps)
+            for _ in range(steps):
                 if self._owner is not owner:
                     raise ArgumentError(
-                        "generate: a later call has taken the cache; finish one before the next"
+                        "generate: a later call has taken the KV cache; finish one before the next"
                     )
                 with sg.precision(mode):
-                    token = plans.next_token(choice)
-                yield token
+                    timed = next(later)
+                yield timed
 
         return Generation(picked(), self.tokenizer, tokens, most, stops)
 

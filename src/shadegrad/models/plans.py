@@ -11,12 +11,32 @@ from shadegrad.core.dtypes import Array
 from shadegrad.core.errors import ModelError
 from shadegrad.models.cache import KVCache
 from shadegrad.models.decoder import Decoder
+from shadegrad.runtime.capture.plan import CapturedPlan
+from shadegrad.runtime.readback import PendingRead, overlaps_host
 from shadegrad.runtime.settings import current_precision
+from shadegrad.runtime.tensor_base import value_of
 
 GREEDY = -1
 """In place of top-k, where 0 stands for all tokens."""
 _COMPUTE_BOUND = 256
 """From this length on, reading the weights is a small part of a chunk's time."""
+
+
+class PendingToken:
+    """A token on its way to the host, in one read-back with the hidden state that it was picked from."""
+
+    def __init__(self, token: sg.Tensor, hidden: sg.Tensor) -> None:
+        self._read = PendingRead(token.device, value_of(token), value_of(hidden))
+
+    def wait(self) -> int:
+        token, hidden = self._read.finish()
+        # After the last norm, whatever overflowed on the way has become NaN.
+        if not np.isfinite(hidden).all():
+            raise ModelError(
+                "the model's output is NaN: its weights or adapter are broken, or its keys and values exceed "
+                "the KV cache's type; try an f32 cache"
+            )
+        return int(token.item())
 
 
 class InferencePlans:
@@ -30,9 +50,9 @@ class InferencePlans:
         self._settings = sg.ones((2,), device=device)
         self._uniform_samples = sg.zeros((context + 1, 1), device=device)
         """By position, so that a step of sampling needs nothing from the host."""
-        self._captured: dict[Hashable, Callable[..., Any]] = {}
+        self._captured: dict[Hashable, CapturedPlan] = {}
 
-    def prefill_plan(self, chunk: int) -> Callable[..., sg.Tensor]:
+    def prefill_plan(self, chunk: int) -> CapturedPlan:
         """Takes `chunk` tokens followed by how many of them are real, and gives their hidden states."""
 
         def run(given: sg.Tensor) -> sg.Tensor:
@@ -60,17 +80,29 @@ class InferencePlans:
         self._settings.copy_(np.array([temperature, top_p]))
         self._uniform_samples.copy_(uniform_samples[:, None])
 
-    def first_token(self, hidden: sg.Tensor, top_k: int) -> int:
+    def first_token(self, hidden: sg.Tensor, top_k: int) -> PendingToken:
         """The token that follows a prefill, from its last hidden state [1, width]."""
-        return _checked(self._plan(("first", top_k), partial(self._pick, top_k), hidden)(hidden))
+        self._plan(("first", top_k), partial(self._pick, top_k), hidden)(hidden)
+        return PendingToken(self._token, hidden)
 
-    def next_token(self, top_k: int) -> int:
-        """Feeds the last token that was picked, which is still on the device."""
-        return _checked(
-            self._plan(("decode", top_k), lambda: self._pick(top_k, self._advance(self._token)))()
-        )
+    def decode_plan(self, top_k: int) -> CapturedPlan:
+        """Feeds the last token that was picked, which is still on the device. Gives its hidden state."""
 
-    def _plan(self, name: Hashable, function: Callable[..., sg.Tensor], *examples: Any) -> Callable[..., Any]:
+        def run() -> sg.Tensor:
+            hidden = self._advance(self._token)
+            self._pick(top_k, hidden)
+            return hidden
+
+        return self._plan(("decode", top_k), run)
+
+    def next_token(self, top_k: int) -> PendingToken:
+        return PendingToken(self._token, self.decode_plan(top_k)())
+
+    def can_queue_ahead(self, top_k: int) -> bool:
+        """Whether it pays to queue a step of decoding before the last one's token is known."""
+        return overlaps_host(self.decoder.device, self.decode_plan(top_k).submissions)
+
+    def _plan(self, name: Hashable, function: Callable[..., object], *examples: Any) -> CapturedPlan:
         key = name, current_precision.get()
         if key not in self._captured:
             inputs = [sg.tensor(each, device=self.decoder.device) for each in examples]
@@ -86,7 +118,7 @@ class InferencePlans:
         self.cache.length.copy_(end if count is None else start + count)
         return hidden[0]
 
-    def _pick(self, top_k: int, hidden: sg.Tensor) -> sg.Tensor:
+    def _pick(self, top_k: int, hidden: sg.Tensor) -> None:
         logits = self.decoder.logits(hidden)
         if top_k == GREEDY:
             token = sg.argmax(logits, -1)
@@ -96,15 +128,3 @@ class InferencePlans:
             temperature, top_p = self._settings
             token = sg.sample(logits, uniform, temperature=temperature, top_p=top_p, ids=ids)
         self._token.copy_(token)
-        # After the last norm, whatever overflowed on the way has become NaN.
-        total = sg.sum(hidden)
-        return sg.where(total == total, token, -1)
-
-
-def _checked(picked: sg.Tensor) -> int:
-    if (token := int(picked)) < 0:
-        raise ModelError(
-            "the model's output is NaN: its weights or adapter are broken, or its keys and values exceed the "
-            "cache's type; try an f32 cache"
-        )
-    return token

@@ -10,18 +10,12 @@ from shadegrad.core.errors import OutOfMemoryError
 from shadegrad.models.formats.conversion import byte_sizes, choose_types, converted
 from shadegrad.models.sources.opening import Source
 from shadegrad.ops import checks
+from shadegrad.runtime.device import free_bytes
 from shadegrad.runtime.tensor import from_bytes
 
 
 def quantized_type(quantize: str | None) -> DType | None:
     return None if quantize is None else as_dtype(checks.one_of("quantize", str(quantize).lower(), WRITABLE))
-
-
-def _free_bytes(device: sg.Device) -> int:
-    pool, adapter = device._connection.pool, device._adapter
-    # The heaps of other devices say little: they go on into host memory.
-    heap = adapter.memory_bytes if adapter.kind == "discrete" else None
-    return min(pool.capacity, heap or pool.capacity) - pool.memory().in_use
 
 
 def upload_weights(
@@ -34,17 +28,17 @@ def upload_weights(
 ) -> dict[str, sg.Tensor]:
     """`quantize` applies to float matrices. `reserved_bytes` must fit on the device as well."""
     types = choose_types(source.tensors, quantized_type(quantize))
-    needed, free = sum(byte_sizes(source.tensors, types).values()), _free_bytes(device)
+    needed, free = sum(byte_sizes(source.tensors, types).values()), free_bytes(device)
 
     def too_large(room: str) -> OutOfMemoryError:
-        cache = f" and its cache {decimal(reserved_bytes)}" if reserved_bytes else ""
+        cache = f" and its KV cache {decimal(reserved_bytes)}" if reserved_bytes else ""
         return OutOfMemoryError(
             f"{source.name} is too large for {device.name}: its weights take {decimal(needed)}{cache}, "
             f"{room}; quantise it further, or use a shorter context or another device"
         )
 
     if needed + reserved_bytes > free:
-        raise too_large(f"and {decimal(max(free, 0))} are free")
+        raise too_large(f"and {decimal(free)} are free")
     weights: dict[str, sg.Tensor] = {}
     try:
         with closing(converted(source.name, source.tensors, types, "Loading", progress)) as pieces:

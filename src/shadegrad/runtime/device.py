@@ -67,8 +67,9 @@ class Device(Context):
         current.executor.check_can_wait()
         queue = self._connection.queue
         with queue.lock:
+            read = self._error_flags.start_read()
             queue.finish()
-            self._error_flags.check()
+            self._error_flags.finish_read(read)
 
     def memory(self) -> Memory:
         """Bytes that tensors hold now and at most, and that idle in the pool."""

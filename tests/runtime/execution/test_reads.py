@@ -1,5 +1,6 @@
 """A read-back takes its bytes and all error flags at once, and can be finished after later work is queued."""
 
+import gc
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -26,6 +27,10 @@ def stored(connection, *sizes):
 def report(connection, flag, value):
     """Does what a kernel does that meets this index."""
     flag.upload(connection.queue, np.array([1, value], np.int32).view(np.uint8))
+
+
+def check(flags):
+    flags.finish_read(flags.start_read())
 
 
 def test_any_ranges_come_back_whatever_their_alignment_and_size(connection):
@@ -62,8 +67,8 @@ def test_each_error_is_raised_once_although_later_work_shares_its_flag(connectio
     with pytest.raises(sg.OutOfRangeError, match=r"^id 7$"):
         flags.finish_read(reads[2])
     with pytest.raises(sg.OutOfRangeError, match=r"^id 8$"):
-        flags.check()
-    flags.check()
+        check(flags)
+    check(flags)
 
 
 def test_the_error_of_an_abandoned_read_reaches_the_next_reader_and_its_own_thread(connection):
@@ -71,10 +76,10 @@ def test_the_error_of_an_abandoned_read_reaches_the_next_reader_and_its_own_thre
     report(connection, flags.arm("id {}"), 5)
     flags.start_read()
     with ThreadPoolExecutor(1) as pool:
-        assert str(pool.submit(flags.check).exception()) == "id 5"
+        assert str(pool.submit(check, flags).exception()) == "id 5"
     with pytest.raises(sg.OutOfRangeError, match=r"^id 5$"):
-        flags.check()
-    flags.check()
+        check(flags)
+    check(flags)
 
 
 @pytest.mark.parametrize("call", ["wait", "start_read", "finish_read"])
@@ -85,9 +90,32 @@ def test_ctrl_c_loses_no_error(connection, monkeypatch, call):
     try:
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
             patch.setattr(backend, call, lambda *given: signal.raise_signal(signal.SIGINT) or real(*given))
-            flags.check()
+            check(flags)
     finally:
         signal.signal(signal.SIGINT, previous)
     with pytest.raises(sg.OutOfRangeError, match=r"^id 5$"):
-        flags.check()
-    flags.check()
+        check(flags)
+    check(flags)
+
+
+def test_a_tensor_and_all_error_flags_are_one_read_back(device, monkeypatch):
+    table = sg.tensor(np.eye(4), device=device)
+    ids = sg.tensor([3], device=device)
+    rows = sg.embedding(ids, table) + sg.embedding(ids - 1, table[:3])
+    backend, reads = device._connection.queue.backend, []
+    real = backend.start_read
+    monkeypatch.setattr(backend, "start_read", lambda *given: reads.append(len(given[1])) or real(*given))
+    assert rows.numpy().tolist() == [[0, 0, 1, 1]]
+    assert rows[0, 2].item() == 1
+    assert reads == [3, 1]
+
+
+def test_reading_frees_the_recordings_of_plans_that_are_gone(device):
+    x = sg.tensor(np.eye(4), device=device)
+    queue = device._connection.queue
+    gc.collect()
+    device.synchronize()
+    before = len(queue._recordings)
+    result = sg.capture(lambda: x + x)()
+    gc.collect()
+    assert result.numpy().sum() == 8 and len(queue._recordings) == before

@@ -57,6 +57,8 @@ class Backend(ABC):
     language: ClassVar[Literal["spirv", "wgsl"]]
     uniform_params: ClassVar[bool] = True
     """False where the parameter block has to be one more storage buffer."""
+    asynchronous: ClassVar[bool] = True
+    """False where a submission has ended by the time its call returns."""
     compile_only = False
 
     def run_nothing(self) -> None:
@@ -161,8 +163,6 @@ class Adapter:
     """As the driver reports them. The runtime adds known faults and measures the subgroup size."""
     open: Callable[[Limits], Backend]
     """Opens the device with just the features that these limits list."""
-    memory_bytes: int | None = None
-    """The size of the device's own memory, where the backend can tell."""
     device_id: int = 0
     """The model, as its vendor numbers it."""
     heaps: Callable[[], list[Heap]] | None = None

@@ -112,6 +112,7 @@ class KomputeBackend(Backend):
 
     language = "spirv"
     uniform_params = False
+    asynchronous = False
 
     def __init__(self, device: PhysicalDevice, index: int, limits: Limits) -> None:
         self._lost = ""

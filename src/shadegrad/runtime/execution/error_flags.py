@@ -87,9 +87,6 @@ class ErrorFlags:
             raise OutOfRangeError("; ".join(problems))
         return data[: read.ranges]
 
-    def check(self) -> None:
-        self.finish_read(self.start_read())
-
     def _note_problems(self, read: CheckedRead, data: list[Array], reader: threading.Thread) -> None:
         for caller, message, index in read.flags:
             raised, value = data[index].view(np.int32).tolist()

@@ -110,6 +110,10 @@ class Queue:
         """The work that a submission should have at most, unless it is a single launch."""
         return self._pace.budget(work_limit) if self._pace else work_limit
 
+    def takes_at_once(self, submissions: int) -> bool:
+        """Whether this many, and a read-back after them, can be queued without waiting for any of them."""
+        return self.backend.asynchronous and submissions < MAX_IN_FLIGHT
+
     def statistics(self, pipeline: Pipeline) -> Statistics | None:
         with self.lock:
             if pipeline not in self._statistics:

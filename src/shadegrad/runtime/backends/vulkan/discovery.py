@@ -56,7 +56,6 @@ def describe(device: PhysicalDevice) -> Adapter:
         driver=device.driver(),
         limits=limits,
         open=partial(VulkanBackend, device),
-        memory_bytes=device.largest_heap(),
         device_id=device.properties.deviceID,
         heaps=partial(heaps, device),
         gpu_ids=device.gpu_ids(),

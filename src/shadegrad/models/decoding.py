@@ -1,0 +1,34 @@
+"""The decoding loop, which keeps a GPU at work while the host handles a token."""
+
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from shadegrad.models.plans import InferencePlans, PendingToken
+
+
+class TimedToken(NamedTuple):
+    token: int
+    seconds: float
+    """What it took to compute, without the time in which the device only waited for the caller."""
+
+
+def decode(plans: InferencePlans, top_k: int, steps: int) -> Iterator[TimedToken]:
+    """The tokens after the first. No more than `steps` are ever queued, and one at most is queued in vain."""
+    ahead: PendingToken | None = None
+    end = usual_seconds = 0.0
+    for left in reversed(range(steps)):
+        start, previous_end, overlapped = time.perf_counter(), end, ahead is not None
+        pending = ahead or plans.next_token(top_k)
+        queued = time.perf_counter()
+        ahead = plans.next_token(top_k) if left and plans.can_queue_ahead(top_k) else None
+        token = pending.wait()
+        end = time.perf_counter()
+        seconds = end - start
+        if overlapped:
+            # The step began during the caller's time and may have ended there, so a slow caller would make
+            # it look free. It counts as long as the last step that was timed from its start.
+            seconds = max(seconds, min(end - previous_end, usual_seconds))
+        else:
+            usual_seconds = end - queued
+        yield TimedToken(token, seconds)
