@@ -16,9 +16,10 @@ from shadegrad.ops.attention.choice import ATTENTION_SCHEDULES, choose_scheme
 from shadegrad.ops.attention.problem import Problem, describe, new_like
 from shadegrad.ops.attention.scheme import ROWS, merge_kernel
 from shadegrad.ops.copy import reshaped
+from shadegrad.ops.fill import add_fill
 from shadegrad.ops.frames.lookup import check_range
 from shadegrad.ops.frames.rows import Rows
-from shadegrad.ops.frames.sums import add_row_sums, sum_parts
+from shadegrad.ops.frames.sums import add_row_sums
 from shadegrad.ops.scores import as_mask
 from shadegrad.runtime.op import Op, register
 from shadegrad.runtime.tensor import Tensor
@@ -113,8 +114,8 @@ def _add_queries(
 
 def _add_keys(planner: Planner, problem: Problem, grad: View, facts: View, dk: View, dv: View) -> None:
     (batch, kv_heads, group, queries, _), length = problem.q.shape, problem.length
-    scheme, split = choose_scheme(planner, problem, "backward_keys", grad), _padded(dk.shape[-1])
-    slots = split + _padded(dv.shape[-1])
+    scheme = choose_scheme(planner, problem, "backward_keys", grad)
+    slots = _padded(dk.shape[-1]) + _padded(dv.shape[-1])
     parts = scheme.parts(planner, 4 * group * slots)
     # Each query head sums for itself, which keeps a GPU busy when KV heads are few.
     sums = planner.new((batch, kv_heads, length, group * parts, slots))
@@ -122,13 +123,12 @@ def _add_keys(planner: Planner, problem: Problem, grad: View, facts: View, dk: V
     if group:
         has_lengths = bool(problem.lengths and queries)
         planner.add(scheme.kernel(_inputs(grad, facts) | {"sums": state}, parts, has_lengths=has_lengths))
-    for result, start in ((dk, 0), (dv, split)):
-        columns = sums.index((..., slice(start, start + result.shape[-1])))
-        planner.add(sum_parts(columns, result.index((..., slice(length), slice(None)))))
+    merge = {"sums": read(sums, "... rows parts slots", vector=True)}
+    for name, result in (("dk", dk), ("dv", dv)):
+        merge[name] = write(result.index((..., slice(length), slice(None))), f"... rows {name}", vector=True)
         if length < result.shape[2]:
-            # The keys past an integer kv_length get a sum of no parts.
-            unused = result.index((..., slice(length, None), slice(None)))
-            planner.add(sum_parts(planner.new((*unused.shape[:-1], 0, unused.shape[-1])), unused))
+            add_fill(planner, result.index((..., slice(length, None), slice(None))), 0)
+    planner.add(merge_kernel("backward_keys_merge", merge))
 
 
 class AttentionBackward(Op):

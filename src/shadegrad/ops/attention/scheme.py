@@ -136,8 +136,8 @@ class Scheme(ABC):
 
 def merge_kernel(template: str, operands: dict[str, Operand], team: int = 1) -> Kernel:
     """A kernel that joins each row's parts. A row has 16 teams of lanes, which share out its parts."""
-    # It goes through the parts once for the row, and once for each 64 of up to 256 dimensions.
-    reduction = Reduction("parts", lambda parts: 5 * (ceil_div(parts, team) + 2))
+    # It goes through the parts once for the row, and once for each 64 of up to 512 dimensions.
+    reduction = Reduction("parts", lambda parts: 9 * (ceil_div(parts, team) + 2))
     tiling = Tiling(64, {"rows": 4})
     if team > 1:
         tiling = Tiling(16 * team, {"rows": 1}, {"exchange": ("vec4<f32>", 16 * team)})
