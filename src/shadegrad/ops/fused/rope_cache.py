@@ -5,15 +5,18 @@ from dataclasses import replace
 from typing import Any
 
 from shadegrad.core.cases import LAYOUTS, Case, Draw, Input, integers
-from shadegrad.core.dtypes import FLOATS, I32, Array
+from shadegrad.core.dtypes import F32, FLOATS, I32, Array
 from shadegrad.core.kernel import LOOKED_UP, read, scatter
 from shadegrad.core.planner import Planner
 from shadegrad.core.view import View
 from shadegrad.ops import checks
 from shadegrad.ops.attention.cache import WRITE_CACHE, bad_position, check_write
-from shadegrad.ops.fused.rope_qk import check_qk, draw_qk, qk_inputs, rope_kernel
+from shadegrad.ops.fused.rope_qk import check_qk, draw_qk, neighbours, qk_inputs, rope_kernel
 from shadegrad.ops.rope import rotated
+from shadegrad.runtime.graph import Call, Graph
 from shadegrad.runtime.op import Op, register
+from shadegrad.runtime.passes import rewriting
+from shadegrad.runtime.passes.fusion import fusion
 
 
 class RopeWriteCache(Op):
@@ -139,3 +142,58 @@ class RopeWriteCache(Op):
 
 
 ROPE_WRITE_CACHE = register(RopeWriteCache())
+
+
+def _write_of(graph: Graph, rope: Call, result: int) -> Call | None:
+    """The call that writes all of one rotated result to a KV cache, if nothing else uses that result."""
+    k = rope.outputs[result]
+    readers = graph.readers(k)
+    if len(readers) != 1 or readers[0].op is not WRITE_CACHE or k.view.ndim != 4:
+        return None
+    rows, cache = (readers[0].inputs[name] for name in ("rows", "cache"))
+    whole = k.view.transpose(1, 2)
+    # Broadcasting makes the strides of axes of length 1 alike.
+    same = rows.storage is k.storage and rows.shape == whole.shape
+    same = same and rows.view.broadcast(whole.shape) == whole.broadcast(whole.shape)
+    # The fused kernel does not round k to its own type on the way.
+    return readers[0] if same and cache.dtype in FLOATS and rows.dtype in (F32, cache.dtype) else None
+
+
+def _same_places(first: Call, second: Call) -> bool:
+    """Whether two writes go to the same rows of two caches."""
+    mine, theirs = first.inputs, second.inputs
+    return (
+        (first.options, mine.get("position")) == (second.options, theirs.get("position"))
+        and all(mine[name].shape[:3] == theirs[name].shape[:3] for name in ("cache", "rows"))
+        and mine["cache"].storage is not theirs["cache"].storage
+    )
+
+
+@fusion("rope_qk", phase=1)
+def with_cache_writes(graph: Graph, rope: Call) -> bool:
+    inputs, options = dict(rope.inputs), dict(rope.options)
+    if options.pop("direction") != 1:
+        return False
+    q_out, k_write = rope.outputs[0], _write_of(graph, rope, 1)
+    if not k_write and inputs["q"].shape == inputs["k"].shape:
+        # With as many heads, either may be k.
+        q_out, k_write = rope.outputs[1], _write_of(graph, rope, 0)
+        inputs["q"], inputs["k"] = inputs["k"], inputs["q"]
+    if not k_write:
+        return False
+    for v_write in neighbours(graph, k_write):
+        v, values = v_write.inputs["rows"], v_write.inputs["cache"]
+        if not (_same_places(k_write, v_write) and values.dtype in FLOATS and v.view.size):
+            continue
+        writes = {
+            "v": v,
+            "keys": k_write.inputs["cache"],
+            "values": values,
+            "position": k_write.inputs.get("position"),
+        }
+        if any(each and each.storage is q_out.storage for each in writes.values()):
+            continue
+        fused = graph.call(rope.target, ROPE_WRITE_CACHE, inputs | writes, **options, **k_write.options)
+        if rewriting.replace(graph, [rope, k_write, v_write], [fused], {q_out: fused.outputs[0]}):
+            return True
+    return False

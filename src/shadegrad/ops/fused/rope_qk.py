@@ -12,8 +12,14 @@ from shadegrad.core.limits import Limits
 from shadegrad.core.planner import Planner
 from shadegrad.core.view import Shape, View
 from shadegrad.ops import checks
-from shadegrad.ops.rope import check_rope, plain_frequencies, rotated
+from shadegrad.ops.rope import ROPE, check_rope, plain_frequencies, rotated
+from shadegrad.runtime.graph import Call, Graph
 from shadegrad.runtime.op import Op, register
+from shadegrad.runtime.passes.fusion import fusion
+from shadegrad.runtime.passes.rewriting import replace
+
+_NEARBY = 32
+"""How many calls a pattern looks past. Joining calls from further apart would keep their tensors alive."""
 
 
 def grouped(q: Shape, k: Shape) -> bool:
@@ -139,3 +145,26 @@ class RopeQK(Op):
 
 
 ROPE_QK = register(RopeQK())
+
+
+def neighbours(graph: Graph, call: Call) -> list[Call]:
+    """The nearby calls of the same op: the later ones and then the earlier, each from the nearest on."""
+    at = graph.position(call)
+    nearby = graph.calls[at + 1 : at + 1 + _NEARBY] + graph.calls[max(0, at - _NEARBY) : at][::-1]
+    return [each for each in nearby if each.op is call.op]
+
+
+@fusion("rope", "rope_backward", phase=1)
+def q_with_k(graph: Graph, first: Call) -> bool:
+    source, direction = ("x", 1) if first.op is ROPE else ("grad", -1)
+    angles = {name: first.inputs[name] for name in ("positions", "frequencies")}
+    for second in neighbours(graph, first):
+        if second.options != first.options or any(second.inputs[name] != angles[name] for name in angles):
+            continue
+        q, k = sorted((first, second), key=lambda call: -call.inputs[source].shape[-2])
+        if grouped(q.inputs[source].shape, k.inputs[source].shape):
+            inputs = {"q": q.inputs[source], "k": k.inputs[source], **angles}
+            fused = graph.call(first.target, ROPE_QK, inputs, **first.options, direction=direction)
+            if replace(graph, [q, k], [fused], dict(zip(q.outputs + k.outputs, fused.outputs, strict=True))):
+                return True
+    return False
