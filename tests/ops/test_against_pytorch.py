@@ -99,6 +99,29 @@ def test_attention_with_rows_padded_by_the_lowest_float(torch, device, schedule,
         assert got is leaf.grad is None or nmse(got.numpy(), leaf.grad.numpy()) <= 1e-8
 
 
+@pytest.mark.parametrize("through_result", [False, True])
+def test_gradients_through_lse_of_packed_examples(torch, device, through_result):
+    *arrays, grad, grad_lse = draw(
+        (1, 4, 70, 32), (1, 2, 70, 32), (1, 2, 70, 32), (4,), (1, 4, 70, 32), (1, 4, 70)
+    )
+    bounds = np.repeat([(0, 40), (40, 41), (41, 70)], [40, 1, 29], 0)
+    ours = q, k, v, sinks = [sg.tensor(each, device=device, requires_grad=True) for each in arrays]
+    out, lse = sg.attention(q, k, v, sinks=sinks, causal=True, bounds=bounds, return_lse=True)
+    loss = (lse * grad_lse).sum()
+    (loss + (out * grad).sum() if through_result else loss).backward()
+
+    theirs = q, k, v, sinks = leaves(torch, *arrays)
+    hidden = torch.tensor((bounds[:, :1] != bounds[:, 0]) | ~np.tri(70, dtype=bool))
+    scores = (q @ k.repeat_interleave(2, 1).mT / 32**0.5).masked_fill(hidden, -np.inf)
+    scores = torch.cat([scores, sinks[:, None, None].expand(1, 4, 70, 1)], 3)
+    out = scores.softmax(3)[..., :70] @ v.repeat_interleave(2, 1)
+    torch.autograd.backward(
+        [out, scores.logsumexp(3)], [torch.tensor(grad * through_result), torch.tensor(grad_lse)]
+    )
+    for got, want in zip(ours, theirs, strict=True):
+        assert nmse(got.grad.numpy(), want.grad.numpy()) <= 1e-9
+
+
 @pytest.mark.parametrize("interleaved", [False, True])
 def test_norm_rope_and_swiglu(torch, device, interleaved):
     *arrays, grad = draw((2, 5, 3, 16), (16,), (2, 5, 3, 16), (2, 5, 3, 16))

@@ -57,7 +57,8 @@ def _attention_backward(device: Device, rng: Generator) -> Answers:
     grad, q, k, v = (tensor(each, device=device) for each in tensors)
     out, lse = attention(q, k, v, causal=True, return_lse=True)
     answer = attention_backward(grad, q, k, v, out, lse, causal=True)[:3]
-    right = reference.backward(*tensors.astype(np.float64), out.numpy(), causal=True)[:3]
+    exact = dict(zip(("grad", "q", "k", "v"), tensors.astype(np.float64), strict=True))
+    right = reference.backward(**exact, out=out.numpy(), causal=True)[:3]
     return np.stack([each.numpy() for each in answer]), np.array(right)
 
 

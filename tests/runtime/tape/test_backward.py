@@ -279,10 +279,8 @@ def test_a_rule_without_saves_gets_every_input(monkeypatch):
 def test_attention_runs_forward_once(calls):
     q, k, v = (leaf(np.ones((1, heads, length, 8))) for heads, length in ((4, 5), (2, 7), (2, 7)))
     result, lse = sg.attention(q, k, v, causal=True, return_lse=True)
-    with pytest.raises(GradientError, match="result 1 of attention has no gradient"):
-        (result.sum() + lse.sum()).backward()
-    result.backward(np.ones(result.shape))
-    assert calls.count("attention") == 1
+    (result.sum() + lse.sum()).backward()
+    assert calls.count("attention") == calls.count("attention_backward") == 1
     assert v.grad.sum().item() == pytest.approx(result.size)
 
 

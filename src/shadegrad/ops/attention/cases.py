@@ -77,7 +77,7 @@ def backward() -> Iterator[Case]:
     yield _case((2, 2), 19, 40, 20, dv=7, mask=mask_input((19, 40), "f32", "lowest_row"))
     yield _everything(37, 75, 32)
     yield _gpt_oss(24, 200)
-    packed = {"batch": 2, "layout": "swapped", "softcap": 2.0, "sinks": Input((4,))}
+    packed: dict[str, Any] = {"batch": 2, "layout": "swapped", "softcap": 2.0, "sinks": Input((4,))}
     yield _case((4, 2), 150, 150, 32, **packed, bounds=_bounds((2, 150), 60, "transposed"))
     yield _case((4, 2), 131, 131, 32, **packed, bounds=_bounds((131,), 20), window=25)
 
@@ -115,9 +115,16 @@ def forward() -> Iterator[Case]:
 
 def gradients() -> Iterator[Case]:
     yield _case((4, 2), 5, 7, 8, causal=True)
-    yield _case((4, 2), 6, 6, 8, window=3, softcap=1.0, kv_length=5)
+    yield _case((4, 2), 6, 6, 8, window=3, softcap=1.0, kv_length=5, return_lse=True)
     yield _case(
-        (3, 1), 5, 6, 4, mask=mask_input((5, 6), "f32", "empty_row"), sinks=Input((3,)), alibi_max_bias=4.0
+        (3, 1),
+        5,
+        6,
+        4,
+        mask=mask_input((5, 6), "f32", "empty_row"),
+        sinks=Input((3,)),
+        alibi_max_bias=4.0,
+        return_lse=True,
     )
     yield _case((4, 2), 7, 7, 8, causal=True, bounds=_bounds((1, 7), 3))
 

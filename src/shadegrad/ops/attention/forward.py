@@ -1,6 +1,6 @@
 """Flash attention, forward: an online softmax over tiles, with no score matrix in memory."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from shadegrad.core.cases import Case, Draw
@@ -14,6 +14,7 @@ from shadegrad.ops.attention.backward import attention_backward
 from shadegrad.ops.attention.choice import ATTENTION_SCHEDULES, choose_scheme
 from shadegrad.ops.attention.problem import Problem, describe, new_like
 from shadegrad.ops.attention.scheme import FEW_QUERIES, ROWS, merge_kernel
+from shadegrad.ops.fill import zeros
 from shadegrad.ops.frames.lookup import check_range
 from shadegrad.ops.scores import as_mask
 from shadegrad.runtime.op import Op, register
@@ -48,6 +49,7 @@ def attention(
     first token of its example and one past the last.
 
     With `return_lse` the result is a pair, whose second is the log of each row's sum, [B, H, Q].
+    Gradients flow through both.
     """
     return ATTENTION.run(
         {"q": q, "k": k, "v": v}
@@ -128,10 +130,16 @@ class Attention(Op):
         result, lse = self.run(inputs, **options, return_lse=True)
         return (result, lse) if both else result, {"lse": lse}
 
-    def gradient(
-        self, grad: Tensor, wanted: frozenset[str], result: Tensor, return_lse: bool = False, **arguments: Any
+    def gradients(
+        self,
+        grads: Sequence[Tensor | None],
+        wanted: frozenset[str],
+        result: Tensor,
+        return_lse: bool = False,
+        **arguments: Any,
     ) -> dict[str, Tensor]:
-        found = attention_backward(grad, out=result, **arguments)
+        grad = zeros(result.shape, result.dtype, result.device) if grads[0] is None else grads[0]
+        found = attention_backward(grad, out=result, grad_lse=grads[1] if return_lse else None, **arguments)
         return {name: each for name, each in zip(_DIFFERENTIABLE, found, strict=True) if each is not None}
 
     def cases(self) -> Iterator[Case]:
