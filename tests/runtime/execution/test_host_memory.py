@@ -37,7 +37,9 @@ def test_the_heap_and_the_systems_memory_bound_it(monkeypatch, free, gib):
 
 def test_it_is_counted_and_reused_apart_from_the_devices_memory():
     adapter = sg.device("vulkan")._adapter
-    connection = Connection(replace(adapter, limits=adapter.limits.without("subgroups")), "vulkan")
+    # An integrated GPU is not given the feature, but it can allocate such buffers all the same.
+    limits = replace(adapter.limits, features=frozenset({"host_memory"}))
+    connection = Connection(replace(adapter, limits=limits), "vulkan")
     pool, queue = connection.pool, connection.queue
     pool.capacity, room = MIB, pool.free_bytes(host=True)
     storage = Storage(pool, [2 * MIB], host=True)

@@ -91,7 +91,7 @@ class _Buffer:
 
 
 @dataclass(eq=False)
-class _Program:
+class _Shader:
     spirv: bytes
     writable: Sequence[bool]
 
@@ -99,7 +99,7 @@ class _Program:
 class _Call(NamedTuple):
     """What kp builds into a pipeline."""
 
-    program: _Program
+    shader: _Shader
     buffers: tuple[_Buffer, ...]
     groups: int
 
@@ -169,10 +169,10 @@ class KomputeBackend(Backend):
         into.cast("B")[:] = self._reads[staging]
         return True
 
-    def compile(self, code: bytes | str, writable: Sequence[bool], robust: bool = True) -> _Program:
+    def compile(self, code: bytes | str, writable: Sequence[bool], robust: bool = True) -> _Shader:
         """kp makes a pipeline only together with its buffers, so that waits for `submit`."""
         assert isinstance(code, bytes)
-        return _Program(code, writable)
+        return _Shader(code, writable)
 
     def submit(self, dispatches: Sequence[Dispatch], timed: bool = False) -> None:
         with self._typed_errors("run a kernel"):
@@ -207,7 +207,7 @@ class KomputeBackend(Backend):
         call = _Call(dispatch.pipeline, tuple(buffer for buffer, _, _ in dispatch.bindings), dispatch.groups)
         if call not in self._recorded:
             tensors = [buffer.tensor for buffer in (*call.buffers, self._params)]
-            algorithm = self._manager.algorithm(tensors, call.program.spirv, (call.groups, 1, 1))
+            algorithm = self._manager.algorithm(tensors, call.shader.spirv, (call.groups, 1, 1))
             self._recorded[call] = self._record(kp.OpAlgoDispatch(algorithm))
             if len(self._recorded) > RECORDED_DISPATCHES:
                 self._recorded.popitem(last=False)
