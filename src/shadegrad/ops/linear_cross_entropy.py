@@ -29,7 +29,7 @@ from shadegrad.runtime.tensor import Tensor
 _CHUNK_BYTES = 80 << 20
 """Scratch for one chunk of rows."""
 _MATRIX_CHUNK_ROWS, _MATRIX_CHUNK_BYTES = 512, 400 << 20
-"""Each chunk reads the head again, and matrix units would wait for that with fewer rows."""
+"""Each chunk reads the head again, and tensor cores would wait for that with fewer rows."""
 _KEPT_BYTES = {"f32": 96 << 20, "f16": 32 << 20, "bf16": 32 << 20}
 """By the type of x, the largest f32 gradient that the forward pass keeps, within 128 MiB of extra memory."""
 _MOST_CHUNKS = 4096
@@ -127,7 +127,7 @@ class _Head:
         limits, (classes, width) = self.planner.limits, self.weight.shape
         row_bytes = 4 * (classes * (1 if self.loss.indexed else 2) + 2 * width)
         if self.planner.precision == "fast" and "matrices" in limits.features:
-            # Matrix units read a copy in f16.
+            # Tensor cores read a copy in f16.
             row_bytes += 2 * max(classes, width)
             if not limits.software:
                 head_bytes = self.weight.dtype.nbytes(self.weight.size)

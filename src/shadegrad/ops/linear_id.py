@@ -56,9 +56,9 @@ def _add_grouped(planner: Planner, x: View, matrices: View, ids: View, result: V
     tiles = tile_groups(planner, groups, height, share=ids.shape[1] // x.shape[1])
     gathered = planner.new((*tiles.sources.shape, inner), x.dtype)
     add_gather(planner, reshaped(planner, x, (x.shape[0] * x.shape[1], inner)), tiles.sources, gathered)
-    products = planner.new((*tiles.sources.shape, cols))
-    TiledMatmul(gathered, matrices, products, choices=tiles.choices).add_to(planner)
-    add_scatter(planner, products, tiles.members, result)
+    results = planner.new((*tiles.sources.shape, cols))
+    TiledMatmul(gathered, matrices, results, choices=tiles.choices).add_to(planner)
+    add_scatter(planner, results, tiles.members, result)
 
 
 def _draw(draw: Draw) -> tuple[Input, Input, int, int]:

@@ -1,4 +1,4 @@
-"""out_prod, linear and matmul: three ways to name the axes of one tiled product."""
+"""out_prod, linear and matmul: three ways to name the axes of one tiled matmul."""
 
 import math
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from shadegrad.runtime.op import Op, register
 from shadegrad.runtime.tensor import Tensor
 
 _TILED_SIZES = ((256, 2048, 1024), (1024, 4096, 512))
-"""Rows, columns and inner length of a product for small tiles, and of one for large tiles."""
+"""Rows, columns and inner length of a matmul for small tiles, and of one for large tiles."""
 
 
 def out_prod(a: Any, b: Any) -> Tensor:
@@ -38,7 +38,7 @@ def matmul(a: Any, b: Any) -> Tensor:
     return result
 
 
-def _product(
+def _add_matmul(
     planner: Planner, left: View, right: View, dtype: DType, bias: View | None = None
 ) -> View | None:
     """left @ right, where a leading axis of `right` may divide that of `left`; None if they disagree."""
@@ -68,7 +68,7 @@ def _product(
     return output
 
 
-def _summed_product(a: Tensor, b: Tensor, shape: Shape) -> Tensor:
+def _summed_matmul(a: Tensor, b: Tensor, shape: Shape) -> Tensor:
     """a.mT @ b, summed over the batches that share each matrix of an operand of this shape.
 
     It is f32, as that operand may be f32 where both of these are f16.
@@ -77,12 +77,12 @@ def _summed_product(a: Tensor, b: Tensor, shape: Shape) -> Tensor:
         # The batches are more of the summed axis, so no matrix is made for each.
         rows = math.prod(a.shape[:-1])
         a, b = a.reshape(rows, a.shape[-1]), b.reshape(rows, b.shape[-1])
-    product: Tensor = MATMUL.run({"a": a.mT, "b": b}, dtype=F32)
-    for axis in range(-3, -min(len(shape), product.ndim) - 1, -1):
-        before, length, after = product.shape[:axis], product.shape[axis], product.shape[axis + 1 :]
+    summed: Tensor = MATMUL.run({"a": a.mT, "b": b}, dtype=F32)
+    for axis in range(-3, -min(len(shape), summed.ndim) - 1, -1):
+        before, length, after = summed.shape[:axis], summed.shape[axis], summed.shape[axis + 1 :]
         if shape[axis] not in (1, length):
-            product = product.reshape(*before, shape[axis], length // shape[axis], *after).sum(axis)
-    return product
+            summed = summed.reshape(*before, shape[axis], length // shape[axis], *after).sum(axis)
+    return summed
 
 
 def _grouped(weights: Array, activations: Array) -> Array:
@@ -118,7 +118,7 @@ class OutProd(Op):
         checks.typed("b", b)
         checks.with_axes("a", a, 2, "[..., K, M]")
         checks.with_axes("b", b, 2, "[..., K, N]")
-        result = _product(planner, b.transpose(-2, -1), a, b.dtype) if a.shape[-2] == b.shape[-2] else None
+        result = _add_matmul(planner, b.transpose(-2, -1), a, b.dtype) if a.shape[-2] == b.shape[-2] else None
         if result is None:
             raise ArgumentError(
                 f"a has shape {a.shape} and b has shape {b.shape}; they must be [..., K, M] and [..., K, N], "
@@ -130,8 +130,8 @@ class OutProd(Op):
         return np.asarray(b.swapaxes(-2, -1) @ _grouped(a, b))
 
     def gradient(self, grad: Tensor, wanted: frozenset[str], a: Any, b: Any) -> dict[str, Tensor]:
-        rules = {"a": lambda: _summed_product(b.mT, grad, a.shape), "b": lambda: linear(grad, a).mT}
-        return {name: rules[name]() for name in wanted}
+        rules = {"a": lambda: _summed_matmul(b.mT, grad, a.shape), "b": lambda: linear(grad, a).mT}
+        return {name: rules[name]() for name in rules if name in wanted}
 
     def cases(self) -> Iterator[Case]:
         for dtype in ("f32", "f16", "q8_0", "q4_0"):
@@ -184,7 +184,7 @@ class Linear(Op):
             checks.typed("bias", bias)
             checks.shaped("bias", bias, weight.shape[-2:-1], "one per row of weight")
         fits = x.shape[-1] == weight.shape[-1]
-        result = _product(planner, x.pad(2), weight.transpose(-2, -1), x.dtype, bias) if fits else None
+        result = _add_matmul(planner, x.pad(2), weight.transpose(-2, -1), x.dtype, bias) if fits else None
         if result is None:
             raise ArgumentError(
                 f"x has shape {x.shape} and weight has shape {weight.shape}; they must be [..., N, K] and "
@@ -201,10 +201,10 @@ class Linear(Op):
         rows = grad[..., None, :] if x.ndim == 1 else grad
         rules = {
             "x": lambda: out_prod(weight, rows.mT),
-            "weight": lambda: _summed_product(rows, x[None] if x.ndim == 1 else x, weight.shape),
+            "weight": lambda: _summed_matmul(rows, x[None] if x.ndim == 1 else x, weight.shape),
             "bias": lambda: grad,
         }
-        return {name: rules[name]() for name in wanted}
+        return {name: rules[name]() for name in rules if name in wanted}
 
     def cases(self) -> Iterator[Case]:
         for dtype in ("q4_0", "f16"):
@@ -262,7 +262,7 @@ class Matmul(Op):
             left.shape[-1] == right.shape[-2]
             and broadcast_shapes(left.shape[:-2], right.shape[:-2]) is not None
         )
-        result = _product(planner, left, right, dtype or promote(a.dtype, b.dtype)) if fits else None
+        result = _add_matmul(planner, left, right, dtype or promote(a.dtype, b.dtype)) if fits else None
         if result is None:
             raise ArgumentError(
                 f"a has shape {a.shape} and b has shape {b.shape}; they must be [..., N, K] and [..., K, M], "
@@ -279,12 +279,12 @@ class Matmul(Op):
         found = {}
         if "a" in wanted:
             right = b[:, None] if b.ndim == 1 else b
-            found["a"] = _summed_product(grad.mT, right.mT, a.shape if a.ndim > 1 else (1, *a.shape))
+            found["a"] = _summed_matmul(grad.mT, right.mT, a.shape if a.ndim > 1 else (1, *a.shape))
         if "b" in wanted:
-            product = _summed_product(
+            summed = _summed_matmul(
                 a[None] if a.ndim == 1 else a, grad, b.shape if b.ndim > 1 else (*b.shape, 1)
             )
-            found["b"] = product if b.ndim > 1 else product[..., 0]
+            found["b"] = summed if b.ndim > 1 else summed[..., 0]
         return found
 
     def grad_cases(self) -> Iterator[Case]:

@@ -37,8 +37,8 @@ def rms_norm_backward(
     return result
 
 
-def _check(x: View, weight: View | None, eps: Any) -> dict[str, float]:
-    """Gives the kernel's parameters."""
+def norm_parameters(x: View, weight: View | None, eps: Any) -> dict[str, float]:
+    """Checks the arguments, and gives the parameters of rms_norm.wgsl.j2."""
     checks.typed("x", x)
     checks.with_axes("x", x, 1, "[..., columns]")
     if weight:
@@ -80,7 +80,7 @@ def _inverse_rms(x: Array, eps: float) -> Array:
     return inverse
 
 
-def _uneven_rows(rng: np.random.Generator, shape: Shape) -> Array:
+def uneven_rows(rng: np.random.Generator, shape: Shape) -> Array:
     """Rows of zeros, rows that eps outweighs, plain ones, and ones whose squares overflow f32."""
     return rng.normal(0, np.resize([0, 1e-4, 1, 1e19, 1e30], (shape[0], 1)), shape)
 
@@ -95,7 +95,7 @@ class _Norm(Op):
 
     def cases(self) -> Iterator[Case]:
         yield self._case(Input((3, 23, 128)), eps=1e-5)
-        yield self._case(Input((10, 128), fill=_uneven_rows, note="uneven"))
+        yield self._case(Input((10, 128), fill=uneven_rows, note="uneven"))
         yield self._case(Input((2, 3, 67), "f16", normal(1000), "offset", "large"), "f16")
         yield self._case(Input((1, 100_000)), None)
 
@@ -119,9 +119,19 @@ class RmsNorm(_Norm):
     tensors = ("x",)
     saves = {"x": ("x", "weight"), "weight": ("x", "weight")}
 
-    def plan(self, planner: Planner, x: View, weight: View | None = None, eps: float = 1e-6) -> View:
-        params, y = _check(x, weight, eps), planner.new(x.shape, x.dtype)
-        inputs = {"x": x, "weight": weight} if weight else {"x": x}
+    def plan(
+        self,
+        planner: Planner,
+        x: View,
+        weight: View | None = None,
+        eps: float = 1e-6,
+        residual: View | None = None,
+    ) -> View:
+        """Only `rms_norm_add` gives a residual."""
+        params, y = norm_parameters(x, weight, eps), planner.new(x.shape, x.dtype)
+        inputs = {
+            name: view for name, view in {"x": x, "weight": weight, "residual": residual}.items() if view
+        }
         Rows("rms_norm.wgsl.j2", x.shape, inputs, {"y": y}, params=params, flops=4).add_to(planner)
         return y
 
@@ -154,17 +164,19 @@ class RmsNormBackward(_Norm):
         weight: View | None = None,
         eps: float = 1e-6,
         frozen: bool = False,
+        residual: View | None = None,
     ) -> tuple[View, View | None]:
-        """`frozen` leaves out the weight's gradient."""
-        params = _check(x, weight, eps)
+        """`frozen` leaves out the weight's gradient. Only `rms_norm_backward_add` gives a residual."""
+        params = norm_parameters(x, weight, eps)
         checks.typed("grad", grad)
         checks.shaped("grad", grad, x.shape, "the shape of x")
         dx = planner.new(x.shape, x.dtype)
         inverses = planner.new((*x.shape[:-1], 1)) if weight and not frozen else None
+        inputs = {"grad": grad, "x": x, "weight": weight, "residual": residual}
         Rows(
             "rms_norm.wgsl.j2",
             x.shape,
-            {name: view for name, view in {"grad": grad, "x": x, "weight": weight}.items() if view},
+            {name: view for name, view in inputs.items() if view},
             {"dx": dx},
             row_outputs={"inverses": inverses} if inverses else {},
             constants={"single": x.shape[-1] == 1},

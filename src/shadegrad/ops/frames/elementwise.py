@@ -10,15 +10,15 @@ _WORKGROUP = 128
 _LONG_ROW = 512
 
 
-def usual_turns(limits: Limits) -> int:
-    """Vectors to a lane. Starting a workgroup is dear on a CPU, and free on a GPU, which wants many."""
+def vectors_per_lane(limits: Limits) -> int:
+    """Starting a workgroup is dear on a CPU, and free on a GPU, which wants many."""
     return 16 if limits.software else 2
 
 
-def row_tiling(cols: int, turns: int) -> tuple[Tiling, int]:
-    """A tiling for rows of this length, in which a lane takes `turns` vectors, and the lanes per row."""
+def row_tiling(cols: int, vectors: int) -> tuple[Tiling, int]:
+    """A tiling for rows of this length, in which a lane takes this many `vectors`, and the lanes per row."""
     across = _WORKGROUP if cols >= _LONG_ROW else 8
-    return Tiling(_WORKGROUP, {"rows": _WORKGROUP // across, "cols": across * 4 * turns}), across
+    return Tiling(_WORKGROUP, {"rows": _WORKGROUP // across, "cols": across * 4 * vectors}), across
 
 
 def elementwise(
@@ -41,7 +41,7 @@ def elementwise(
     views = [view.pad(2) for view in merge_axes(list(named.values()))]
     rows, cols = views[0].shape[-2:]
     # One row is tiled as a long one whatever its length, so that a new length compiles nothing.
-    tiling, across = row_tiling(cols if rows > 1 else _LONG_ROW, usual_turns(limits))
+    tiling, across = row_tiling(cols if rows > 1 else _LONG_ROW, vectors_per_lane(limits))
     store = update if in_place else write
     operands = {
         name: (store if name in outputs else read)(view, "... rows cols", vector=True)
@@ -65,7 +65,7 @@ def blockwise(
     constants: Mapping[str, Constant],
     params: Mapping[str, int | float] | None = None,
 ) -> Kernel:
-    """A lane turns each `block` values of `source` into one row of words [..., blocks, words]."""
+    """A lane vectors each `block` values of `source` into one row of words [..., blocks, words]."""
     blocks = source.unflatten(-1, words.shape[-2], block)
     blocks, words = (view.pad(3) for view in merge_axes([blocks, words], keep=2))
     across = 4 if words.shape[-2] < 32 else 64

@@ -8,7 +8,7 @@ from shadegrad.core.kernel import Kernel, Operand, Reduction, Tiling, read, scat
 from shadegrad.core.limits import STORAGE_BUFFER_FLOOR, Limits
 from shadegrad.core.planner import Planner
 from shadegrad.core.view import BUFFER_GRAIN, View
-from shadegrad.ops.frames.elementwise import row_tiling, usual_turns
+from shadegrad.ops.frames.elementwise import row_tiling, vectors_per_lane
 
 _SEARCHERS = Tiling(64, {"items": 64})
 _FIRST_WAYS, _WAYS = 32, 8
@@ -148,7 +148,7 @@ def _sums(
         operands["starts"] = read(bounds.index(slice(-1)), "rows")
         operands["ends"] = read(bounds.index(slice(1, None)), "rows")
     steps = 2 * _BLOCK + 2
-    iterations = max(1, min(usual_turns(limits), (limits.loop_steps - 1) // steps))
+    iterations = max(1, min(vectors_per_lane(limits), (limits.loop_steps - 1) // steps))
     tiling, across = row_tiling(result.shape[1], iterations)
     return Kernel(
         "grouping/sums.wgsl.j2",

@@ -2,12 +2,14 @@
 
 from typing import NamedTuple
 
-from shadegrad.core.dtypes import F16
+import numpy as np
+
+from shadegrad.core.dtypes import F16, Array
 from shadegrad.core.planner import Planner
 from shadegrad.core.view import Shape, View
 from shadegrad.ops.frames.rows import Rows
 
-TO_HALVES = "matmul/to_halves.wgsl.j2"
+TEMPLATE = "matmul/to_halves.wgsl.j2"
 
 
 class Halves(NamedTuple):
@@ -26,5 +28,12 @@ def add_halves(planner: Planner, x: View, present: View | None = None) -> Halves
     """Leaves out the rows for which `present` is negative."""
     halves = new_halves(planner, x.shape)
     outputs, per_row = {"halves": halves.values}, {"units": halves.units}
-    Rows(TO_HALVES, x.shape, {"x": x}, outputs, row_outputs=per_row, present=present).add_to(planner)
+    Rows(TEMPLATE, x.shape, {"x": x}, outputs, row_outputs=per_row, present=present).add_to(planner)
     return halves
+
+
+def reference(x: Array, margin: float = 1.0, least: float = 2.0**-112) -> tuple[Array, Array]:
+    """The values, not yet rounded, and the units for a row's peak times `margin`, or for `least`."""
+    peaks = np.maximum(np.abs(x).max(-1, keepdims=True, initial=0) * margin, least)
+    units = np.ldexp(1.0, np.frexp(peaks)[1] - 15)
+    return x / units, units

@@ -3,7 +3,7 @@
 from shadegrad.core.kernel import LOOKED_UP, Kernel, Tiling, read, scatter
 from shadegrad.core.planner import Planner
 from shadegrad.core.view import View, merge_axes
-from shadegrad.ops.frames.elementwise import row_tiling, usual_turns
+from shadegrad.ops.frames.elementwise import row_tiling, vectors_per_lane
 
 
 def bad_id(op: str, counted: str, entries: int) -> str:
@@ -50,7 +50,7 @@ def add_gather(
         operands["addend"] = read(views["addend"], "... rows cols", vector=True)
     if problem:
         operands["error_flag"] = scatter(planner.error_flag(problem), "words")
-    tiling, across = row_tiling(cols, usual_turns(planner.limits))
+    tiling, across = row_tiling(cols, vectors_per_lane(planner.limits))
     looked_up = {"entries": LOOKED_UP} if entries else {}
     planner.add(
         Kernel(
@@ -69,7 +69,7 @@ def add_gather(
 def add_scatter(planner: Planner, source: View, ids: View, table: View) -> None:
     """table[ids[...], :] = source[..., :], for distinct ids. An id outside the table is skipped."""
     source, ids = (view.pad(2) for view in merge_axes([source, ids.insert(-1)], keep=1))
-    tiling, across = row_tiling(table.shape[1], usual_turns(planner.limits))
+    tiling, across = row_tiling(table.shape[1], vectors_per_lane(planner.limits))
     operands = {
         "ids": read(ids.index((..., 0)), "... rows"),
         "source": read(source, "... rows cols", vector=True),

@@ -46,7 +46,7 @@ class Rows:
         phases = _Phases(self, planner)
         # A shorter share saves less than the two more dispatches cost.
         shortest = max(phases.team * 32, 8192)
-        planner.add_reduction(phases.whole(), phases.in_parts, shortest=shortest, state_bytes=16)
+        planner.add_reduction(phases.whole(), phases.split, shortest=shortest, state_bytes=16)
 
 
 class _Phases:
@@ -76,16 +76,18 @@ class _Phases:
             "whole",
             {},
             operands,
-            Reduction("cols", lambda n: passes * self._turns(n), longest=self.longest),
+            Reduction("cols", lambda n: passes * self._iterations(n), longest=self.longest),
             1,
         )
 
-    def in_parts(self, parts: int) -> list[Kernel]:
+    def split(self, parts: int) -> list[Kernel]:
         states = self.planner.new((*self.outer, parts, 4), self.rows.state)
         reduce = self._columns(emitting=False) | self._per_row(reporting=False)
         reduce["states"] = update(states, "... rows parts state", vector=True)
         merge = self._per_row(reporting=True) | {"states": read(states, "... rows parts state", vector=True)}
-        reduction = Reduction("cols", lambda n: self._turns(ceil_div(n, parts)), longest=self.longest * parts)
+        reduction = Reduction(
+            "cols", lambda n: self._iterations(ceil_div(n, parts)), longest=self.longest * parts
+        )
         kernels = [self._kernel("partial", {"parts": 1}, reduce, reduction, 0.5, parts)]
         if self.rows.emits:
             summaries = self.planner.new((*self.outer, 4), self.rows.state)
@@ -94,11 +96,11 @@ class _Phases:
             emit["summaries"] = read(summaries, "... rows state", vector=True)
             kernels.append(self._kernel("emit", {"cols": self.team * 4 * 16}, emit, None, 0.5))
         kernels.insert(
-            1, self._kernel("merge", {}, merge, Reduction("parts", lambda n: self._turns(4 * n)), 0)
+            1, self._kernel("merge", {}, merge, Reduction("parts", lambda n: self._iterations(4 * n)), 0)
         )
         return kernels
 
-    def _turns(self, cols: int) -> int:
+    def _iterations(self, cols: int) -> int:
         # The constant covers the team's reduction and each loop's last test.
         return ceil_div(cols, self.team * 4) + 16
 

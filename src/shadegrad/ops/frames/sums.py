@@ -121,11 +121,11 @@ def _sum_columns(planner: Planner, x: View, result: View, divisor: float) -> Non
 
     final = {"result": write(result, "... rows cols", vector=True)}
 
-    def in_parts(parts: int) -> list[Kernel]:
+    def split(parts: int) -> list[Kernel]:
         sums = planner.new((*result.shape[:-1], parts, result.shape[-1]), state)
         return [
             kernel(x, {"sums": update(sums, "... rows parts cols", vector=True)}, parts),
             kernel(sums, final),
         ]
 
-    planner.add_reduction(kernel(x, final), in_parts, shortest=256, state_bytes=4 * x.shape[-1])
+    planner.add_reduction(kernel(x, final), split, shortest=256, state_bytes=4 * x.shape[-1])
