@@ -26,7 +26,7 @@ OPERATOR = re.compile(r"__(?!(init|new|del|repr|setattr|delattr|getnewargs)__)\w
 CONSTRUCTED = {"AdamW", "Case", "Input", "Kernel", "Linear", "Reduction", "Tiling"}
 """Programs get objects of the other classes from functions."""
 FOR_KERNELS = {
-    "Op": "name aliases schedules plan reference saves gradient forward run "
+    "Op": "name aliases schedules plan reference saves gradient gradients forward run "
     "cases draw grad_cases perf_cases tuning_cases",
     "Planner": "new add add_reduction choose use_subgroups limits",
     "View": "shape dtype ndim size transpose index",

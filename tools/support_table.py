@@ -96,7 +96,7 @@ Activations are f32, f16 or bf16. These arguments are also read, or for the cach
 
 ## Schedules and gradients
 
-Every op has the portable [schedule](architecture.md#schedules), and runs on every backend.
+Every op has the portable [schedule](kernels.md#schedules), and runs on every backend.
 Kompute has no other, and only Vulkan has `matrix`. The names are those of `-o`, so
 they include the kernels behind operators and gradients.
 
