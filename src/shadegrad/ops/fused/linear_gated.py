@@ -84,7 +84,7 @@ class LinearGated(Op):
 
     def perf_cases(self) -> Iterator[Case]:
         """Llama 3 8B's."""
-        for tokens, dtype in ((1, "q4_0"), (1, "q4_k"), (1, "f16"), (8, "q4_k")):
+        for tokens, dtype in ((1, "q4_0"), (1, "q5_k"), (1, "f16"), (8, "q4_k")):
             yield _case(Input((tokens, 4096)), 14336, dtype, normed=True)
 
     def draw(self, draw: Draw) -> Case:
