@@ -8,14 +8,20 @@ import numpy as np
 from shadegrad.core.cases import LAYOUTS, Case, Draw, Input, normal
 from shadegrad.core.dtypes import BOOL, CACHE_TYPES, DTYPES, F32, I32, PLAIN, RAW16, Array, DType, as_dtype
 from shadegrad.core.errors import ArgumentError
-from shadegrad.core.kernel import Kernel
+from shadegrad.core.kernel import Kernel, Tiling, read, write
 from shadegrad.core.planner import Planner
-from shadegrad.core.view import Shape, View
+from shadegrad.core.view import Shape, View, merge_axes
 from shadegrad.ops import checks
 from shadegrad.ops.frames.elementwise import blockwise, elementwise
 from shadegrad.runtime.host import check_blocks
 from shadegrad.runtime.op import Op, register
 from shadegrad.runtime.tensor import Tensor
+
+_BUS_LANES, _BUS_DEPTH = 128, 4
+_BUS_TILE = 1 << 18
+"""1 MiB. A workgroup has 8 KiB in flight, so a dozen fill the bus, and leave the cores to a matmul."""
+_BUS_WORK = 256
+"""A GPU does about this many FLOPs, without tensor cores, in the time that a byte takes over PCIe."""
 
 
 def whole_blocks(name: str, view: View) -> View:
@@ -126,4 +132,41 @@ class Copy(Op):
         return Case(source=draw.tensor("source", shape, list(DTYPES), normal(9)), dtype=str(dtype))
 
 
+class Transfer(Op):
+    """A copy to or from host memory, on few enough workgroups to run beside other work."""
+
+    name = "transfer"
+
+    def plan(self, planner: Planner, source: View, to_host: bool = False) -> View:
+        """Without host memory, the copy stays on the device."""
+        checks.typed("source", source, [F32])
+        host = checks.flag("to_host", to_host) and "host_memory" in planner.limits.features
+        result = planner.new(source.shape, F32, host=host)
+        if result.size:
+            loaded, stored = (view.pad(1) for view in merge_axes([source, result]))
+            operands = {
+                "source": read(loaded, "... items", vector=True),
+                "result": write(stored, "... items", vector=True),
+            }
+            tiling, work = Tiling(_BUS_LANES, {"items": _BUS_TILE}), _BUS_WORK * F32.nbytes(result.size)
+            planner.add(
+                Kernel("transfer.wgsl.j2", tiling, operands, constants={"DEPTH": _BUS_DEPTH}, flops=work)
+            )
+        return result
+
+    def reference(self, source: Array, to_host: bool = False) -> Array:
+        return source
+
+    def cases(self) -> Iterator[Case]:
+        yield Case(source=Input((3, _BUS_TILE // 2 + 100)), to_host=True)
+        yield Case(source=Input((5, 12)))
+
+    def perf_cases(self) -> Iterator[Case]:
+        yield Case(source=Input((4096, 4096)), to_host=True)
+
+    def draw(self, draw: Draw) -> Case:
+        return Case(source=draw.tensor("source", draw.shape(), [F32]), to_host=draw.flag("to_host"))
+
+
 COPY = register(Copy())
+TRANSFER = register(Transfer())
