@@ -94,7 +94,7 @@ def test_gradients_of_a_tiny_model(torch, tiny, name):
     assert len(rows) == 1
     lora = Lora(start, sg.device(), trainable=True)
     steps = Steps(Decoder(source.description, upload_weights(source, sg.device())), lora, settings)
-    steps._run(steps._accumulate, rows)
+    steps._run(steps.plans.gradients, rows)
     ours = lora.weights(lora.parameters.grad.numpy()).matrices
 
     model = transformers_model(tiny(name))

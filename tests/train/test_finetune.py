@@ -125,43 +125,19 @@ def test_a_step_is_the_same_however_it_is_divided(run, unbroken):
     np.testing.assert_allclose(run(micro_batch=2).losses, unbroken.losses, rtol=1e-4)
 
 
-def test_layers_are_recomputed_when_memory_is_short(run, unbroken, monkeypatch):
-    real, attempts = sg.capture, []
-
-    def capture(*given):
-        attempts.append(1)
-        if len(attempts) == 1:
-            raise sg.OutOfMemoryError("no room")
-        return real(*given)
-
-    monkeypatch.setattr(sg, "capture", capture)
-    monkeypatch.setattr(sg, "recompute", lambda *given, real=sg.recompute: attempts.append(0) or real(*given))
-    assert run().adapter.read_bytes() == unbroken.adapter.read_bytes()
-    assert 0 in attempts
-
-
-def test_rows_that_do_not_fit_are_named(run, monkeypatch):
-    def capture(*_):
-        raise sg.OutOfMemoryError("no room")
-
-    monkeypatch.setattr(sg, "capture", capture)
-    with pytest.raises(sg.OutOfMemoryError, match=r"rows of 64 tokens.*shorter context \(-c\).*no room"):
-        run()
-
-
-def test_rows_of_one_example_need_no_mask(plain_model, tmp_path, monkeypatch):
+def test_rows_of_one_example_need_no_bounds(plain_model, tmp_path, monkeypatch):
     records = [
         {"messages": [RECORDS[0]["messages"][0], {"role": "assistant", "content": "the rain " * count}]}
         for count in (4, 5, 6, 7)
     ]
-    real, masks = sg.attention, []
-    monkeypatch.setattr(sg, "attention", lambda *x, **more: masks.append(more["mask"]) or real(*x, **more))
+    real, bounds = sg.attention, []
+    monkeypatch.setattr(sg, "attention", lambda *x, **more: bounds.append(more["bounds"]) or real(*x, **more))
     alone = finetune(plain_model, records, tmp_path / "a.gguf", **OPTIONS).losses
-    assert {type(each) for each in masks} == {type(None)}
+    assert {type(each) for each in bounds} == {type(None)}
     monkeypatch.setattr("shadegrad.train.finetuning.is_packed", lambda _: True)
-    masked = finetune(plain_model, records, tmp_path / "b.gguf", **OPTIONS).losses
-    assert masks[-1] is not None
-    np.testing.assert_allclose(alone, masked, rtol=1e-5)
+    bounded = finetune(plain_model, records, tmp_path / "b.gguf", **OPTIONS).losses
+    assert bounds[-1] is not None
+    np.testing.assert_allclose(alone, bounded, rtol=1e-5)
 
 
 @pytest.mark.parametrize(

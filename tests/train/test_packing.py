@@ -2,7 +2,17 @@ import numpy as np
 import pytest
 
 import shadegrad as sg
-from shadegrad.train.packing import IGNORED, Example, counted, empty_rows, pack, shuffled, split, used
+from shadegrad.train.packing import (
+    IGNORED,
+    Example,
+    counted,
+    empty_rows,
+    example_bounds,
+    pack,
+    shuffled,
+    split,
+    used,
+)
 
 X = IGNORED
 
@@ -22,6 +32,16 @@ def test_rows_never_change():
         [[40, 41, 42, 50, 51], [41, 42, 43, 51, 52], [0, 1, 2, 0, 1], [1, 1, 1, 2, 2]],
     ]
     assert (used(rows), counted(rows)) == (14, 13)
+
+
+def test_bounds_give_each_example_its_places_and_each_place_of_padding_its_own():
+    rows = pack([example(range(size + 1)) for size in (5, 2, 1)], 5)
+    assert example_bounds(np.concatenate([rows, empty_rows(1, 5)])).tolist() == [
+        [[0, 5]] * 5,
+        [[0, 2], [0, 2], [2, 3], [3, 4], [4, 5]],
+        [[at, at + 1] for at in range(5)],
+    ]
+    assert example_bounds(rows).dtype == np.int32
 
 
 def test_order_never_changes():

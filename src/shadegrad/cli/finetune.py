@@ -28,7 +28,7 @@ _GROUPS = {
         ("-b --batch", "N", "rows in a step, on each rank under torchrun (default: 1)"),
         ("--micro-batch", "N", "rows that go through the model together (default: 1)"),
         ("--precision", "MODE", "fast (the default) lets kernels round activations, and exact does not"),
-        ("--recompute", "WHEN", "auto (the default), on or off: compute layers again to save memory"),
+        ("--recompute", "WHEN", "auto (the default) saves as much memory as a step needs to fit; on or off"),
     ),
     "the optimiser": (
         ("--learning-rate", "X", "at its peak (default: 2e-4)"),

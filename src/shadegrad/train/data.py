@@ -25,11 +25,13 @@ from shadegrad.train.inputs import Data, PathLike
 from shadegrad.train.omissions import CALLS, Omission
 from shadegrad.train.packing import Example, counted, pack, split, used
 from shadegrad.train.records import Record, parse
-from shadegrad.train.settings import MAX_CONTEXT, Settings
+from shadegrad.train.settings import Settings
 
 MAX_RECORDS = 10_000_000
 USUAL_CONTEXT = 512
 """The default for short examples. Checkpoints hold a digest of the rows, so it may not change."""
+_LONGEST_DEFAULT = 1 << 16
+"""Nor may this. A longer context must be asked for."""
 _CONTEXT_STEP = 128
 _DATE = datetime(2025, 1, 1)
 """For templates that write the date. With today's, no run could resume after midnight."""
@@ -46,7 +48,7 @@ def prepare(
     chat_template: PathLike | None,
     say: Say,
     vocabulary: int = 2**31,
-    longest: int = MAX_CONTEXT,
+    longest: int = _LONGEST_DEFAULT,
     *,
     report: Say | None = None,
     resumable: Collection[tuple[int, str]] = (),
@@ -119,7 +121,7 @@ def _naming(place: str) -> Iterator[None]:
 def _default_context(sources: list[_Source], longest: int) -> int:
     records = (each for _, source in sources if isinstance(source, list) for each in source)
     needed = max((len(each.tokens) - 1 for each in records if each.teaches), default=0)
-    return min(max(round_up(needed, _CONTEXT_STEP), USUAL_CONTEXT), longest, MAX_CONTEXT)
+    return min(max(round_up(needed, _CONTEXT_STEP), USUAL_CONTEXT), longest, _LONGEST_DEFAULT)
 
 
 def _sources(data: Any, encoder: Encoder, say: Say) -> Iterator[_Source]:

@@ -179,13 +179,13 @@ def _on_device(
     who = f"rank {ranks.rank} of {ranks.count}: " * (ranks.count > 1)
     say(f"{who}training {adapter.parameters.size:,} parameters on {device.spec}, {device.name}")
     packed = is_packed(identity.rows) or is_packed(identity.held_out)
+    decoder, evaluates = Decoder(source.description, weights), len(identity.held_out) > 0
     try:
-        steps = Steps(Decoder(source.description, weights), adapter, identity.settings, ranks, packed)
+        steps = Steps(decoder, adapter, identity.settings, ranks, packed, evaluates)
     except (sg.OutOfMemoryError, sg.LimitError) as error:
         raise type(error)(
             f"a step on rows of {identity.settings.context:,} tokens does not fit {device.name}; "
             f"give a shorter context (-c), which cuts longer examples. The cause: {error}"
         ) from None
-    if steps.recomputes:
-        say(f"{who}layers are computed again in the backward pass, to save memory")
+    say(who + steps.plans.summary)
     return steps

@@ -80,9 +80,6 @@ class Loop:
             raise TrainingError(
                 f"the checkpoint is at step {self.step}, past this run's {total}; raise num_epochs"
             )
-        if len(held_out):
-            # Now, so that a lack of memory for it does not show at the end of an epoch.
-            self._steps.prepare_evaluation()
         if len(held_out) and not self.step:
             self.history.add(step=0, epoch=0, held_out_loss=(loss := self._evaluate(held_out)))
             self._console.print(f"step 0: held-out loss {loss:.4f}")

@@ -52,6 +52,20 @@ def is_packed(rows: Array) -> bool:
     return bool(rows[:, 3].max(initial=0) > 1)
 
 
+def example_bounds(rows: Array) -> Array:
+    """[rows, context, 2]: the first place of each token's example, and one past its last.
+
+    Each place of the padding is an example of its own, so attention spends nothing on it.
+    """
+    numbers, context = rows[:, 3], rows.shape[-1]
+    places = np.arange(context, dtype=np.int32)
+    opens = (np.diff(numbers, prepend=0) != 0) | (numbers == 0)
+    closes = np.roll(opens, -1, 1)
+    starts = np.maximum.accumulate(np.where(opens, places, 0), 1)
+    ends = np.minimum.accumulate(np.where(closes, places + 1, context)[:, ::-1], 1)[:, ::-1]
+    return np.stack([starts, ends], -1)
+
+
 def pack(examples: Sequence[Example], context: int) -> Array:
     """An example of n tokens takes n - 1 places. Those with nothing to learn are left out."""
     examples = [each for each in examples if each.teaches]

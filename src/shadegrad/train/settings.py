@@ -14,8 +14,7 @@ from shadegrad.runtime.settings import PRECISIONS
 
 SCHEDULERS = ("constant", "cosine", "linear")
 RECOMPUTE = ("auto", "on", "off")
-MAX_CONTEXT = 1 << 16
-"""The mask that keeps packed examples apart takes a byte for each pair of tokens."""
+MAX_CONTEXT = 1 << 20
 
 
 def _as_json_object(options: object) -> dict[str, Any] | None:

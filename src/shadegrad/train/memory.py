@@ -1,0 +1,154 @@
+"""Picks the least saving with which a step fits, from plans that have no memory or shaders yet."""
+
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import NamedTuple
+
+from rich.filesize import decimal
+
+from shadegrad.core.errors import OutOfMemoryError
+from shadegrad.core.executable import Executable
+from shadegrad.runtime.capture.plan import CapturedPlan
+from shadegrad.runtime.capture.tracing import Trace
+from shadegrad.runtime.device import free_bytes
+from shadegrad.runtime.graph import Graph
+from shadegrad.runtime.lowering.overlap import overlap_transfers
+from shadegrad.train.loss import Loss, Saving
+
+_FEW_LAYERS = 8
+"""Up to this many, planning the whole model costs little more than a lower bound does."""
+_MEANS = {
+    Saving.NOTHING: "with nothing computed again",
+    Saving.LAYERS: "with layers computed again",
+    Saving.STRETCHES: "with layers computed again, and the feed-forward one stretch at a time",
+    Saving.HOST: "with layers computed again from inputs that wait in host memory",
+}
+
+
+class Bytes(NamedTuple):
+    device: int
+    host: int
+
+    def fit(self, free: "Bytes") -> bool:
+        return self.device <= free.device and self.host <= free.host
+
+
+class StepTraces(NamedTuple):
+    saving: Saving
+    gradients: Trace
+    evaluation: Trace | None
+
+    @property
+    def needs(self) -> Bytes:
+        first = self.gradients.executable
+        extra = _beside(self.evaluation.executable, first) if self.evaluation else 0
+        return Bytes(first.memory + extra, first.host_memory)
+
+
+class StepPlans(NamedTuple):
+    saving: Saving
+    gradients: CapturedPlan
+    evaluation: CapturedPlan | None
+    summary: str
+    """What was chosen, with the figures."""
+
+
+def bind_step(loss: Loss, recompute: str, evaluates: bool) -> StepPlans:
+    """The plans of the first saving that fits. `recompute` is the setting of that name."""
+    device = loss.decoder.device
+    free = Bytes(free_bytes(device), free_bytes(device, host=True) if device.limits.offloads else 0)
+    refusal = ""
+    try:
+        for traces in fitting(loss, recompute, evaluates, free):
+            summary = f"a step takes {_figures(traces.saving, traces.needs, free)}"
+            try:
+                return _bound(traces, summary)
+            except OutOfMemoryError as error:
+                # The pool rounds sizes up, and other programs take memory too.
+                refusal = f"{summary}, but {error}"
+    except OutOfMemoryError as error:
+        refusal = str(error)
+    advice = "; --recompute auto would try to take less" if recompute == "off" else ""
+    raise OutOfMemoryError(refusal + advice)
+
+
+def _bound(traces: StepTraces, summary: str) -> StepPlans:
+    # The larger plan goes first, so that the other finds arenas to share.
+    gradients = CapturedPlan(traces.gradients)
+    evaluation = CapturedPlan(traces.evaluation) if traces.evaluation else None
+    return StepPlans(traces.saving, gradients, evaluation, summary)
+
+
+def fitting(loss: Loss, recompute: str, evaluates: bool, free: Bytes) -> Iterator[StepTraces]:
+    """Those that fit, the least saving first. It raises if even the last does not."""
+    evaluation, savings = None, _savings(loss, recompute)
+    for saving in savings:
+        needs, qualifier = _lower_bound(loss, saving), "at least "
+        if needs.fit(free):
+            evaluation = evaluation or (loss.trace_evaluation() if evaluates else None)
+            traces = StepTraces(saving, lowered_gradients(loss, saving), evaluation)
+            needs, qualifier = traces.needs, ""
+            if needs.fit(free):
+                yield traces
+            del traces
+        if saving == savings[-1] and not needs.fit(free):
+            raise OutOfMemoryError(f"it needs {qualifier}{_figures(saving, needs, free)}")
+
+
+def lowered_gradients(loss: Loss, saving: Saving) -> Trace:
+    traced = loss.trace_gradients(saving)
+    if saving == Saving.HOST:
+        traced.lowered = traced.lowered._replace(executable=overlap_transfers(traced.executable))
+    return traced
+
+
+def _savings(loss: Loss, recompute: str) -> list[Saving]:
+    """Those that are allowed, and that can help here."""
+    usable = {
+        Saving.NOTHING: recompute != "on",
+        Saving.LAYERS: recompute != "off",
+        Saving.STRETCHES: recompute != "off" and loss.stretch < loss.shape[1],
+        Saving.HOST: recompute != "off" and loss.decoder.device.limits.offloads,
+    }
+    return [saving for saving in Saving if usable[saving]]
+
+
+def _lower_bound(loss: Loss, saving: Saving) -> Bytes:
+    """From the graphs of two and of three layers. It spares planning a deep model in ways that cannot fit."""
+    layers = len(loss.decoder.description.layers)
+    if layers <= _FEW_LAYERS:
+        return Bytes(0, 0)
+    two, three = (loss.trace_gradients(saving, count).graph for count in (2, 3))
+    pairs = ((_most_alive(two, host), _most_alive(three, host)) for host in (False, True))
+    return Bytes(*(low + (layers - 2) * (high - low) for low, high in pairs))
+
+
+def _most_alive(graph: Graph, host: bool) -> int:
+    """The bytes of the temporaries that are alive together, less each call's own scratch."""
+    changes = [0] * (len(graph.calls) + 1)
+    for index, call in enumerate(graph.calls):
+        for storage, _ in call.made:
+            if storage.host == host:
+                changes[index] += sum(storage.sizes)
+                changes[graph.position(graph.users(storage)[-1]) + 1] -= sum(storage.sizes)
+    return max(accumulate(changes))
+
+
+def _beside(second: Executable, first: Executable) -> int:
+    """What the second adds to the device's memory, since each of its arenas may share one of the first's."""
+    spare, wanted = (
+        sorted(sum(each.sizes) for each in plan.allocations if each.role == "arena" and not each.host)
+        for plan in (first, second)
+    )
+    shared = 0
+    for size in reversed(wanted):
+        if spare and spare[-1] >= size:
+            spare.pop()
+            shared += size
+    return second.memory - shared
+
+
+def _figures(saving: Saving, needs: Bytes, free: Bytes) -> str:
+    host = f" and {decimal(needs.host)} of the host's ({decimal(free.host)} free)" if needs.host else ""
+    own = f"{decimal(needs.device)} of the device's memory ({decimal(free.device)} free)"
+    return f"{own}{host}, {_MEANS[saving]}"
