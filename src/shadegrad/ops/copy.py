@@ -148,7 +148,11 @@ class Transfer(Op):
                 "source": read(loaded, "... items", vector=True),
                 "result": write(stored, "... items", vector=True),
             }
-            tiling, work = Tiling(_BUS_LANES, {"items": _BUS_TILE}), _BUS_WORK * F32.nbytes(result.size)
+            # A tile cannot be cut, so one must fit the work budget.
+            work = min(_BUS_WORK, planner.limits.work // (4 * F32.nbytes(_BUS_TILE))) * F32.nbytes(
+                result.size
+            )
+            tiling = Tiling(_BUS_LANES, {"items": _BUS_TILE})
             planner.add(
                 Kernel("transfer.wgsl.j2", tiling, operands, constants={"DEPTH": _BUS_DEPTH}, flops=work)
             )
