@@ -4,19 +4,17 @@ from shadegrad.core.integers import ceil_div
 from shadegrad.core.kernel import Kernel, Reduction, Tiling, read, write
 from shadegrad.core.planner import Planner
 from shadegrad.core.view import View, merge_axes
-from shadegrad.ops import checks
 from shadegrad.ops.frames.matmul_streams import new_packed
 from shadegrad.ops.frames.rows import LONGEST_RUN
+from shadegrad.ops.norm import norm_parameters
 
 NORM_PACK = "fused/norm_pack.wgsl.j2"
-_SHRINK = 2.0**-80
-"""Brings the squares of the largest floats back into range, and leaves room to add them."""
 
 
 def norm_and_pack(planner: Planner, x: View, weight: View | None, eps: float, run: int) -> tuple[View, View]:
     """The normalised rows, and the same in 8 bits with a scale for each run. A workgroup takes a row."""
     limits, blocks, quads = planner.limits, x.shape[-1] // run, run // 4
-    y = planner.new(x.shape, x.dtype)
+    params, y = norm_parameters(x, weight, eps), planner.new(x.shape, x.dtype)
     values, words = new_packed(planner, x.shape, run)
     split = [x.unflatten(-1, blocks, run), y.unflatten(-1, blocks, run), words]
     source, result, words = (view.pad(3) for view in merge_axes(split, keep=2))
@@ -40,11 +38,7 @@ def norm_and_pack(planner: Planner, x: View, weight: View | None, eps: float, ru
             longest=LONGEST_RUN * workgroup // quads,
         ),
         constants={"quads": quads, "shuffled": shuffled},
-        params={
-            "eps": checks.number("eps", eps, 0),
-            "per_column": 1 / max(1, x.shape[-1]),
-            "shrink": _SHRINK,
-        },
+        params=params,
         flops=12 * x.size,
         subgroups=shuffled > 1,
     )

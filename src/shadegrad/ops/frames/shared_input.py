@@ -65,9 +65,6 @@ class SharedInput:
         runs = [each.runs for each in self.schedules if each.packs]
         self.normalised: View | None = None
         if eps is not None and runs:
-            if norm:
-                checks.typed("norm", norm)
-                checks.shaped("norm", norm, x.shape[-1:], "one per column of x")
             self.normalised, x = norm_and_pack(planner, x, norm, eps, max(runs))
         elif eps is not None:
             self.normalised = x = RMS_NORM.plan(planner, x, norm, eps)
