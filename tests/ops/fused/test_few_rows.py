@@ -50,7 +50,7 @@ def result_changes_in_place(w, x):
 
 def bias_is_a_siblings_result(w, x):
     k = sg.linear(x, w.k)
-    return (-sg.linear(x, w.v, k[0, 0]),)
+    return (sg.linear(x, w.v, k[0, 0]) * k,)
 
 
 def third_is_returned(w, x):
