@@ -86,8 +86,10 @@ class Planner:
         self._stages: list[Stage] = []
 
     def finish(self, outputs: tuple[View | None, ...]) -> OpPlan:
+        # Only now, as a result that is too large to list the buffers of has been refused by its kernel.
+        slots = {each.view.slot: each._replace(sizes=buffer_sizes(each.view)) for each in self._slots}
         kept = {view.slot for view in outputs if view}
-        scratch = {s.view.slot: s for s in self._slots if not (s.error_flag or s.key or s.view.slot in kept)}
+        scratch = {at: each for at, each in slots.items() if not (each.error_flag or each.key or at in kept)}
         steps: defaultdict[int, list[int]] = defaultdict(list)
         for step, stage in enumerate(self._stages):
             for slot in scratch.keys() & {view.slot for view in stage.views}:
@@ -101,7 +103,6 @@ class Planner:
         tenants: defaultdict[Arena, list[int]] = defaultdict(list)
         for slot, (arena, _) in place(lifetimes).items():
             tenants[arena].append(slot)
-        slots = {each.view.slot: each for each in self._slots}
         for group in tenants.values():
             first, *others = sorted(group)
             slots[first] = slots[first]._replace(sizes=scratch[group[0]].sizes)
@@ -111,7 +112,7 @@ class Planner:
     def new(self, shape: Sequence[int], dtype: str = F32, *, host: bool = False) -> View:
         """Contiguous storage, for a result or for scratch. `host` needs the feature "host_memory"."""
         view = fresh_view(tuple(shape), as_dtype(dtype), self.limits, self._inputs + len(self._slots))
-        self._slots.append(Slot(view, buffer_sizes(view), host))
+        self._slots.append(Slot(view, (), host))
         return view
 
     def derived(self, source: View, label: str, shape: Shape, dtype: DType) -> View:

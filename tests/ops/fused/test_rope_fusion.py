@@ -164,7 +164,7 @@ def test_training_rotates_in_one_dispatch_each_way_and_attention_needs_no_copy()
             c.op.name for c in trace(training_step(layer), projected.requires_grad_(), positions).graph.calls
         ]
     assert [name for name in ops if name.startswith("rope")] == ["rope_qk", "rope_qk"]
-    assert "copy" not in ops[: ops.index("mul")]
+    assert "copy" not in ops[: ops.index("attention_backward")]
 
 
 def test_fusion_changes_no_gradient(device, held):

@@ -101,8 +101,14 @@ class GradientSum:
             view = view.restride(lengths, view.strides)
         if grad._view.shape != view.shape:
             grad = _sum_to(grad, view.shape, whole.dtype)
-        if view != whole and view.size == whole.size > 0 and _is_dense(whole):
-            view, grad = whole, _by_address(grad, view).reshape(whole.shape)
+        if view != whole and view.size == whole.size > 0:
+            # A result may be a transposed view of its storage, as attention's is.
+            order = sorted(range(whole.ndim), key=lambda axis: -whole.strides[axis])
+            stored = whole if _is_dense(whole) else whole.permute(order)
+            if _is_dense(stored):
+                view, grad = whole, _by_address(grad, view).reshape(stored.shape)
+                if stored is not whole:
+                    grad = grad.permute([order.index(axis) for axis in range(whole.ndim)])
         terms = self._terms.setdefault(view, [])
         terms.append(grad)
         # Two narrow terms wait, as their sum is rounded only once anyway. More are added in f32.
