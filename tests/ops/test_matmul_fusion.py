@@ -4,12 +4,16 @@ import numpy as np
 import pytest
 
 import shadegrad as sg
+from shadegrad.core.cases import Case, Input, normal
 from shadegrad.core.dtypes import as_dtype
 from shadegrad.core.profiles import PROFILES
+from shadegrad.ops.fused.matmul import FUSED_MATMUL
 from shadegrad.runtime.capture.tracing import trace
 from shadegrad.runtime.device import planning_device
 from shadegrad.runtime.executors.dry import dry_run
 from shadegrad.runtime.tensor import empty
+from shadegrad.testing import runner
+from shadegrad.testing.arguments import plan_case
 from shadegrad.testing.compare import nmse
 
 SHAPES = {"x": (2, 24, 64), "w": (64, 64), "a": (8, 64), "b": (64, 8), "c": (64,)}
@@ -128,3 +132,29 @@ def test_a_changed_input_is_rounded_again():
         return sg.linear(x, v)
 
     assert ops(traced(program, LARGE, precision="fast")) == ["linear", "copy", "linear"]
+
+
+def test_a_quantised_left_operand_is_left_to_its_matmul():
+    def program(w, **_):
+        return empty(w.device, (512, 1024), as_dtype("q8_0")) @ w
+
+    assert ops(traced(program, LARGE, precision="fast")) == ["matmul"]
+
+
+@pytest.mark.heavy
+@pytest.mark.needs("matrices")
+def test_tensor_cores_add_each_term_once_where_inner_is_split_and_cut(held):
+    case = Case(
+        left=Input((16, 4096)),
+        right=Input((4096, 40), "f16", layout="transposed"),
+        bias=Input((40,), fill=normal(60)),
+        residual=Input((16, 40), fill=normal(60)),
+        low_left=Input((16, 5), fill=normal(30)),
+        low_right=Input((5, 40)),
+        scale=0.5,
+    )
+    device = held(sg.device("vulkan"), work=3_000_000)
+    launches = plan_case(FUSED_MATMUL, case, device.limits, "matrix").stages[1].launches
+    assert len(launches) > 2
+    result = runner.run("test", runner.Job(FUSED_MATMUL, case, "matrix"), device)
+    assert result.status == "ok", result.reason

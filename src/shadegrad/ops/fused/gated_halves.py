@@ -7,6 +7,7 @@ from shadegrad.core.cases import Case, Draw, Input, normal
 from shadegrad.core.dtypes import F32, Array
 from shadegrad.core.integers import ceil_div, ceil_pow2
 from shadegrad.core.kernel import Kernel, Reduction, Tiling, read, write
+from shadegrad.core.limits import Limits
 from shadegrad.core.planner import SCHEDULES, Planner
 from shadegrad.core.view import View, merge_axes
 from shadegrad.ops import checks, geglu, swiglu
@@ -21,6 +22,14 @@ _OPS = {
     op.name: op
     for op in (swiglu.SWIGLU, swiglu.BACKWARD, swiglu.OAI, swiglu.OAI_BACKWARD, geglu.GEGLU, geglu.BACKWARD)
 }
+
+
+def _room(limits: Limits) -> tuple[int, int]:
+    """The widest workgroup to use, and how many vectors each of its lanes can keep without spilling."""
+    if not limits.is_tight:
+        return 512, 16
+    # Apple's and Adreno's lanes get fewer registers in a wide workgroup. Intel's narrow subgroups do not.
+    return 1024, 8 if limits.subgroup_size <= 16 else 4
 
 
 class GatedHalves(Op):
@@ -38,7 +47,7 @@ class GatedHalves(Op):
             checks.with_axes(name, view, 1, "[..., columns]")
             checks.shaped(name, view, shape, "the shape of gate")
         # A workgroup keeps a row in registers until it knows the peak, as a second pass would miss the cache.
-        widest, room = (1024, 8) if limits.is_tight else (512, 16)
+        widest, room = _room(limits)
         workgroup = min(max(64, ceil_pow2(ceil_div(shape[-1], 16))), widest, limits.invocations)
         vectors = max(4, ceil_div(shape[-1], 4 * workgroup))
         if vectors * len(op.results) > room or not shape[-1]:

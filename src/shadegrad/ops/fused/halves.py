@@ -48,8 +48,13 @@ class ToHalves(Op):
 TO_HALVES = register(ToHalves())
 
 
-def _rounds(call: Call) -> bool:
-    return any(stage.kernel.template == halves.TEMPLATE for stage in call.plan.stages)
+def _rounds(call: Call, left: Value) -> bool:
+    """Whether its plan rounds these activations. A matmul that is done transposed rounds its other side."""
+    slots = {slot for slot, each in enumerate(call.inputs.values()) if each.storage is left.storage}
+    return not left.dtype.quantized and any(
+        stage.kernel.template == halves.TEMPLATE and stage.kernel.operands["x"].view.slot in slots
+        for stage in call.plan.stages
+    )
 
 
 def _on_halves(call: Call, x: Value, rounding: Call) -> Terms | None:
@@ -61,7 +66,7 @@ def _on_halves(call: Call, x: Value, rounding: Call) -> Terms | None:
     units = Value(per_row.storage, per_row.view.index((..., 0)))
     rows, cols = terms.shape
     thin_right = cols <= MOST_THIN_ROWS and terms.right.dtype == F32
-    if terms.left == x and (thin_right or _rounds(call)):
+    if terms.left == x and (thin_right or _rounds(call, x)):
         return replace(terms, left=values, units=units)
     # The gradients of an adapter's matrices are sums over the rows of x.
     if terms.left == transposed(x) and thin_right:
@@ -74,7 +79,8 @@ def _on_halves(call: Call, x: Value, rounding: Call) -> Terms | None:
 @fusion(*MATMULS, phase=2)
 def shared_rounding(graph: Graph, matmul: Call) -> bool:
     """Where only matmuls read x, the backward pass then keeps the f16 copy in its place."""
-    if not (_rounds(matmul) and (terms := terms_of(matmul))):
+    terms = terms_of(matmul)
+    if not (terms and _rounds(matmul, terms.left)):
         return False
     x = terms.left
     if graph.writers(x.storage) and not graph.producer(x):
