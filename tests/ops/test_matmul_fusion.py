@@ -37,7 +37,17 @@ def overwritten(x, w, **_):
     return y + own
 
 
+def by_heads(rows):
+    return rows.reshape(2, 24, 4, 16).permute((2, 0, 1, 3))
+
+
 PROGRAMS = {
+    "permuted": (lambda x, w, **_: sg.tanh(by_heads(x @ w) * 0.1 + by_heads(x)), [FUSED, "tanh"]),
+    "permuted adapter": (
+        lambda x, w, a, b, **_: sg.tanh(by_heads(x @ w) + by_heads(x @ a.mT @ b.mT)) + by_heads(x),
+        ["matmul", FUSED, "tanh", "add"],
+    ),
+    "permuted result": (lambda x, w, **_: by_heads(x @ w) + by_heads(x), ["matmul", "add"]),
     "scaled residual": (lambda x, w, c, **_: x + 0.5 * sg.linear(x, w, c), [FUSED]),
     "broadcast residual": (lambda x, w, c, **_: x @ w + c, [FUSED]),
     "scaled sum": (lambda x, w, **_: (sg.linear(x, w) + x) * 2, [FUSED, "mul"]),

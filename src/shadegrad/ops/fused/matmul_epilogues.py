@@ -1,30 +1,55 @@
 """The patterns that move a scale, a sum or an adapter's update into the matmul before it."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 from shadegrad.core.dtypes import F32, F32_MAX, FLOATS
+from shadegrad.core.view import dense_strides
 from shadegrad.ops.frames.matmul_schedules import MOST_THIN_ROWS
 from shadegrad.ops.fused.lifetimes import may_wait
-from shadegrad.ops.fused.matmul_calls import Terms, as_matrix, in_place_of, is_all_of, terms_of
+from shadegrad.ops.fused.matmul_calls import Terms, as_matrix, is_all_of, terms_of
 from shadegrad.runtime.graph import Call, Graph, Value
 from shadegrad.runtime.passes.fusion import fusion
 from shadegrad.runtime.passes.rewriting import replace as rewrite
 
 
-def _matmul_behind(graph: Graph, reader: Call, value: Value) -> tuple[Call, Terms] | None:
-    """The matmul whose whole result `reader` alone takes as `value`, for a result of that shape and type."""
-    call, result = graph.producer(value), reader.outputs[0]
-    if not call or (result.shape, result.dtype) != (value.shape, value.dtype):
+class _Source(NamedTuple):
+    """The matmul behind an operand of an elementwise call."""
+
+    call: Call
+    terms: Terms
+    order: list[int]
+    """The operand's axes as they lie in memory. Attention, for one, takes heads before tokens."""
+
+    def beside(self, other: Value, reader: Call) -> Value | None:
+        """Another operand of the reader, as a matrix like the matmul's result."""
+        view = other.view.broadcast(reader.outputs[0].shape).permute(self.order)
+        return as_matrix(Value(other.storage, view), self.terms.shape)
+
+
+def _source(graph: Graph, reader: Call, value: Value) -> _Source | None:
+    """If `reader` alone takes a matmul's whole result as `value`, for a result of that shape and type."""
+    call, result, view = graph.producer(value), reader.outputs[0], value.view
+    if not (
+        call and (result.shape, result.dtype) == (value.shape, value.dtype) and (terms := terms_of(call))
+    ):
         return None
-    terms = terms_of(call)
-    if terms and is_all_of(value, call.made[0]) and graph.readers(value) == [reader]:
-        return (call, terms) if may_wait(graph, call, reader) else None
+    order = list(range(view.ndim))
+    if not is_all_of(value, call.made[0]):
+        order[:-1] = sorted(order[:-1], key=lambda axis: (view.shape[axis] > 1, -view.strides[axis]))
+    whole = is_all_of(Value(value.storage, view.permute(order)), call.made[0])
+    if whole and graph.readers(value) == [reader] and may_wait(graph, call, reader):
+        return _Source(call, terms, order)
     return None
 
 
-def _fuse(graph: Graph, old: list[Call], terms: Terms) -> bool:
-    fused = terms.call(graph, old[0])
-    return rewrite(graph, old, [fused], {} if terms.into else in_place_of(old[-1].made[0], fused.made[0]))
+def _fuse(graph: Graph, sources: list[_Source], reader: Call, terms: Terms) -> bool:
+    fused, order, results = terms.call(graph, sources[0].call), sources[0].order, {}
+    for was, now in zip(reader.made, fused.made, strict=True):
+        strides = dense_strides(was.view.permute(order).shape)
+        view = now.view.restride(was.shape, [strides[order.index(axis)] for axis in range(len(order))])
+        results[was] = Value(now.storage, view)
+    return rewrite(graph, [*(each.call for each in sources), reader], [fused], results)
 
 
 @fusion("mul")
@@ -32,37 +57,37 @@ def scale(graph: Graph, mul: Call) -> bool:
     if len(mul.inputs) != 1:
         return False
     (value,), (factor,) = mul.inputs.values(), mul.options.values()
-    if not (found := _matmul_behind(graph, mul, value)):
+    if not (source := _source(graph, mul, value)) or source.terms.residual:
         return False
-    call, terms = found
-    both = terms.scale * float(factor)
-    in_range = 1 / F32_MAX < abs(both) < F32_MAX
-    return in_range and not terms.residual and _fuse(graph, [call, mul], replace(terms, scale=both))
+    both = source.terms.scale * float(factor)
+    return 1 / F32_MAX < abs(both) < F32_MAX and _fuse(
+        graph, [source], mul, replace(source.terms, scale=both)
+    )
 
 
 @fusion("add")
 def low_rank(graph: Graph, add: Call) -> bool:
     """x @ w + t @ b, where t has few columns. One of the two may have a residual already."""
-    found = [each for value in add.inputs.values() if (each := _matmul_behind(graph, add, value))]
-    if len(found) < 2:
+    sources = [each for value in add.inputs.values() if (each := _source(graph, add, value))]
+    if len(sources) < 2 or sources[0].call is sources[1].call or sources[0].order != sources[1].order:
         return False
-    (low_call, low), (call, terms) = sorted(found, key=lambda each: each[1].left.shape[1])
+    sources.sort(key=lambda each: -each.terms.left.shape[1])
+    base, low = (each.terms for each in sources)
     if (
         low.left.shape[1] > MOST_THIN_ROWS
-        or low_call is call
-        or (low.shape, terms.dtype, terms.scale) != (terms.shape, F32, 1)
+        or (low.shape, base.dtype, base.scale) != (base.shape, F32, 1)
         or not (low.left.dtype in FLOATS and low.right.dtype in FLOATS)
-        or (low.bias or low.low_left or terms.low_left or (low.residual and terms.residual))
+        or (low.bias or low.low_left or base.low_left or (low.residual and base.residual))
     ):
         return False
     terms = replace(
-        terms,
+        base,
         low_left=low.left,
         low_right=low.right,
         low_scale=low.scale,
-        residual=terms.residual or low.residual,
+        residual=base.residual or low.residual,
     )
-    return _fuse(graph, [call, low_call, add], terms)
+    return _fuse(graph, sources, add, terms)
 
 
 @fusion("add")
@@ -70,12 +95,11 @@ def residual(graph: Graph, add: Call) -> bool:
     if len(add.inputs) != 2:
         return False
     a, b = add.inputs.values()
-    found = [(*each, other) for mine, other in ((a, b), (b, a)) if (each := _matmul_behind(graph, add, mine))]
+    found = [(each, other) for mine, other in ((a, b), (b, a)) if (each := _source(graph, add, mine))]
     # The later matmul is the one that has to wait less.
-    for call, terms, other in sorted(found, key=lambda each: -each[0].order):
-        spread = Value(other.storage, other.view.broadcast(add.outputs[0].shape))
-        added = other.dtype in FLOATS and not terms.residual and as_matrix(spread, terms.shape)
-        if added and _fuse(graph, [call, add], replace(terms, residual=added)):
+    for source, other in sorted(found, key=lambda pair: -pair[0].call.order):
+        added = other.dtype in FLOATS and not source.terms.residual and source.beside(other, add)
+        if added and _fuse(graph, [source], add, replace(source.terms, residual=added)):
             return True
     return False
 
@@ -83,9 +107,8 @@ def residual(graph: Graph, add: Call) -> bool:
 @fusion("accumulate", phase=1)
 def gradient_sum(graph: Graph, accumulate: Call) -> bool:
     """By this phase the sum of the input's gradients, which would lie between the two calls, has moved on."""
-    into, source = accumulate.inputs["into"], accumulate.inputs["source"]
-    if into.dtype != F32 or not (found := _matmul_behind(graph, accumulate, source)):
+    into = accumulate.inputs["into"]
+    if into.dtype != F32 or not (source := _source(graph, accumulate, accumulate.inputs["source"])):
         return False
-    call, terms = found
-    place = as_matrix(into, terms.shape)
-    return place is not None and _fuse(graph, [call, accumulate], replace(terms, into=place))
+    place = source.beside(into, accumulate)
+    return place is not None and _fuse(graph, [source], accumulate, replace(source.terms, into=place))
