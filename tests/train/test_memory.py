@@ -1,7 +1,8 @@
-"""Long contexts: what each saving takes in a plan, that none changes a bit, and which one a run picks."""
+"""Long contexts: what each saving takes in a plan, that none changes an exact result, and which one a run picks."""
 
 import importlib
 import importlib.util
+import signal
 import sys
 from itertools import pairwise
 from pathlib import Path
@@ -171,6 +172,20 @@ def test_a_run_recomputes_when_memory_is_short_and_says_so(run, unbroken, monkey
     assert run(progress=True).adapter.read_bytes() == unbroken.adapter.read_bytes()
     assert [each.saving for each in plans] == [Saving.NOTHING, Saving.LAYERS]
     assert "free), with layers computed again" in capfd.readouterr().err
+
+
+def test_a_resumed_run_keeps_its_saving_where_the_flag_allows(run, at_step, capfd):
+    at_step(3, lambda _: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        run(recompute="on")
+    run(auto_resume=True, progress=True)
+    said = capfd.readouterr().err
+    assert "with layers computed again" in said
+    assert "round differently" not in said
+    run(auto_resume=True, progress=True, recompute="off")
+    said = capfd.readouterr().err
+    assert "with nothing computed again" in said
+    assert "round differently" in said
 
 
 def test_a_run_saves_more_if_the_driver_refuses_what_was_planned(run, unbroken, monkeypatch):

@@ -3,7 +3,7 @@
 import json
 import re
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -31,6 +31,8 @@ class Checkpoint(NamedTuple):
     output: str | None = None
     """The run's adapter, relative to the checkpoint's folder, which other runs may share."""
     version: int = checkpoint_file.VERSION
+    savings: Sequence[str] = ()
+    """The name of each rank's `Saving`, if they were recorded."""
 
 
 class Entry(NamedTuple):
@@ -71,6 +73,7 @@ def save(checkpoint: Checkpoint, folder: Path) -> Path:
         "step": checkpoint.step,
         "alpha": checkpoint.weights.alpha,
         "output": checkpoint.output,
+        "savings": list(checkpoint.savings),
     }
     path = folder / f"{run_id(checkpoint.run)}-step-{checkpoint.step:06}.safetensors"
     checkpoint_file.write(path, state, arrays)
@@ -86,9 +89,9 @@ def load(path: Path) -> Checkpoint:
         return LoraWeights(state["alpha"], {n: (found[f"{n}.lora_a"], found[f"{n}.lora_b"]) for n in names})
 
     weights, exp_avg, exp_avg_sq = map(matrices, _PARTS)
-    history, output = History(parts["history"]), state.get("output")
+    history, output, savings = History(parts["history"]), state.get("output"), state.get("savings", ())
     return Checkpoint(
-        state["run"], state["step"], weights, exp_avg, exp_avg_sq, history, output, state["version"]
+        state["run"], state["step"], weights, exp_avg, exp_avg_sq, history, output, state["version"], savings
     )
 
 

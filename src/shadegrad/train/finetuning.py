@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from rich.console import Console
 
 import shadegrad as sg
@@ -23,6 +24,7 @@ from shadegrad.train.end_tokens import unlearnable_ends
 from shadegrad.train.identity import Identity, adapter_digest, differences
 from shadegrad.train.inputs import Data, Inputs, PathLike
 from shadegrad.train.loop import Loop
+from shadegrad.train.loss import Saving
 from shadegrad.train.outputs import Outputs
 from shadegrad.train.packing import is_packed
 from shadegrad.train.ranks import Ranks, joined
@@ -89,7 +91,11 @@ def finetune(
         found = _find(place, inputs, identity, writer, say) if place and ranks.leads else None
         saved = checkpoint.shared(found, ranks)
 
-        steps = _on_device(identity, saved.weights if saved else identity.start, target, ranks, progress)
+        start, earlier = saved.weights if saved else identity.start, _earlier_saving(saved, ranks)
+        steps = _on_device(identity, start, target, ranks, earlier or Saving.NOTHING, progress)
+        if earlier not in (None, steps.plans.saving) and identity.settings.precision == "fast":
+            console.print("the run saved memory in another way before, so it may now round differently")
+        writer.savings = _savings_of_all(steps.plans.saving, ranks)
         loop = Loop(steps, identity.settings, writer, ranks, console)
         if saved:
             console.print(f"resuming after step {saved.step}")
@@ -170,8 +176,20 @@ def _find(
     return saved
 
 
+def _earlier_saving(saved: checkpoint.Checkpoint | None, ranks: Ranks) -> Saving | None:
+    """A resumed run keeps it if it can, since fast precision rounds in other places under another."""
+    if saved is None or len(saved.savings) != ranks.count:
+        return None
+    return Saving.__members__.get(saved.savings[ranks.rank].upper())
+
+
+def _savings_of_all(own: Saving, ranks: Ranks) -> list[str]:
+    numbers = ranks.sum(np.where(np.arange(ranks.count) == ranks.rank, int(own), 0))
+    return [Saving(number).name.lower() for number in numbers]
+
+
 def _on_device(
-    identity: Identity, start: LoraWeights, device: sg.Device, ranks: Ranks, progress: bool
+    identity: Identity, start: LoraWeights, device: sg.Device, ranks: Ranks, least: Saving, progress: bool
 ) -> Steps:
     source, say = identity.source, _console(progress).print
     weights = upload_weights(source, device, quantize=identity.quantize, progress=progress and ranks.leads)
@@ -181,7 +199,7 @@ def _on_device(
     packed = is_packed(identity.rows) or is_packed(identity.held_out)
     decoder, evaluates = Decoder(source.description, weights), len(identity.held_out) > 0
     try:
-        steps = Steps(decoder, adapter, identity.settings, ranks, packed, evaluates)
+        steps = Steps(decoder, adapter, identity.settings, ranks, packed, evaluates, least)
     except (sg.OutOfMemoryError, sg.LimitError) as error:
         raise type(error)(
             f"a step on rows of {identity.settings.context:,} tokens does not fit {device.name}; "

@@ -25,7 +25,7 @@ _STRETCH_GRAIN = 32
 
 
 class Saving(IntEnum):
-    """How a step saves memory. Each includes those before it."""
+    """How a step saves memory. Each includes those before it. Checkpoints record the names."""
 
     NOTHING = 0
     LAYERS = 1
@@ -39,8 +39,7 @@ class Saving(IntEnum):
 def stretch_length(rows: int, context: int) -> int:
     """The tokens of each row that go through the feed-forward together.
 
-    It sets the order of the gradients' sums. So it must not depend on the free memory, or a resumed run could
-    get other bits.
+    It sets the order of the gradients' sums, so it does not depend on the saving or on the free memory.
     """
     count = min(ceil_div(rows * context, _STRETCH_TOKENS), _MOST_STRETCHES)
     return min(round_up(ceil_div(context, count), _STRETCH_GRAIN), context)

@@ -53,13 +53,16 @@ class StepPlans(NamedTuple):
     """What was chosen, with the figures."""
 
 
-def bind_step(loss: Loss, recompute: str, evaluates: bool) -> StepPlans:
-    """The plans of the first saving that fits. `recompute` is the setting of that name."""
+def bind_step(loss: Loss, recompute: str, evaluates: bool, least: Saving) -> StepPlans:
+    """The plans of the first saving that fits. `recompute` is the setting of that name.
+
+    Where that allows, none below `least` is tried.
+    """
     device = loss.decoder.device
     free = Bytes(free_bytes(device), free_bytes(device, host=True) if device.limits.offloads else 0)
     refusal = ""
     try:
-        for traces in fitting(loss, recompute, evaluates, free):
+        for traces in fitting(loss, recompute, evaluates, free, least):
             summary = f"a step takes {_figures(traces.saving, traces.needs, free)}"
             try:
                 return _bound(traces, summary)
@@ -79,9 +82,12 @@ def _bound(traces: StepTraces, summary: str) -> StepPlans:
     return StepPlans(traces.saving, gradients, evaluation, summary)
 
 
-def fitting(loss: Loss, recompute: str, evaluates: bool, free: Bytes) -> Iterator[StepTraces]:
+def fitting(
+    loss: Loss, recompute: str, evaluates: bool, free: Bytes, least: Saving = Saving.NOTHING
+) -> Iterator[StepTraces]:
     """Those that fit, the least saving first. It raises if even the last does not."""
-    evaluation, savings = None, _savings(loss, recompute)
+    evaluation, allowed = None, _savings(loss, recompute)
+    savings = [saving for saving in allowed if saving >= least] or allowed[-1:]
     for saving in savings:
         needs, qualifier = _lower_bound(loss, saving), "at least "
         if needs.fit(free):

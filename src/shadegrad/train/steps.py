@@ -8,7 +8,7 @@ import shadegrad as sg
 from shadegrad.core.dtypes import Array
 from shadegrad.models.adapters.lora import Lora
 from shadegrad.models.decoder import Decoder
-from shadegrad.train.loss import Loss
+from shadegrad.train.loss import Loss, Saving
 from shadegrad.train.memory import bind_step
 from shadegrad.train.packing import empty_rows
 from shadegrad.train.ranks import ALONE, Ranks
@@ -29,6 +29,7 @@ class Steps:
         ranks: Ranks = ALONE,
         packed: bool = True,
         evaluates: bool = False,
+        least: Saving = Saving.NOTHING,
     ) -> None:
         self._decoder, self._settings, self._ranks, self.lora = decoder, settings, ranks, lora
         decoder.adapter = lora
@@ -42,7 +43,7 @@ class Steps:
         self._loss = Loss(decoder, settings, packed)
         self._update = sg.capture(self._apply_gradients)
         # Last, so that all else is counted out of the free memory.
-        self.plans = bind_step(self._loss, settings.recompute, evaluates)
+        self.plans = bind_step(self._loss, settings.recompute, evaluates, least)
 
     def train(self, rows: Array, rate: float) -> tuple[float, float]:
         """One step. Gives the mean loss and the gradients' norm. Unless that is finite, nothing changes."""
