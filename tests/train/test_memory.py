@@ -1,4 +1,4 @@
-"""Long contexts: what each saving takes in a plan, that none changes an exact result, and which one a run picks."""
+"""Long contexts: each saving's planned memory and gradients, and which one a run picks."""
 
 import importlib
 import importlib.util
@@ -115,7 +115,7 @@ def test_the_least_saving_that_fits_is_picked(tool, monkeypatch):
             next(fitting(loss, "off", True, needs[Saving.LAYERS]))
 
 
-def gradients(model, spec, saving, rows=1, context=192):
+def gradients(model, spec, saving, rows=1, context=192, precision="exact"):
     """Also gives the plan's executable, and the pool's peak while it was bound and run."""
     source, device, rng = open_model(model, progress=False), sg.device(spec), np.random.default_rng(0)
     start = initial_weights(source.tensors, ["all"], 4, 8, 0)
@@ -126,7 +126,7 @@ def gradients(model, spec, saving, rows=1, context=192):
     decoder = Decoder(source.description, upload_weights(source, device, progress=False))
     decoder.adapter = lora = Lora(start, device, trainable=True)
     lora.parameters.grad = sg.zeros(lora.parameters.shape, device=device)
-    loss = Loss(decoder, Settings(context=context, batch=rows, micro_batch=rows, precision="exact"), True)
+    loss = Loss(decoder, Settings(context=context, batch=rows, micro_batch=rows, precision=precision), True)
     traced = lowered_gradients(loss, saving)
     loss.begin(batch)
     device.reset_peak_memory()
@@ -153,6 +153,19 @@ def test_no_saving_changes_a_bit_and_the_pool_takes_what_was_planned(plain_model
     assert [bool(executable.host_memory) for _, executable, _ in results] == [False, False, False, offloads]
     for _, executable, peak in results:
         assert peak <= 1.125 * executable.memory + 4096
+
+
+@pytest.mark.heavy
+@pytest.mark.needs("matrices")
+def test_on_tensor_cores_savings_differ_only_by_rounding(plain_model, monkeypatch):
+    monkeypatch.setattr("shadegrad.train.loss._STRETCH_TOKENS", 64)
+    nothing, stretches, host = (
+        gradients(plain_model, "vulkan@nvidia", saving, precision="fast")[0]
+        for saving in (Saving.NOTHING, Saving.STRETCHES, Saving.HOST)
+    )
+    np.testing.assert_array_equal(host, stretches)
+    assert nothing.any()
+    assert nmse(host, nothing) < 1e-6
 
 
 @pytest.mark.heavy
