@@ -64,7 +64,7 @@ def types() -> str:
 def schedules() -> str:
     alike: dict[tuple[bool, ...], list[str]] = {}
     for name, op in sorted(OPS.items()):
-        has = (*(each in op.schedules for each in ALL_SCHEDULES), op.gradient is not None)
+        has = (*(each in op.schedules for each in ALL_SCHEDULES), bool(op.gradient or op.gradients))
         alike.setdefault(has, []).append(f"`{name}`")
     rows = [[", ".join(names), *has] for has, names in sorted(alike.items(), reverse=True)]
     return table(["Ops", *ALL_SCHEDULES, "gradient"], rows)
@@ -98,7 +98,7 @@ Activations are f32, f16 or bf16. These arguments are also read, or for the cach
 
 Every op has the portable [schedule](kernels.md#schedules), and runs on every backend.
 Kompute has no other, and only Vulkan has `matrix`. The names are those of `-o`, so
-they include the kernels behind operators and gradients.
+they include the kernels behind operators, gradients and [fusions](plans.md#fusion).
 
 {schedules()}
 

@@ -100,9 +100,11 @@ def test_every_subgroup_size_plans(size):
     for op in OPS.values():
         for case in op.cases() if "subgroup" in op.schedules else ():
             stages = checked(op.name, case, limits, "subgroup").stages
-            # Sums down columns, and of nothing, have one schedule.
-            single = {stage.shader.template for stage in stages} <= {"sum_columns.wgsl.j2", "fill.wgsl.j2"}
-            assert any(stage.shader.subgroups for stage in stages) or (single and op.name in ("sum", "mean"))
+            # Sums down columns and of nothing, and an adapter's matmuls on rounded rows, have one schedule.
+            templates = {stage.shader.template.partition(".")[0] for stage in stages}
+            single = op.name in ("sum", "mean") and templates <= {"sum_columns", "fill"}
+            single |= "units" in case.inputs and templates == {"matmul/thin"}
+            assert any(stage.shader.subgroups for stage in stages) or single
 
 
 @pytest.mark.parametrize("profile", ["webgpu-default", "adreno-830", "mali-g76", "nvidia"])

@@ -2,7 +2,7 @@
 
 import re
 import statistics
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -13,12 +13,14 @@ from shadegrad.core.cases import Case
 from shadegrad.core.dtypes import FLOATS, Array
 from shadegrad.core.errors import Error, LimitError
 from shadegrad.core.planner import OpPlan
+from shadegrad.core.view import View
 from shadegrad.runtime import settings
 from shadegrad.runtime.creation import tensor
 from shadegrad.runtime.device import Device
 from shadegrad.runtime.inspection import Inspector
 from shadegrad.runtime.op import TOLERANCE, Op
 from shadegrad.runtime.registry import OPS
+from shadegrad.runtime.tensor import Tensor
 from shadegrad.runtime.tensor_base import value_of
 from shadegrad.testing.arguments import Arguments, as_stored, plan_case, precision_for
 from shadegrad.testing.compare import ROUNDING_TOLERANCE, Deviation, complaint, nmse
@@ -100,30 +102,41 @@ def _test(job: Job, device: Device, plan: OpPlan, result: Result) -> Result:
     return _judge(result, deviations(device, plan, Arguments(job.op, job.case), job.rounding))
 
 
-def _grad(job: Job, device: Device, plan: OpPlan, result: Result) -> Result:
-    """The gradients that the tape gives, against central differences of its float64 reference."""
-    op = job.op
+def results_with_gradients(op: Op, plan: OpPlan) -> dict[int, View]:
+    views = plan.outputs if op.gradients else plan.outputs[:1]
+    return {index: view for index, view in enumerate(views) if view and view.dtype in FLOATS}
+
+
+def run_both_ways(
+    job: Job, plan: OpPlan, tensors: Mapping[str, Tensor], grads: Mapping[int, Tensor]
+) -> dict[str, Tensor]:
+    """Calls the op, and goes back from each result in `grads`. Gives the inputs that then have a `.grad`."""
+    op, options = job.op, job.case.options
     if (rule := op.gradients or op.gradient) is None:
         raise Fault("the op has grad_cases but no gradient")
-    arguments, rng = Arguments(op, job.case), np.random.default_rng(1)
-    tensors = arguments.tensors(device)
-    views = plan.outputs if op.gradients else plan.outputs[:1]
-    results = {index: view for index, view in enumerate(views) if view and view.dtype in FLOATS}
-    upstream = {i: as_stored(rng.normal(size=view.shape), view.dtype) for i, view in results.items()}
-    grads = {i: tensor(upstream[i], view.dtype, device) for i, view in results.items()}
     covered: Container[str] | None = op.saves
     if covered is None:
         # A rule without `saves` shows which inputs it covers only by being called.
-        given = tuple(map(grads.get, range(len(views)))) if op.gradients else grads[0]
-        covered = rule(given, **tensors, **job.case.options)
+        given = tuple(map(grads.get, range(len(plan.outputs)))) if op.gradients else grads[0]
+        covered = rule(given, **tensors, **options)
     leaves = {
         n: each.requires_grad_() for n, each in tensors.items() if n in covered and each.dtype in FLOATS
     }
     if not leaves:
         raise Fault("the case has no float input that the op gives a gradient for")
-    outputs = job.op.run(tensors, **job.case.options)
+    outputs = op.run(tensors, **options)
     for index, grad in grads.items():
         (outputs[index] if isinstance(outputs, tuple) else outputs).backward(grad, retain_graph=True)
+    return leaves
+
+
+def _grad(job: Job, device: Device, plan: OpPlan, result: Result) -> Result:
+    """The gradients that the tape gives, against central differences of its float64 reference."""
+    arguments, rng = Arguments(job.op, job.case), np.random.default_rng(1)
+    results = results_with_gradients(job.op, plan)
+    upstream = {i: as_stored(rng.normal(size=view.shape), view.dtype) for i, view in results.items()}
+    grads = {i: tensor(upstream[i], view.dtype, device) for i, view in results.items()}
+    leaves = run_both_ways(job, plan, arguments.tensors(device), grads)
     errors = []
     for name, leaf in leaves.items():
         values = arguments.arrays[name]

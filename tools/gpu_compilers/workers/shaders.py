@@ -6,7 +6,6 @@ from contextlib import nullcontext, suppress
 from functools import partial
 
 import shadegrad as sg
-from shadegrad.core.dtypes import FLOATS
 from shadegrad.core.errors import LimitError
 from shadegrad.core.launch import Stage, labels
 from shadegrad.runtime.backends.vulkan.instance import shared_instance
@@ -50,19 +49,12 @@ def _uses(device: Device, ops: Sequence[Op], modes: Sequence[str]) -> Iterator[t
 
 def _gradient_stages(device: Device, job: runner.Job) -> list[Stage]:
     """Only the tape knows which kernels a gradient takes."""
-    op, options = job.op, job.case.options
+    plan = plan_case(job.op, job.case, device.limits, job.schedule)
 
     def both_ways() -> None:
-        tensors = Arguments(op, job.case).tensors(device)
-        first = plan_case(op, job.case, device.limits, job.schedule).outputs[0]
-        assert first and op.gradient, f"{op.name} has grad_cases but no gradient"
-        grad = sg.zeros(first.shape, first.dtype)
-        covered = op.gradient(grad, **tensors, **options) if op.saves is None else op.saves
-        for name, each in tensors.items():
-            if name in covered and each.dtype in FLOATS:
-                each.requires_grad_()
-        outputs = op.run(tensors, **options)
-        (outputs[0] if isinstance(outputs, tuple) else outputs).backward(grad)
+        results = runner.results_with_gradients(job.op, plan)
+        grads = {index: sg.zeros(view.shape, view.dtype) for index, view in results.items()}
+        runner.run_both_ways(job, plan, Arguments(job.op, job.case).tensors(device), grads)
 
     forced = sg.schedule(job.schedule) if job.schedule else nullcontext()
     with forced, sg.precision(precision_for(job.schedule)):

@@ -138,7 +138,7 @@ class _Kernels:
             if left_fast and left.dtype != F16 and left.size and self.inner % 8 == 0:
                 # It is rounded once, for all the tiles that read it.
                 halves = add_halves(planner, left, matmul.choices and matmul.choices.insert(-1).insert(-1))
-                left, units = halves.values, halves.units.index((..., 0))
+                left, units, along = halves.values, halves.units.index((..., 0)), "rows"
             left_runs = 8 * schedules.loads_eight(
                 planner.limits, left if left_fast else left.transpose(-2, -1)
             )

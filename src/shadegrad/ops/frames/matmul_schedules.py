@@ -17,7 +17,7 @@ MOST_THIN_ROWS = 32
 _SHORTEST_SPLIT = 1024
 """The share of inner for which split-K on a large tile beats a smaller tile."""
 _WORTH_PACKING = 1 << 23
-"""With fewer weights, one row gains less from integer dot products than the dispatch that packs it costs."""
+"""With fewer weights, one row gains less from integer dot products than packing it costs."""
 
 
 def full_tile_rows(limits: Limits) -> int:

@@ -83,9 +83,10 @@ class LinearGated(Op):
         yield _case(Input((2, 100)), 35, "f16", biased=True, unit="geglu", approximate="tanh")
 
     def perf_cases(self) -> Iterator[Case]:
-        """Llama 3 8B's."""
-        for tokens, dtype in ((1, "q4_0"), (1, "q5_k"), (1, "f16"), (8, "q4_k")):
+        """Llama 3 8B's, and Qwen3 1.7B's in f16."""
+        for tokens, dtype in ((1, "q4_0"), (1, "q5_k"), (8, "q4_k")):
             yield _case(Input((tokens, 4096)), 14336, dtype, normed=True)
+        yield _case(Input((1, 2048)), 6144, "f16", normed=True)
 
     def draw(self, draw: Draw) -> Case:
         arguments, cols = shared_input.draw_input(draw), draw.length("cols", 70, huge=1 << 16)
