@@ -117,6 +117,13 @@ def test_storage_across_buffers(held):
     assert_allclose(x.grad, 2 * values**2 * (np.arange(100) > 0)[:, None], rtol=1e-6)
 
 
+def test_a_loss_may_read_the_grad_that_its_slices_add_to():
+    w = leaf(np.ones(4))
+    w.grad = np.arange(4.0)
+    ((w[:2] * w.grad[2:]).sum() + (w[2:] * w.grad[:2]).sum()).backward()
+    assert_array_equal(w.grad, [2, 4, 2, 4])
+
+
 def test_empty_tensors_and_slices_give_zeros():
     x, empty = leaf(), leaf(np.zeros((0, 8)))
     (x[:0] + empty + x[0]).sum().backward()

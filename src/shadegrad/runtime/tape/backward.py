@@ -54,7 +54,8 @@ def _add_to_slice(leaf: Leaf, view: View, grad: TensorBase) -> bool:
         return False
     with _settling:
         held = held_grad(tensor, "add") if tensor is not None and type(tensor._node) is Leaf else None
-        if held is None or held._view != leaf.view:
+        # A rule that is yet to run may have saved the `.grad`.
+        if held is None or held._view != leaf.view or held._storage.savers:
             return False
         accumulate(held._with(view), grad)
     return True
