@@ -81,7 +81,9 @@ def place(
         by_size = by_kind[lifetime.kind]
         large = by_size[bisect_left(by_size, lifetime.size, key=_size) :]
         empty = ((arena, 0) for arena in large if arena.is_empty_for(lifetime))
-        gaps = ((arena, at) for arena in large if (at := arena.gap_for(lifetime, alignment)) is not None)
+        # Whatever is in its way is at least as large as it is.
+        roomy = by_size[bisect_left(by_size, 2 * lifetime.size, key=_size) :]
+        gaps = ((arena, at) for arena in roomy if (at := arena.gap_for(lifetime, alignment)) is not None)
         found = next(empty, None) or next(gaps, None)
         if found is None:
             found = Arena(lifetime.size, lifetime.kind), 0

@@ -1,9 +1,9 @@
 """The op calls that a capture records, in their order, and the storages through which they depend."""
 
-from bisect import bisect_left
-from collections import defaultdict
+from bisect import bisect_left, insort
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from shadegrad.core.dtypes import DType
@@ -14,6 +14,8 @@ from shadegrad.core.view import Shape, View
 from shadegrad.runtime.backends.base import Buffer
 from shadegrad.runtime.execution.storage import Storage, tick
 from shadegrad.runtime.plannable import Plannable, PlannedOp
+
+_order = attrgetter("order")
 
 
 class Virtual(Storage):
@@ -133,32 +135,36 @@ class Graph:
         """`splice` lowers this to where it starts, so that a pass knows what to look at again."""
         self.constants: dict[Storage, bytes] = {}
         """No call changes them."""
-        self._users: defaultdict[Storage, dict[Call, None]] = defaultdict(dict)
+        self._users: dict[Storage, list[Call]] = {}
+        self._readers: dict[Storage, list[Call]] = {}
+        self._writers: dict[Storage, list[Call]] = {}
+        """All three are kept in order, since one storage may have thousands of calls."""
         self._planned: dict[Hashable, PlannedOp] = {}
 
     def is_temporary(self, storage: Storage) -> bool:
         """Whether only the graph's calls see it, so that a pass may do away with it."""
         return type(storage) is Virtual and storage not in self.constants and storage not in self._kept
 
-    def users(self, storage: Storage) -> list[Call]:
-        """The calls that read or write it, in order."""
-        return sorted(self._users.get(storage, ()), key=lambda call: call.order)
+    def users(self, storage: Storage, since: Call | None = None) -> list[Call]:
+        """The calls that read or write it, in order. With `since`, only those from that call on."""
+        return _from(self._users.get(storage, []), since)
 
-    def writers(self, storage: Storage) -> list[Call]:
-        return [call for call in self.users(storage) if any(each.storage is storage for each in call.writes)]
+    def writers(self, storage: Storage, since: Call | None = None) -> list[Call]:
+        return _from(self._writers.get(storage, []), since)
 
     def readers(self, value: Value) -> list[Call]:
         """The calls that have any view of its storage among their inputs, in order."""
-        users = self.users(value.storage)
-        return [call for call in users if any(each.storage is value.storage for each in call.inputs.values())]
+        return list(self._readers.get(value.storage, []))
 
     def producer(self, value: Value) -> Call | None:
         """The call that made its storage, unless another changes that. The value may be any view of it."""
-        if type(value.storage) is not Virtual or len(writers := self.writers(value.storage)) != 1:
+        if type(value.storage) is not Virtual or len(writers := self._writers.get(value.storage, [])) != 1:
             return None
         return writers[0] if any(each.storage is value.storage for each in writers[0].made) else None
 
-    def call(self, target: Target, op: Plannable, inputs: Mapping[str, Value | None], **options: Any) -> Call:
+    def call(
+        self, target: Target, op: Plannable, inputs: Mapping[str, Value | None], /, **options: Any
+    ) -> Call:
         """A planned call with new storage for its results. It is not yet in the graph."""
         given = {name: value for name, value in inputs.items() if value is not None}
         views = {name: value.view for name, value in given.items()}
@@ -168,25 +174,36 @@ class Graph:
         return Call.on(self._planned[key], [value.storage for value in given.values()])
 
     def __contains__(self, call: Call) -> bool:
-        return any(call in self._users[storage] for storage in call.storages.values())
+        at = self.position(call)
+        return self.calls[at : at + 1] == [call]
 
     def splice(self, start: int, stop: int, calls: Sequence[Call]) -> None:
         """Puts `calls` in the place of `self.calls[start:stop]`, and checks nothing."""
         low = self.calls[start - 1].order if start else (self.calls[0].order if self.calls else 0.0) - 1
         high = self.calls[stop].order if stop < len(self.calls) else low + len(calls) + 1
-        for call in self.calls[start:stop]:
-            for storage in call.storages.values():
-                self._users[storage].pop(call, None)
+        for call in reversed(self.calls[start:stop]):
+            for listed in self._lists_of(call):
+                del listed[bisect_left(listed, call.order, key=_order)]
         self.calls[start:stop] = calls
         self.changed_from = min(self.changed_from, start)
         gap = (high - low) / (len(calls) + 1)
         for index, call in enumerate(calls, 1):
             call.order = low + index * gap
-            for storage in call.storages.values():
-                self._users[storage][call] = None
         if gap < 1e-6:
             for index, call in enumerate(self.calls):
                 call.order = index
+        for call in calls:
+            for listed in self._lists_of(call):
+                insort(listed, call, key=_order)
+
+    def _lists_of(self, call: Call) -> list[list[Call]]:
+        reads, writes = ({each.storage for each in values} for values in (call.inputs.values(), call.writes))
+        pairs = (self._users, reads | writes), (self._readers, reads), (self._writers, writes)
+        return [index.setdefault(storage, []) for index, storages in pairs for storage in storages]
 
     def position(self, call: Call) -> int:
-        return bisect_left(self.calls, call.order, key=lambda each: each.order)
+        return bisect_left(self.calls, call.order, key=_order)
+
+
+def _from(calls: list[Call], since: Call | None) -> list[Call]:
+    return calls[bisect_left(calls, since.order, key=_order) if since else 0 :]

@@ -11,9 +11,11 @@ import shadegrad as sg
 from shadegrad.core.dtypes import F32
 from shadegrad.core.profiles import PROFILES
 from shadegrad.core.view import View, dense_strides
+from shadegrad.custom import Op
 from shadegrad.runtime.capture.tracing import trace
 from shadegrad.runtime.device import planning_device
 from shadegrad.runtime.executors.dry import dry_run
+from shadegrad.runtime.graph import Call
 from shadegrad.runtime.passes.rewriting import rebased, replace
 from shadegrad.runtime.registry import BUILT_IN
 
@@ -27,8 +29,8 @@ def traced(fn, *without, shape=(4, 8)):
         return trace(lambda x: fn(x, state), sg.zeros(shape, device=device))
 
 
-def names(fn, *without):
-    return [call.op.name for call in traced(fn, *without).graph.calls]
+def names(fn, *without, shape=(4, 8)):
+    return [call.op.name for call in traced(fn, *without, shape=shape).graph.calls]
 
 
 def test_dead_calls_go_unless_they_change_a_tensor_or_check_an_index():
@@ -44,6 +46,10 @@ def test_dead_calls_go_unless_they_change_a_tensor_or_check_an_index():
 def test_a_repeated_call_is_shared_while_its_input_stays():
     assert names(lambda x, state: sg.tanh(state) - sg.tanh(state)) == ["tanh", "sub"]
     assert names(lambda x, state: sg.tanh(state) - sg.tanh(state.copy_(x))).count("tanh") == 2
+
+
+def test_a_repeated_chain_is_shared_to_its_end():
+    assert names(lambda x, state: sg.tanh(sg.exp(x)) - sg.tanh(sg.exp(x))) == ["exp", "tanh", "sub"]
 
 
 def test_results_and_what_is_changed_later_are_not_shared():
@@ -103,6 +109,52 @@ def test_calls_in_between_go_to_the_side_that_they_depend_on():
 )
 def test_a_result_that_something_else_needs_stays(fn):
     assert merges(fn) is None
+
+
+def test_calls_are_not_merged_if_one_reads_the_other():
+    def fn(x, state, chained):
+        angles = state[0, :4].astype("i32"), state[1, :4]
+        q, k = x.reshape(1, 4, 1, 8), state.reshape(1, 4, 1, 8)
+        q = sg.rope(q, *angles)
+        return q, sg.rope(q[:, ::-1] if chained else k, *angles)
+
+    assert names(lambda x, state: fn(x, state, chained=False)) == ["copy", "rope_qk"]
+    assert names(lambda x, state: fn(x, state, chained=True)) == ["copy", "rope", "rope"]
+
+
+class Picky(Op):
+    """It has the name of one of ours, and options with the names of `Graph.call`'s parameters."""
+
+    name = "linear"
+    cases = draw = None
+
+    def plan(self, planner, x, op, target):
+        if op == "dense" and x.strides != dense_strides(x.shape):
+            raise ValueError("x must be contiguous")
+        return BUILT_IN["tanh"].plan(planner, x=x)
+
+
+@pytest.mark.parametrize(("takes", "grouped"), [("any", True), ("dense", False)])
+def test_a_users_op_gets_a_strided_view_only_if_it_takes_one(takes, grouped):
+    def fn(x, state):
+        first, second = (sg.linear(x, sg.zeros((64, 64), "q8_0", x.device)) for _ in range(2))
+        return first * Picky().run({"x": second}, op=takes, target=0)
+
+    assert ("linear_group" in names(fn, shape=(2, 64))) == grouped
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_many_calls_on_one_storage_take_linear_work(monkeypatch, in_place):
+    looks, writes = [], Call.writes.func
+    monkeypatch.setattr(Call, "writes", property(lambda call: looks.append(call) or writes(call)))
+
+    def fn(x, state):
+        total = hub = x @ state.mT
+        for _ in range(200):
+            total = total.__iadd__(x[:, :4]) if in_place else total + hub
+        return total
+
+    assert len(names(fn)) * 20 > len(looks)
 
 
 def addresses(view):

@@ -5,10 +5,9 @@ readers of a result that goes away, writes in place, and the order of the calls 
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import permutations
 
-from shadegrad.core.errors import ArgumentError, LimitError
 from shadegrad.core.view import View, merge_axes
 from shadegrad.runtime.execution.storage import Storage
 from shadegrad.runtime.graph import Call, Graph, Value
@@ -30,7 +29,7 @@ def replace(graph: Graph, old: Iterable[Call], new: Sequence[Call], results: Map
     new, moved = _keep_storages(new, results)
     for call in new:
         call.scope = graph.calls[last].scope
-    rewrite = _Rewrite(graph, gone, new, graph.calls[start].order, set(before))
+    rewrite = _Rewrite(graph, gone, new, graph.calls[start], set(before))
     readers = rewrite.rebased_readers(moved) if rewrite.is_sound(moved) else None
     if readers is None:
         return False
@@ -100,7 +99,7 @@ def _keep_storages(
 
 class _Rewrite:
     def __init__(
-        self, graph: Graph, gone: set[Call], new: Sequence[Call], start: float, before: set[Call]
+        self, graph: Graph, gone: set[Call], new: Sequence[Call], start: Call, before: set[Call]
     ) -> None:
         self._graph, self._gone, self._new, self._start, self._before = graph, gone, new, start, before
         self._made = {value.storage for call in new for value in call.made}
@@ -109,9 +108,10 @@ class _Rewrite:
         self._overwritten = {value.storage for call in new for value in call.changed} - changed - self._made
         """Storages that the new calls reuse for their results."""
 
-    def _later(self, calls: Iterable[Call]) -> list[Call]:
-        """Those that will come after the new calls."""
-        return [c for c in calls if c.order >= self._start and c not in self._gone and c not in self._before]
+    def _later(self, find: Callable[[Storage, Call], list[Call]], *storages: Storage) -> Iterator[Call]:
+        """The users or the writers of some storages that will come after the new calls."""
+        calls = (call for storage in storages for call in find(storage, self._start))
+        return (call for call in calls if call not in self._gone and call not in self._before)
 
     def is_sound(self, moved: Mapping[Storage, tuple[View, Value]]) -> bool:
         graph = self._graph
@@ -120,10 +120,11 @@ class _Rewrite:
         unread = (self._lost - moved.keys()) | self._overwritten
         return (
             read.isdisjoint(self._lost)
+            and not _reads_ahead(self._new)
             and moved.keys() <= self._lost
             and all(map(graph.is_temporary, self._lost | self._overwritten))
-            and not any(self._later(graph.users(storage)) for storage in unread)
-            and not any(self._later(graph.writers(storage)) for storage in extra)
+            and not any(self._later(graph.users, *unread))
+            and not any(self._later(graph.writers, *extra))
             and not any(map(_races, self._new))
             and self._moves_are_sound(moved)
         )
@@ -133,16 +134,14 @@ class _Rewrite:
         uses = Counter(now.storage for _, now in moved.values())
         for storage, (_, now) in moved.items():
             alone = uses[now.storage] == 1 and now.storage in self._made | self._overwritten
-            if self._later(
-                self._graph.writers(now.storage) + ([] if alone else self._graph.writers(storage))
-            ):
+            if any(self._later(self._graph.writers, now.storage, *([] if alone else [storage]))):
                 return False
         return True
 
     def rebased_readers(self, moved: Mapping[Storage, tuple[View, Value]]) -> dict[Call, Call] | None:
         """For each call that reads a moved result, the same call on its new place."""
         readers = {}
-        for call in {each: None for storage in moved for each in self._later(self._graph.users(storage))}:
+        for call in dict.fromkeys(self._later(self._graph.users, *moved)):
             inputs = dict(call.inputs)
             for name, (storage, view) in call.inputs.items():
                 if storage in moved:
@@ -150,15 +149,20 @@ class _Rewrite:
                     if (place := rebased(view, was, now.view)) is None:
                         return None
                     inputs[name] = Value(now.storage, place)
-            if (again := self._again(call, inputs)) is None:
+            if (again := self._again(call, inputs)) is None or _races(again):
                 return None
             readers[call] = again
         return readers
 
     def _again(self, call: Call, inputs: Mapping[str, Value]) -> Call | None:
+        if all(inputs[name].view == each.view for name, each in call.inputs.items()):
+            # It keeps its plan, so that it can in turn be shared with a call that it repeats.
+            storages = dict(enumerate(each.storage for each in inputs.values()))
+            return Call(call.planned, {**call.storages, **storages}, call.scope)
         try:
             again = self._graph.call(call.target, call.op, inputs, **call.options)
-        except (LimitError, ArgumentError):
+        except Exception:
+            # A user's op may refuse a view in any way that it likes, and the user did not give this one.
             return None
         if [each.view for each in again.made] != [each.view for each in call.made]:
             return None
@@ -169,7 +173,20 @@ class _Rewrite:
             {now.storage: was.storage for now, was in zip(again.made, call.made, strict=True)}
         )
         again.scope = call.scope
-        return None if _races(again) else again
+        return again
+
+
+def _reads_ahead(calls: Sequence[Call]) -> bool:
+    """Whether one takes a storage that it makes itself, or that a later one makes.
+
+    That happens when calls are merged as independent though one reads the other's result.
+    """
+    unmade: set[Storage] = set()
+    for call in reversed(calls):
+        unmade.update(value.storage for value in call.made)
+        if any(value.storage in unmade for value in call.inputs.values()):
+            return True
+    return False
 
 
 def _races(call: Call) -> bool:
