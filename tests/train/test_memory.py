@@ -1,5 +1,6 @@
 """Long contexts: each saving's planned memory and gradients, and which one a run picks."""
 
+import gc
 import importlib
 import importlib.util
 import signal
@@ -11,16 +12,18 @@ import numpy as np
 import pytest
 
 import shadegrad as sg
+from shadegrad.core.limits import UNLIMITED
 from shadegrad.core.profiles import PROFILES
-from shadegrad.models.adapters.lora import Lora, initial_weights
+from shadegrad.models.adapters.lora import Lora, LoraWeights, initial_weights
 from shadegrad.models.decoder import Decoder
 from shadegrad.models.sources.opening import open_model
 from shadegrad.models.weights import upload_weights
 from shadegrad.runtime.capture.plan import CapturedPlan
+from shadegrad.runtime.device import planning_device
 from shadegrad.testing.compare import nmse
 from shadegrad.train import memory
 from shadegrad.train.loss import Loss, Saving, stretch_length
-from shadegrad.train.memory import Bytes, StepTraces, fitting, lowered_gradients
+from shadegrad.train.memory import Bytes, StepTraces, fitting, free_memory, lowered_gradients
 from shadegrad.train.packing import Example, pack
 from shadegrad.train.settings import Settings
 from shadegrad.train.steps import Steps
@@ -115,6 +118,35 @@ def test_the_least_saving_that_fits_is_picked(tool, monkeypatch):
             next(fitting(loss, "off", True, needs[Saving.LAYERS]))
 
 
+@pytest.mark.parametrize("adapted", [[3], [0, 1, 2]])
+def test_an_adapter_of_some_layers_is_not_judged_by_the_first(tool, monkeypatch, adapted):
+    monkeypatch.setattr(memory, "_FEW_LAYERS", 3)
+    with tool.planned_loss(tool.Llama(256, 1024, 2, 1, 256, 4), NVIDIA, "exact", 512) as (loss, _):
+        pair = np.zeros((4, 1024), np.float32), np.zeros((256, 4), np.float32)
+        weights = LoraWeights(8, {f"blk.{index}.ffn_down": pair for index in adapted})
+        loss.decoder.adapter = Lora(weights, loss.decoder.device, trainable=True)
+        exactly = StepTraces(Saving.NOTHING, lowered_gradients(loss, Saving.NOTHING), None).needs
+        assert next(fitting(loss, "off", False, exactly)).needs == exactly
+
+
+def test_a_preferred_saving_gives_way_to_a_lesser_one_when_the_host_is_short(tool):
+    with tool.planned_loss(tool.Llama(256, 1024, 2, 1, 256, 2), NVIDIA, "exact", 512) as (loss, _):
+        picked = [
+            next(fitting(loss, "auto", False, Bytes(PLENTY, host), Saving.HOST)).saving
+            for host in (PLENTY, 0)
+        ]
+        assert picked == [Saving.HOST, Saving.LAYERS]
+        with pytest.raises(sg.OutOfMemoryError, match="wait in host memory"):
+            next(fitting(loss, "auto", False, Bytes(1, PLENTY), Saving.HOST))
+
+
+def test_the_ranks_of_a_machine_share_the_hosts_memory(monkeypatch):
+    monkeypatch.setattr(memory, "system_bytes", lambda: 6400)
+    monkeypatch.setattr(memory, "free_bytes", lambda _, host=False: 3200 if host else 1000)
+    shares = [free_memory(planning_device(NVIDIA), ranks) for ranks in (1, 2, 4)]
+    assert shares == [(1000, 3200), (1000, 2400), (1000, 1200)]
+
+
 def gradients(model, spec, saving, rows=1, context=192, precision="exact"):
     """Also gives the plan's executable, and the pool's peak while it was bound and run."""
     source, device, rng = open_model(model, progress=False), sg.device(spec), np.random.default_rng(0)
@@ -201,6 +233,37 @@ def test_a_resumed_run_keeps_its_saving_where_the_flag_allows(run, at_step, capf
     assert "round differently" in said
 
 
+@pytest.mark.heavy
+def test_under_exact_precision_a_resumed_run_picks_its_saving_afresh(run, capfd):
+    run(recompute="on", precision="exact")
+    run(auto_resume=True, progress=True, precision="exact")
+    said = capfd.readouterr().err
+    assert "with nothing computed again" in said
+    assert "round differently" not in said
+
+
+def test_the_plans_leave_room_to_restore_a_checkpoint(run, unbroken, at_step, monkeypatch):
+    real, device, held = Steps.__init__, sg.device("vulkan"), []
+    monkeypatch.setattr(
+        Steps, "__init__", lambda self, *given: real(self, *given) or held.append(device.memory().in_use)
+    )
+    at_step(3, lambda _: signal.raise_signal(signal.SIGINT))
+    gc.collect()
+    with pytest.raises(KeyboardInterrupt):
+        run()
+    gc.collect()
+    device._connection.pool.empty()
+    monkeypatch.setattr(device._connection.pool, "capacity", held[0] + 1000)
+    assert run(auto_resume=True).adapter.read_bytes() == unbroken.adapter.read_bytes()
+    assert held[1] < held[0]
+
+
+def test_a_device_with_no_known_capacity_is_not_said_to_have_exabytes(run, monkeypatch, capfd):
+    monkeypatch.setattr(memory, "free_bytes", lambda *_, **__: UNLIMITED - 10**9)
+    run(progress=True)
+    assert "of the device's memory, with nothing computed again" in capfd.readouterr().err
+
+
 def test_a_run_saves_more_if_the_driver_refuses_what_was_planned(run, unbroken, monkeypatch):
     attempts = []
 
@@ -214,7 +277,7 @@ def test_a_run_saves_more_if_the_driver_refuses_what_was_planned(run, unbroken, 
     assert run().adapter.read_bytes() == unbroken.adapter.read_bytes()
     assert attempts[1] < attempts[0]
     attempts.clear()
-    with pytest.raises(sg.OutOfMemoryError, match=r"but no room; --recompute auto"):
+    with pytest.raises(sg.OutOfMemoryError, match=r"allocating that failed: no room; --recompute auto"):
         run(recompute="off")
 
 
@@ -224,3 +287,5 @@ def test_rows_that_do_not_fit_are_refused_before_any_plan_is_bound(run, monkeypa
     words = r"rows of 64 tokens.*context \(-c\).*needs [\d.]+ [kM]B of the device's memory \(1.0 kB free"
     with pytest.raises(sg.OutOfMemoryError, match=words):
         run()
+    with pytest.raises(sg.OutOfMemoryError, match="give a smaller --micro-batch, or a shorter context"):
+        run(micro_batch=2)

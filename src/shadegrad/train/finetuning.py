@@ -25,6 +25,7 @@ from shadegrad.train.identity import Identity, adapter_digest, differences
 from shadegrad.train.inputs import Data, Inputs, PathLike
 from shadegrad.train.loop import Loop
 from shadegrad.train.loss import Saving
+from shadegrad.train.memory import MEANS
 from shadegrad.train.outputs import Outputs
 from shadegrad.train.packing import is_packed
 from shadegrad.train.ranks import Ranks, joined
@@ -92,9 +93,7 @@ def finetune(
         saved = checkpoint.shared(found, ranks)
 
         start, earlier = saved.weights if saved else identity.start, _earlier_saving(saved, ranks)
-        steps = _on_device(identity, start, target, ranks, earlier or Saving.NOTHING, progress)
-        if earlier not in (None, steps.plans.saving) and identity.settings.precision == "fast":
-            console.print("the run saved memory in another way before, so it may now round differently")
+        steps = _on_device(identity, start, target, ranks, earlier, progress)
         writer.savings = _savings_of_all(steps.plans.saving, ranks)
         loop = Loop(steps, identity.settings, writer, ranks, console)
         if saved:
@@ -178,7 +177,7 @@ def _find(
 
 def _earlier_saving(saved: checkpoint.Checkpoint | None, ranks: Ranks) -> Saving | None:
     """A resumed run keeps it if it can, since fast precision rounds in other places under another."""
-    if saved is None or len(saved.savings) != ranks.count:
+    if saved is None or saved.run.get("precision") == "exact" or len(saved.savings) != ranks.count:
         return None
     return Saving.__members__.get(saved.savings[ranks.rank].upper())
 
@@ -189,7 +188,12 @@ def _savings_of_all(own: Saving, ranks: Ranks) -> list[str]:
 
 
 def _on_device(
-    identity: Identity, start: LoraWeights, device: sg.Device, ranks: Ranks, least: Saving, progress: bool
+    identity: Identity,
+    start: LoraWeights,
+    device: sg.Device,
+    ranks: Ranks,
+    earlier: Saving | None,
+    progress: bool,
 ) -> Steps:
     source, say = identity.source, _console(progress).print
     weights = upload_weights(source, device, quantize=identity.quantize, progress=progress and ranks.leads)
@@ -199,11 +203,16 @@ def _on_device(
     packed = is_packed(identity.rows) or is_packed(identity.held_out)
     decoder, evaluates = Decoder(source.description, weights), len(identity.held_out) > 0
     try:
-        steps = Steps(decoder, adapter, identity.settings, ranks, packed, evaluates, least)
+        steps = Steps(
+            decoder, adapter, identity.settings, ranks, packed, evaluates, earlier or Saving.NOTHING
+        )
     except (sg.OutOfMemoryError, sg.LimitError) as error:
+        fewer = "a smaller --micro-batch, or " * (identity.settings.micro_batch > 1)
         raise type(error)(
             f"a step on rows of {identity.settings.context:,} tokens does not fit {device.name}; "
-            f"give a shorter context (-c), which cuts longer examples. The cause: {error}"
+            f"give {fewer}a shorter context (-c), which cuts longer examples. The cause: {error}"
         ) from None
     say(who + steps.plans.summary)
+    if earlier is not None and earlier != steps.plans.saving:
+        say(f"{who}the checkpoint was trained {MEANS[earlier]}, so later steps may round differently")
     return steps

@@ -4,20 +4,24 @@ from collections.abc import Iterator
 from itertools import accumulate
 from typing import NamedTuple
 
+import numpy as np
 from rich.filesize import decimal
 
 from shadegrad.core.errors import OutOfMemoryError
 from shadegrad.core.executable import Executable
+from shadegrad.core.limits import UNLIMITED
+from shadegrad.models.decoder import Decoder
 from shadegrad.runtime.capture.plan import CapturedPlan
 from shadegrad.runtime.capture.tracing import Trace
-from shadegrad.runtime.device import free_bytes
+from shadegrad.runtime.device import Device, free_bytes
+from shadegrad.runtime.execution.capacity import system_bytes
 from shadegrad.runtime.graph import Graph
 from shadegrad.runtime.lowering.overlap import overlap_transfers
 from shadegrad.train.loss import Loss, Saving
 
 _FEW_LAYERS = 8
 """Up to this many, planning the whole model costs little more than a lower bound does."""
-_MEANS = {
+MEANS = {
     Saving.NOTHING: "with nothing computed again",
     Saving.LAYERS: "with layers computed again",
     Saving.STRETCHES: "with layers computed again, and the feed-forward one stretch at a time",
@@ -53,22 +57,25 @@ class StepPlans(NamedTuple):
     """What was chosen, with the figures."""
 
 
-def bind_step(loss: Loss, recompute: str, evaluates: bool, least: Saving) -> StepPlans:
-    """The plans of the first saving that fits. `recompute` is the setting of that name.
+def free_memory(device: Device, local_ranks: int) -> Bytes:
+    """The ranks of a machine ask at the same time, so each counts on only its share of the host's memory."""
+    host = free_bytes(device, host=True) if device.limits.offloads else 0
+    if local_ranks > 1 and (system := system_bytes()):
+        host = min(host, system * 3 // 4 // local_ranks)
+    return Bytes(free_bytes(device), host)
 
-    Where that allows, none below `least` is tried.
-    """
-    device = loss.decoder.device
-    free = Bytes(free_bytes(device), free_bytes(device, host=True) if device.limits.offloads else 0)
+
+def bind_step(loss: Loss, recompute: str, evaluates: bool, free: Bytes, preferred: Saving) -> StepPlans:
+    """The plans of the first saving that fits. `recompute` is the setting of that name."""
     refusal = ""
     try:
-        for traces in fitting(loss, recompute, evaluates, free, least):
-            summary = f"a step takes {_figures(traces.saving, traces.needs, free)}"
+        for traces in fitting(loss, recompute, evaluates, free, preferred):
+            figures = _figures(traces.saving, traces.needs, free)
             try:
-                return _bound(traces, summary)
+                return _bound(traces, f"a step takes {figures}")
             except OutOfMemoryError as error:
                 # The pool rounds sizes up, and other programs take memory too.
-                refusal = f"{summary}, but {error}"
+                refusal = f"it needs at least {figures}, and allocating that failed: {error}"
     except OutOfMemoryError as error:
         refusal = str(error)
     advice = "; --recompute auto would try to take less" if recompute == "off" else ""
@@ -83,12 +90,12 @@ def _bound(traces: StepTraces, summary: str) -> StepPlans:
 
 
 def fitting(
-    loss: Loss, recompute: str, evaluates: bool, free: Bytes, least: Saving = Saving.NOTHING
+    loss: Loss, recompute: str, evaluates: bool, free: Bytes, preferred: Saving = Saving.NOTHING
 ) -> Iterator[StepTraces]:
-    """Those that fit, the least saving first. It raises if even the last does not."""
-    evaluation, allowed = None, _savings(loss, recompute)
-    savings = [saving for saving in allowed if saving >= least] or allowed[-1:]
-    for saving in savings:
+    """Those that fit, from `preferred` up and then down. At the end it raises if the greatest does not."""
+    evaluation, allowed, refusal = None, _savings(loss, recompute), ""
+    # A lesser saving can fit where a greater one does not, as it needs no host memory.
+    for saving in sorted(allowed, key=lambda each: (each < preferred, abs(each - preferred))):
         needs, qualifier = _lower_bound(loss, saving), "at least "
         if needs.fit(free):
             evaluation = evaluation or (loss.trace_evaluation() if evaluates else None)
@@ -97,8 +104,10 @@ def fitting(
             if needs.fit(free):
                 yield traces
             del traces
-        if saving == savings[-1] and not needs.fit(free):
-            raise OutOfMemoryError(f"it needs {qualifier}{_figures(saving, needs, free)}")
+        if saving == allowed[-1] and not needs.fit(free):
+            refusal = f"it needs {qualifier}{_figures(saving, needs, free)}"
+    if refusal:
+        raise OutOfMemoryError(refusal)
 
 
 def lowered_gradients(loss: Loss, saving: Saving) -> Trace:
@@ -122,11 +131,26 @@ def _savings(loss: Loss, recompute: str) -> list[Saving]:
 def _lower_bound(loss: Loss, saving: Saving) -> Bytes:
     """From the graphs of two and of three layers. It spares planning a deep model in ways that cannot fit."""
     layers = len(loss.decoder.description.layers)
-    if layers <= _FEW_LAYERS:
+    if layers <= _FEW_LAYERS or not _adapted_alike(loss.decoder):
         return Bytes(0, 0)
     two, three = (loss.trace_gradients(saving, count).graph for count in (2, 3))
     pairs = ((_most_alive(two, host), _most_alive(three, host)) for host in (False, True))
     return Bytes(*(low + (layers - 2) * (high - low) for low, high in pairs))
+
+
+def _adapted_alike(decoder: Decoder) -> bool:
+    """Whether the first layers stand for all. A starting adapter may skip layers, or vary their ranks."""
+    assert decoder.adapter
+    shaped = decoder.adapter.weights(np.empty(decoder.adapter.parameters.size, np.float32))
+    layers = [
+        {
+            name.removeprefix(block): a.shape
+            for name, (a, _) in shaped.matrices.items()
+            if name.startswith(block)
+        }
+        for block in (f"blk.{index}." for index in range(len(decoder.description.layers)))
+    ]
+    return all(layer == layers[0] for layer in layers)
 
 
 def _most_alive(graph: Graph, host: bool) -> int:
@@ -155,6 +179,10 @@ def _beside(second: Executable, first: Executable) -> int:
 
 
 def _figures(saving: Saving, needs: Bytes, free: Bytes) -> str:
-    host = f" and {decimal(needs.host)} of the host's ({decimal(free.host)} free)" if needs.host else ""
-    own = f"{decimal(needs.device)} of the device's memory ({decimal(free.device)} free)"
-    return f"{own}{host}, {_MEANS[saving]}"
+    host = f" and {decimal(needs.host)} of the host's{_free(free.host)}" if needs.host else ""
+    return f"{decimal(needs.device)} of the device's memory{_free(free.device)}{host}, {MEANS[saving]}"
+
+
+def _free(size: int) -> str:
+    """Nothing is said of a device that does not tell its capacity."""
+    return "" if size > UNLIMITED // 2 else f" ({decimal(size)} free)"

@@ -25,6 +25,8 @@ class Ranks:
     """A process on its own. Every rank must make the same calls in the same order."""
 
     rank, count = 0, 1
+    local_count = 1
+    """The ranks on this machine."""
 
     @property
     def leads(self) -> bool:
@@ -85,6 +87,7 @@ class _Group(Ranks):
                 "Start them with torchrun, or unset it"
             ) from None
         self.rank, self.count = distributed.get_rank(), distributed.get_world_size()
+        self.local_count = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
     def _meet(self) -> None:
         """Under keys of this meeting's own: over a restart, torchrun's store keeps the old addresses.

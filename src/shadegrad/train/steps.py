@@ -9,7 +9,7 @@ from shadegrad.core.dtypes import Array
 from shadegrad.models.adapters.lora import Lora
 from shadegrad.models.decoder import Decoder
 from shadegrad.train.loss import Loss, Saving
-from shadegrad.train.memory import bind_step
+from shadegrad.train.memory import bind_step, free_memory
 from shadegrad.train.packing import empty_rows
 from shadegrad.train.ranks import ALONE, Ranks
 from shadegrad.train.settings import Settings
@@ -29,7 +29,7 @@ class Steps:
         ranks: Ranks = ALONE,
         packed: bool = True,
         evaluates: bool = False,
-        least: Saving = Saving.NOTHING,
+        preferred: Saving = Saving.NOTHING,
     ) -> None:
         self._decoder, self._settings, self._ranks, self.lora = decoder, settings, ranks, lora
         decoder.adapter = lora
@@ -42,8 +42,12 @@ class Steps:
         lora.parameters.grad = sg.zeros(lora.parameters.shape, device=decoder.device)
         self._loss = Loss(decoder, settings, packed)
         self._update = sg.capture(self._apply_gradients)
+        # The ranks' summed gradients and a checkpoint's moments are uploaded through a tensor of this size.
+        room = sg.zeros(lora.parameters.shape, device=decoder.device)
         # Last, so that all else is counted out of the free memory.
-        self.plans = bind_step(self._loss, settings.recompute, evaluates, least)
+        free = free_memory(decoder.device, ranks.local_count)
+        self.plans = bind_step(self._loss, settings.recompute, evaluates, free, preferred)
+        del room
 
     def train(self, rows: Array, rate: float) -> tuple[float, float]:
         """One step. Gives the mean loss and the gradients' norm. Unless that is finite, nothing changes."""
