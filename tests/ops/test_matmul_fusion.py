@@ -168,3 +168,40 @@ def test_tensor_cores_add_each_term_once_where_inner_is_split_and_cut(held):
     assert len(launches) > 2
     result = runner.run("test", runner.Job(FUSED_MATMUL, case, "matrix"), device)
     assert result.status == "ok", result.reason
+
+
+def test_an_exact_update_does_not_join_a_fast_matmul():
+    def program(x, w, t):
+        with sg.precision("exact"):
+            update = sg.linear(t, empty(w.device, (1024, 16), as_dtype("f16")))
+        return sg.linear(x, w) + update
+
+    found = traced(program, {"x": (24, 1024), "w": (1024, 1024), "t": (24, 16)}, precision="fast")
+    templates = [stage.kernel.template for call in found.graph.calls for stage in call.plan.stages]
+    assert "matmul/matrix.wgsl.j2" not in templates
+
+
+def test_a_matmul_that_is_forced_off_tensor_cores_never_reads_the_rounded_copy():
+    def program(x, w, v):
+        normalised = sg.rms_norm(x)
+        with sg.schedule("portable"):
+            thin = sg.linear(normalised, v[:16])
+        return thin, sg.linear(normalised, w)
+
+    assert ops(traced(program, LARGE, precision="fast")) == ["rms_norm", "linear", "to_halves", FUSED]
+
+
+@pytest.mark.parametrize(("size", "factor"), [(1e20, 1e-19), (1e-30, 1e20)])
+@pytest.mark.parametrize("adapted", [False, True])
+def test_scales_stay_apart_where_their_product_is_not_a_normal_f32(size, factor, adapted):
+    device = sg.device("vulkan")
+    t, b = (
+        sg.tensor(np.full(shape, each), "f32", device) for shape, each in (((1, 4), size), ((4, 4), 0.25))
+    )
+    x, w = sg.zeros((1, 64), device=device), sg.zeros((4, 64), device=device)
+
+    def program():
+        update = sg.linear(t, b) * factor
+        return (sg.linear(x, w) + update if adapted else update) * factor
+
+    np.testing.assert_allclose(sg.capture(program)().numpy(), size * factor * factor, rtol=1e-6)

@@ -65,7 +65,7 @@ def blockwise(
     constants: Mapping[str, Constant],
     params: Mapping[str, int | float] | None = None,
 ) -> Kernel:
-    """A lane vectors each `block` values of `source` into one row of words [..., blocks, words]."""
+    """A lane converts each `block` values of `source` into one row of words [..., blocks, words]."""
     blocks = source.unflatten(-1, words.shape[-2], block)
     blocks, words = (view.pad(3) for view in merge_axes([blocks, words], keep=2))
     across = 4 if words.shape[-2] < 32 else 64

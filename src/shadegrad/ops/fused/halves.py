@@ -60,7 +60,8 @@ def _rounds(call: Call, left: Value) -> bool:
 def _on_halves(call: Call, x: Value, rounding: Call) -> Terms | None:
     """The same matmul on the results of `rounding`, if it would round x itself or is an adapter's."""
     terms = terms_of(call)
-    if not terms or terms.units or call.target.precision != "fast":
+    may_round = call.target.precision == "fast" and call.target.schedule in (None, "matrix")
+    if not terms or terms.units or not may_round:
         return None
     values, per_row = rounding.outputs
     units = Value(per_row.storage, per_row.view.index((..., 0)))

@@ -12,6 +12,9 @@ from shadegrad.runtime.graph import Call, Graph, Value
 from shadegrad.runtime.passes.fusion import fusion
 from shadegrad.runtime.passes.rewriting import replace as rewrite
 
+_LEAST_NORMAL = 2.0**-126
+"""Devices may flush a smaller f32 to zero."""
+
 
 class _Source(NamedTuple):
     """The matmul behind an operand of an elementwise call."""
@@ -60,9 +63,9 @@ def scale(graph: Graph, mul: Call) -> bool:
     if not (source := _source(graph, mul, value)) or source.terms.residual:
         return False
     both = source.terms.scale * float(factor)
-    return 1 / F32_MAX < abs(both) < F32_MAX and _fuse(
-        graph, [source], mul, replace(source.terms, scale=both)
-    )
+    # A low-rank term that takes a pass of its own is multiplied by both scales at once.
+    fits = all(_LEAST_NORMAL <= abs(each) <= F32_MAX for each in (both, both * source.terms.low_scale))
+    return fits and _fuse(graph, [source], mul, replace(source.terms, scale=both))
 
 
 @fusion("add")
@@ -70,6 +73,9 @@ def low_rank(graph: Graph, add: Call) -> bool:
     """x @ w + t @ b, where t has few columns. One of the two may have a residual already."""
     sources = [each for value in add.inputs.values() if (each := _source(graph, add, value))]
     if len(sources) < 2 or sources[0].call is sources[1].call or sources[0].order != sources[1].order:
+        return False
+    # One call has one precision and one schedule.
+    if sources[0].call.target != sources[1].call.target:
         return False
     sources.sort(key=lambda each: -each.terms.left.shape[1])
     base, low = (each.terms for each in sources)
