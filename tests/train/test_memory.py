@@ -189,7 +189,7 @@ def test_no_saving_changes_a_bit_and_the_pool_takes_what_was_planned(plain_model
 
 @pytest.mark.heavy
 @pytest.mark.needs("matrices")
-def test_on_tensor_cores_savings_differ_only_by_rounding(plain_model, monkeypatch):
+def test_on_tensor_cores_no_saving_changes_a_bit(plain_model, monkeypatch):
     monkeypatch.setattr("shadegrad.train.loss._STRETCH_TOKENS", 64)
     nothing, stretches, host = (
         gradients(plain_model, "vulkan@nvidia", saving, precision="fast")[0]
@@ -197,7 +197,7 @@ def test_on_tensor_cores_savings_differ_only_by_rounding(plain_model, monkeypatc
     )
     np.testing.assert_array_equal(host, stretches)
     assert nothing.any()
-    assert nmse(host, nothing) < 1e-6
+    np.testing.assert_array_equal(host, nothing)
 
 
 @pytest.mark.heavy

@@ -77,14 +77,38 @@ def _on_halves(call: Call, x: Value, rounding: Call) -> Terms | None:
     return None
 
 
+def _summed_rows(call: Call) -> Value | None:
+    """The activations over whose rows it sums the gradient of an adapter's matrix, if tensor cores are in use."""
+    terms, (limits, precision, schedule, *_) = terms_of(call), call.target
+    on_tensor_cores = "matrices" in limits.features and (
+        schedule == "matrix" or not (schedule or limits.software)
+    )
+    if not (
+        terms and precision == "fast" and on_tensor_cores and terms.left.dtype == terms.right.dtype == F32
+    ):
+        return None
+    x = transposed(terms.left) if terms.shape[0] > terms.shape[1] else terms.right
+    wide = min(terms.shape) <= MOST_THIN_ROWS < x.shape[1]
+    return x if wide and x.shape[0] > 8 and x.view.aligned(8) else None
+
+
+def _to_round(graph: Graph, call: Call) -> Value | None:
+    """An adapter that is trained reads rounded rows with or without a base matmul beside it.
+
+    The second run of `recompute` leaves out some of those, and must give the same bits.
+    """
+    if not (terms := terms_of(call)):
+        return None
+    x = terms.left
+    trained = terms.shape[1] <= MOST_THIN_ROWS and x in map(_summed_rows, graph.readers(x))
+    return x if trained or _rounds(call, x) else _summed_rows(call)
+
+
 @fusion(*MATMULS, phase=2)
 def shared_rounding(graph: Graph, matmul: Call) -> bool:
     """Where only matmuls read x, the backward pass then keeps the f16 copy in its place."""
-    terms = terms_of(matmul)
-    if not (terms and _rounds(matmul, terms.left)):
-        return False
-    x = terms.left
-    if graph.writers(x.storage) and not graph.producer(x):
+    x = _to_round(graph, matmul)
+    if x is None or (graph.writers(x.storage) and not graph.producer(x)):
         return False
     rounding, at = graph.call(matmul.target, TO_HALVES, {"x": x}), graph.position(matmul)
     found = {call: _on_halves(call, x, rounding) for call in graph.readers(x)}
