@@ -12,7 +12,7 @@ import gguf
 import ml_dtypes
 import numpy as np
 import pytest
-from model_fixtures import load_small
+from model_fixtures import TINY, load_small
 from model_judges import their_logits, transformers_model
 from safetensors.numpy import load_file, save_file
 
@@ -336,7 +336,9 @@ def test_we_load_what_peft_saves(tiny, multimodal_gemma, multimodal, tmp_path):
 @pytest.mark.parametrize("name", [*ADAPTED, "no alpha"])
 def test_llama_cpp_loads_our_file(tiny, name, llama_results, gguf_adapter, tmp_path):
     model, adapter = tmp_path / "model.gguf", tmp_path / "a.gguf"
-    folder = tiny("llama3" if name == "no alpha" else name)
+    # llama.cpp always rounds the ends of YaRN's ramp.
+    rounded = {"rope_parameters": TINY["gpt_oss"][1]["rope_parameters"] | {"truncate": True}}
+    folder = tiny("llama3" if name == "no alpha" else name, **(rounded if name == "gpt_oss" else {}))
     source = open_model(models.write_gguf(folder, model, "f32", progress=False).path)
     weights = random_adapter(source)
     if name == "no alpha":

@@ -129,17 +129,6 @@ def test_an_adapter_of_some_layers_is_not_judged_by_the_first(tool, monkeypatch,
         assert next(fitting(loss, "off", False, exactly)).needs == exactly
 
 
-def test_a_preferred_saving_gives_way_to_a_lesser_one_when_the_host_is_short(tool):
-    with tool.planned_loss(tool.Llama(256, 1024, 2, 1, 256, 2), NVIDIA, "exact", 512) as (loss, _):
-        picked = [
-            next(fitting(loss, "auto", False, Bytes(PLENTY, host), Saving.HOST)).saving
-            for host in (PLENTY, 0)
-        ]
-        assert picked == [Saving.HOST, Saving.LAYERS]
-        with pytest.raises(sg.OutOfMemoryError, match="wait in host memory"):
-            next(fitting(loss, "auto", False, Bytes(1, PLENTY), Saving.HOST))
-
-
 def test_the_ranks_of_a_machine_share_the_hosts_memory(monkeypatch):
     monkeypatch.setattr(memory, "system_bytes", lambda: 6400)
     monkeypatch.setattr(memory, "free_bytes", lambda _, host=False: 3200 if host else 1000)
@@ -217,29 +206,6 @@ def test_a_run_recomputes_when_memory_is_short_and_says_so(run, unbroken, monkey
     assert run(progress=True).adapter.read_bytes() == unbroken.adapter.read_bytes()
     assert [each.saving for each in plans] == [Saving.NOTHING, Saving.LAYERS]
     assert "free), with layers computed again" in capfd.readouterr().err
-
-
-def test_a_resumed_run_keeps_its_saving_where_the_flag_allows(run, at_step, capfd):
-    at_step(3, lambda _: signal.raise_signal(signal.SIGINT))
-    with pytest.raises(KeyboardInterrupt):
-        run(recompute="on")
-    run(auto_resume=True, progress=True)
-    said = capfd.readouterr().err
-    assert "with layers computed again" in said
-    assert "round differently" not in said
-    run(auto_resume=True, progress=True, recompute="off")
-    said = capfd.readouterr().err
-    assert "with nothing computed again" in said
-    assert "round differently" in said
-
-
-@pytest.mark.heavy
-def test_under_exact_precision_a_resumed_run_picks_its_saving_afresh(run, capfd):
-    run(recompute="on", precision="exact")
-    run(auto_resume=True, progress=True, precision="exact")
-    said = capfd.readouterr().err
-    assert "with nothing computed again" in said
-    assert "round differently" not in said
 
 
 def test_the_plans_leave_room_to_restore_a_checkpoint(run, unbroken, at_step, monkeypatch):

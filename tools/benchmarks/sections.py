@@ -126,9 +126,9 @@ def sections(sizes: cases.ModelSizes) -> list[Section]:
         section(
             "software",
             "counts",
-            "A layer's counts under the nvidia profile, from its plan",
-            "Few dispatches and barriers, and little traffic",
-            {"layers": plans.layer_counts},
+            "Counts from plans under a GPU's profile",
+            "Few dispatches and barriers, little traffic and little memory",
+            {"layers": plans.layer_counts, "long contexts": plans.memory_per_token},
         ),
         section(
             "gpu", "checks", "The checks", "test-ops and fuzz pass", {"test-ops and fuzz": checks.run_checks}

@@ -1,8 +1,8 @@
 """Plans memory: temporaries whose lifetimes do not overlap get the same bytes of an arena."""
 
-from bisect import bisect_left, insort
+from bisect import bisect_left, bisect_right, insort
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from operator import attrgetter
 from typing import NamedTuple, TypeVar
 
@@ -13,57 +13,70 @@ Key = TypeVar("Key", bound=Hashable)
 _size = attrgetter("size")
 
 
-def steps_from(first: int, last: int) -> int:
-    """A set of steps, as an integer with a bit for each."""
-    return (1 << last + 1) - (1 << first)
-
-
 class Lifetime(NamedTuple):
     size: int
-    alive: int
+    alive: range
     """The steps from its first use to its last."""
-    used: int
+    used: Collection[int]
     """The steps that bind it. No two temporaries that one step binds share an arena."""
     kind: Hashable = None
     """It lies only in an arena of this kind."""
 
 
+class _Steps:
+    """A set of steps, as sorted ranges that do not meet."""
+
+    def __init__(self) -> None:
+        self._starts: list[int] = []
+        self._stops: list[int] = []
+
+    def meets(self, steps: range) -> bool:
+        at = bisect_right(self._stops, steps.start)
+        return at < len(self._starts) and self._starts[at] < steps.stop
+
+    def add(self, steps: range) -> None:
+        if steps:
+            met = slice(bisect_right(self._stops, steps.start), bisect_left(self._starts, steps.stop))
+            self._starts[met] = [min([steps.start, *self._starts[met]])]
+            self._stops[met] = [max([steps.stop, *self._stops[met]])]
+
+
 class Arena:
     """A buffer that temporaries lie in."""
 
-    def __init__(self, size: int, kind: Hashable = None, reserved: int = 0) -> None:
+    def __init__(self, size: int, kind: Hashable = None, reserved: range = range(0)) -> None:
         """In the `reserved` steps all of it is taken."""
         self.size, self.kind = size, kind
-        self._busy, self._used = reserved, 0
-        self._residents = [(0, size, reserved)]
+        self._busy, self._used = _Steps(), set[int]()
+        self._extents: list[tuple[int, int]] = []
+        self._taken: dict[tuple[int, int], _Steps] = {}
+        """By range of bytes. Temporaries that follow each other in the same bytes share an entry."""
+        self.add(Lifetime(size, reserved, ()), 0)
 
     def is_empty_for(self, lifetime: Lifetime) -> bool:
-        return not self._busy & lifetime.alive
+        return not self._busy.meets(lifetime.alive)
 
     def gap_for(self, lifetime: Lifetime, alignment: int) -> int | None:
         # WebGPU does not let a dispatch read one part of a buffer and write another.
-        if self._used & lifetime.used:
+        if not self._used.isdisjoint(lifetime.used):
             return None
         offset = 0
-        for start, end, alive in self._residents:
+        for start, end in self._extents:
             if start >= offset + lifetime.size:
                 break
-            if end > offset and alive & lifetime.alive:
+            if end > offset and self._taken[start, end].meets(lifetime.alive):
                 offset = round_up(end, alignment)
                 if offset + lifetime.size > self.size:
                     return None
         return offset
 
     def add(self, lifetime: Lifetime, offset: int) -> None:
-        self._busy |= lifetime.alive
-        self._used |= lifetime.used
-        # Temporaries that follow each other in the same bytes share an entry, which keeps the search short.
-        extent = offset, offset + lifetime.size
-        at = bisect_left(self._residents, extent)
-        if at < len(self._residents) and self._residents[at][:2] == extent:
-            self._residents[at] = *extent, self._residents[at][2] | lifetime.alive
-        else:
-            self._residents.insert(at, (*extent, lifetime.alive))
+        self._busy.add(lifetime.alive)
+        self._used.update(lifetime.used)
+        if (extent := (offset, offset + lifetime.size)) not in self._taken:
+            self._taken[extent] = _Steps()
+            insort(self._extents, extent)
+        self._taken[extent].add(lifetime.alive)
 
 
 def place(

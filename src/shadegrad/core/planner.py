@@ -6,7 +6,7 @@ from contextlib import suppress
 from types import MappingProxyType
 from typing import NamedTuple, TypeVar
 
-from shadegrad.core.arenas import Arena, Lifetime, place, steps_from
+from shadegrad.core.arenas import Arena, Lifetime, place
 from shadegrad.core.dtypes import F32, I32, DType, as_dtype
 from shadegrad.core.errors import LimitError, ShaderError
 from shadegrad.core.kernel import Kernel
@@ -94,9 +94,9 @@ class Planner:
         for step, stage in enumerate(self._stages):
             for slot in scratch.keys() & {view.slot for view in stage.views}:
                 steps[slot].append(step)
-        # A slot takes a whole storage, as if every step bound it. One that is cut needs the same cuts.
+        # A slot takes a whole storage, as if one step bound them all. One that is cut needs the same cuts.
         lifetimes = {
-            slot: Lifetime(sum(each.sizes), steps_from(own[0], own[-1]), -1, (each.host, each.cut_bytes))
+            slot: Lifetime(sum(each.sizes), range(own[0], own[-1] + 1), [0], (each.host, each.cut_bytes))
             for slot, each in scratch.items()
             if (own := steps[slot])
         }

@@ -3,7 +3,7 @@
 import json
 import re
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -31,8 +31,6 @@ class Checkpoint(NamedTuple):
     output: str | None = None
     """The run's adapter, relative to the checkpoint's folder, which other runs may share."""
     version: int = checkpoint_file.VERSION
-    savings: Sequence[str] = ()
-    """The name of each rank's `Saving`, if they were recorded."""
 
 
 class Entry(NamedTuple):
@@ -73,7 +71,6 @@ def save(checkpoint: Checkpoint, folder: Path) -> Path:
         "step": checkpoint.step,
         "alpha": checkpoint.weights.alpha,
         "output": checkpoint.output,
-        "savings": list(checkpoint.savings),
     }
     path = folder / f"{run_id(checkpoint.run)}-step-{checkpoint.step:06}.safetensors"
     checkpoint_file.write(path, state, arrays)
@@ -89,9 +86,9 @@ def load(path: Path) -> Checkpoint:
         return LoraWeights(state["alpha"], {n: (found[f"{n}.lora_a"], found[f"{n}.lora_b"]) for n in names})
 
     weights, exp_avg, exp_avg_sq = map(matrices, _PARTS)
-    history, output, savings = History(parts["history"]), state.get("output"), state.get("savings", ())
+    history, output = History(parts["history"]), state.get("output")
     return Checkpoint(
-        state["run"], state["step"], weights, exp_avg, exp_avg_sq, history, output, state["version"], savings
+        state["run"], state["step"], weights, exp_avg, exp_avg_sq, history, output, state["version"]
     )
 
 

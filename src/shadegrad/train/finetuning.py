@@ -5,7 +5,6 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from rich.console import Console
 
 import shadegrad as sg
@@ -24,8 +23,6 @@ from shadegrad.train.end_tokens import unlearnable_ends
 from shadegrad.train.identity import Identity, adapter_digest, differences
 from shadegrad.train.inputs import Data, Inputs, PathLike
 from shadegrad.train.loop import Loop
-from shadegrad.train.loss import Saving
-from shadegrad.train.memory import MEANS
 from shadegrad.train.outputs import Outputs
 from shadegrad.train.packing import is_packed
 from shadegrad.train.ranks import Ranks, joined
@@ -92,9 +89,7 @@ def finetune(
         found = _find(place, inputs, identity, writer, say) if place and ranks.leads else None
         saved = checkpoint.shared(found, ranks)
 
-        start, earlier = saved.weights if saved else identity.start, _earlier_saving(saved, ranks)
-        steps = _on_device(identity, start, target, ranks, earlier, progress)
-        writer.savings = _savings_of_all(steps.plans.saving, ranks)
+        steps = _on_device(identity, saved.weights if saved else identity.start, target, ranks, progress)
         loop = Loop(steps, identity.settings, writer, ranks, console)
         if saved:
             console.print(f"resuming after step {saved.step}")
@@ -175,25 +170,8 @@ def _find(
     return saved
 
 
-def _earlier_saving(saved: checkpoint.Checkpoint | None, ranks: Ranks) -> Saving | None:
-    """A resumed run keeps it if it can, since fast precision rounds in other places under another."""
-    if saved is None or saved.run.get("precision") == "exact" or len(saved.savings) != ranks.count:
-        return None
-    return Saving.__members__.get(saved.savings[ranks.rank].upper())
-
-
-def _savings_of_all(own: Saving, ranks: Ranks) -> list[str]:
-    numbers = ranks.sum(np.where(np.arange(ranks.count) == ranks.rank, int(own), 0))
-    return [Saving(number).name.lower() for number in numbers]
-
-
 def _on_device(
-    identity: Identity,
-    start: LoraWeights,
-    device: sg.Device,
-    ranks: Ranks,
-    earlier: Saving | None,
-    progress: bool,
+    identity: Identity, start: LoraWeights, device: sg.Device, ranks: Ranks, progress: bool
 ) -> Steps:
     source, say = identity.source, _console(progress).print
     weights = upload_weights(source, device, quantize=identity.quantize, progress=progress and ranks.leads)
@@ -203,9 +181,7 @@ def _on_device(
     packed = is_packed(identity.rows) or is_packed(identity.held_out)
     decoder, evaluates = Decoder(source.description, weights), len(identity.held_out) > 0
     try:
-        steps = Steps(
-            decoder, adapter, identity.settings, ranks, packed, evaluates, earlier or Saving.NOTHING
-        )
+        steps = Steps(decoder, adapter, identity.settings, ranks, packed, evaluates)
     except (sg.OutOfMemoryError, sg.LimitError) as error:
         fewer = "a smaller --micro-batch, or " * (identity.settings.micro_batch > 1)
         raise type(error)(
@@ -213,6 +189,4 @@ def _on_device(
             f"give {fewer}a shorter context (-c), which cuts longer examples. The cause: {error}"
         ) from None
     say(who + steps.plans.summary)
-    if earlier is not None and earlier != steps.plans.saving:
-        say(f"{who}the checkpoint was trained {MEANS[earlier]}, so later steps may round differently")
     return steps

@@ -25,7 +25,7 @@ _STRETCH_GRAIN = 32
 
 
 class Saving(IntEnum):
-    """How a step saves memory. Each includes those before it. Checkpoints record the names."""
+    """How a step saves memory. Each includes those before it."""
 
     NOTHING = 0
     LAYERS = 1

@@ -14,14 +14,14 @@ from shadegrad.models.decoder import Decoder
 from shadegrad.runtime.capture.plan import CapturedPlan
 from shadegrad.runtime.capture.tracing import Trace
 from shadegrad.runtime.device import Device, free_bytes
-from shadegrad.runtime.execution.capacity import system_bytes
+from shadegrad.runtime.execution.capacity import HOST_SHARE, system_bytes
 from shadegrad.runtime.graph import Graph
 from shadegrad.runtime.lowering.overlap import overlap_transfers
 from shadegrad.train.loss import Loss, Saving
 
 _FEW_LAYERS = 8
 """Up to this many, planning the whole model costs little more than a lower bound does."""
-MEANS = {
+_MEANS = {
     Saving.NOTHING: "with nothing computed again",
     Saving.LAYERS: "with layers computed again",
     Saving.STRETCHES: "with layers computed again, and the feed-forward one stretch at a time",
@@ -61,15 +61,15 @@ def free_memory(device: Device, local_ranks: int) -> Bytes:
     """The ranks of a machine ask at the same time, so each counts on only its share of the host's memory."""
     host = free_bytes(device, host=True) if device.limits.offloads else 0
     if local_ranks > 1 and (system := system_bytes()):
-        host = min(host, system * 3 // 4 // local_ranks)
+        host = min(host, int(system * HOST_SHARE) // local_ranks)
     return Bytes(free_bytes(device), host)
 
 
-def bind_step(loss: Loss, recompute: str, evaluates: bool, free: Bytes, preferred: Saving) -> StepPlans:
+def bind_step(loss: Loss, recompute: str, evaluates: bool, free: Bytes) -> StepPlans:
     """The plans of the first saving that fits. `recompute` is the setting of that name."""
     refusal = ""
     try:
-        for traces in fitting(loss, recompute, evaluates, free, preferred):
+        for traces in fitting(loss, recompute, evaluates, free):
             figures = _figures(traces.saving, traces.needs, free)
             try:
                 return _bound(traces, f"a step takes {figures}")
@@ -89,13 +89,10 @@ def _bound(traces: StepTraces, summary: str) -> StepPlans:
     return StepPlans(traces.saving, gradients, evaluation, summary)
 
 
-def fitting(
-    loss: Loss, recompute: str, evaluates: bool, free: Bytes, preferred: Saving = Saving.NOTHING
-) -> Iterator[StepTraces]:
-    """Those that fit, from `preferred` up and then down. At the end it raises if the greatest does not."""
-    evaluation, allowed, refusal = None, _savings(loss, recompute), ""
-    # A lesser saving can fit where a greater one does not, as it needs no host memory.
-    for saving in sorted(allowed, key=lambda each: (each < preferred, abs(each - preferred))):
+def fitting(loss: Loss, recompute: str, evaluates: bool, free: Bytes) -> Iterator[StepTraces]:
+    """Those that fit, the least saving first. It raises if even the last does not."""
+    evaluation, allowed = None, _savings(loss, recompute)
+    for saving in allowed:
         needs, qualifier = _lower_bound(loss, saving), "at least "
         if needs.fit(free):
             evaluation = evaluation or (loss.trace_evaluation() if evaluates else None)
@@ -105,9 +102,7 @@ def fitting(
                 yield traces
             del traces
         if saving == allowed[-1] and not needs.fit(free):
-            refusal = f"it needs {qualifier}{_figures(saving, needs, free)}"
-    if refusal:
-        raise OutOfMemoryError(refusal)
+            raise OutOfMemoryError(f"it needs {qualifier}{_figures(saving, needs, free)}")
 
 
 def lowered_gradients(loss: Loss, saving: Saving) -> Trace:
@@ -180,7 +175,7 @@ def _beside(second: Executable, first: Executable) -> int:
 
 def _figures(saving: Saving, needs: Bytes, free: Bytes) -> str:
     host = f" and {decimal(needs.host)} of the host's{_free(free.host)}" if needs.host else ""
-    return f"{decimal(needs.device)} of the device's memory{_free(free.device)}{host}, {MEANS[saving]}"
+    return f"{decimal(needs.device)} of the device's memory{_free(free.device)}{host}, {_MEANS[saving]}"
 
 
 def _free(size: int) -> str:

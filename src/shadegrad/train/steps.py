@@ -8,7 +8,7 @@ import shadegrad as sg
 from shadegrad.core.dtypes import Array
 from shadegrad.models.adapters.lora import Lora
 from shadegrad.models.decoder import Decoder
-from shadegrad.train.loss import Loss, Saving
+from shadegrad.train.loss import Loss
 from shadegrad.train.memory import bind_step, free_memory
 from shadegrad.train.packing import empty_rows
 from shadegrad.train.ranks import ALONE, Ranks
@@ -29,7 +29,6 @@ class Steps:
         ranks: Ranks = ALONE,
         packed: bool = True,
         evaluates: bool = False,
-        preferred: Saving = Saving.NOTHING,
     ) -> None:
         self._decoder, self._settings, self._ranks, self.lora = decoder, settings, ranks, lora
         decoder.adapter = lora
@@ -46,7 +45,7 @@ class Steps:
         room = sg.zeros(lora.parameters.shape, device=decoder.device)
         # Last, so that all else is counted out of the free memory.
         free = free_memory(decoder.device, ranks.local_count)
-        self.plans = bind_step(self._loss, settings.recompute, evaluates, free, preferred)
+        self.plans = bind_step(self._loss, settings.recompute, evaluates, free)
         del room
 
     def train(self, rows: Array, rate: float) -> tuple[float, float]:

@@ -31,8 +31,6 @@ class Writer:
         self._run_ids = {checkpoint.run_id(identity.facts)}
         self._own_files: set[Path] = set()
         self._owns_checkpoints = False
-        self.savings: list[str] = []
-        """For the checkpoints, once the ranks have picked them."""
 
     def resume(self, path: Path, saved: checkpoint.Checkpoint, latest: bool) -> None:
         """Takes over the files of the run that is resumed. `latest`: no later checkpoint is whole."""
@@ -61,7 +59,7 @@ class Writer:
         self._make_room()
         folder.mkdir(parents=True, exist_ok=True)
         saved = checkpoint.Checkpoint(facts, step, weights, exp_avg, exp_avg_sq, history, self._output)
-        path = checkpoint.save(saved._replace(savings=self.savings), folder)
+        path = checkpoint.save(saved, folder)
         older = [
             each for each in checkpoint.listed(folder) if each.run_id in self._run_ids and each.step < step
         ]

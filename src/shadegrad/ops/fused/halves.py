@@ -78,7 +78,7 @@ def _on_halves(call: Call, x: Value, rounding: Call) -> Terms | None:
 
 
 def _summed_rows(call: Call) -> Value | None:
-    """The activations over whose rows it sums the gradient of an adapter's matrix, if tensor cores are in use."""
+    """The activations over whose rows it sums an adapter's gradient, if tensor cores are in use."""
     terms, (limits, precision, schedule, *_) = terms_of(call), call.target
     on_tensor_cores = "matrices" in limits.features and (
         schedule == "matrix" or not (schedule or limits.software)

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from shadegrad.core.limits import UNLIMITED
 from shadegrad.runtime.backends.base import AMD, Adapter, Heap
 
+HOST_SHARE = 0.75
+"""Of the system's memory, for buffers. Their pages cannot be swapped out, so all else needs the rest."""
 _RESERVE_BYTES = 256 << 20
 """For pipelines, commands and the unused ends of blocks; on a small heap, a sixteenth of it."""
 
@@ -37,8 +39,7 @@ def host_capacity(adapter: Adapter, held: int = 0) -> int:
     shared = [heap for heap in heaps if not heap.local]
     room = _room([max(shared, key=lambda heap: heap.size)], held) if shared else UNLIMITED
     system = system_bytes()
-    # These pages cannot be swapped out, so the system and this process keep a quarter.
-    return room if system is None else min(room, system * 3 // 4)
+    return room if system is None else min(room, int(system * HOST_SHARE))
 
 
 def _room(heaps: Sequence[Heap], held: int) -> int:

@@ -14,6 +14,8 @@ from shadegrad.runtime.backends.base import Adapter, Buffer
 from shadegrad.runtime.execution.capacity import capacity, host_capacity
 from shadegrad.runtime.execution.queue import Queue
 
+_LARGE_BYTES = 4 << 20
+"""Buffers from this size on take most of a device, so they must waste little."""
 _SPARE_BYTES = 256 << 20
 """Idle buffers may always take this much, or as much as was ever in use."""
 
@@ -29,8 +31,8 @@ class Memory:
 
 @lru_cache(maxsize=4096)
 def _size_class(size: int, largest: int) -> int:
-    """Sizes 12.5% apart at most: little is wasted, and a growing tensor often fits again."""
-    grain = max(BUFFER_GRAIN, 1 << max(size.bit_length() - 4, 0))
+    """Sizes 12.5% apart at most, so that a growing tensor often fits again, and large ones 1.6% apart."""
+    grain = max(BUFFER_GRAIN, 1 << max(size.bit_length() - (4 if size < _LARGE_BYTES else 7), 0))
     return min(round_up(max(size, 1), grain), largest)
 
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
-from shadegrad.core.arenas import Arena, Lifetime, place, steps_from
+from shadegrad.core.arenas import Arena, Lifetime, place
 from shadegrad.core.executable import Allocation, Command, Executable
 from shadegrad.core.launch import Window
 from shadegrad.core.view import BUFFER_GRAIN
@@ -83,7 +83,9 @@ class _Layout:
     def _place_temporaries(
         self, graph: Graph, uses: Mapping[Place, list[int]], waits: Sequence[bool]
     ) -> None:
-        lifetimes = {each: _lifetime(each, own, waits) for each, own in uses.items()}
+        lifetimes = {
+            each: _lifetime(each, own, waits) for each, own in uses.items() if type(each[0]) is Virtual
+        }
         inputs, results = set(graph.inputs), set(graph.results)
         # Before a result is written, and after an input is read, its memory serves as an arena.
         lent: dict[Arena, tuple[int, int]] = {}
@@ -91,10 +93,10 @@ class _Layout:
             for buffer, size in enumerate(storage.sizes):
                 own = uses.get((storage, buffer), [])
                 first = own[0] if own and storage not in inputs else 0
-                taken = steps_from(first, len(waits)) if storage in results else 0
-                if own:
-                    taken |= steps_from(first, own[-1]) | lifetimes[storage, buffer].alive
-                lent[Arena(size, storage.host, taken)] = self.indices[storage], buffer
+                stop = (
+                    len(waits) if storage in results else lifetimes[storage, buffer].alive.stop if own else 0
+                )
+                lent[Arena(size, storage.host, range(first, stop))] = self.indices[storage], buffer
         temporaries = {each: life for each, life in lifetimes.items() if each[0] not in self.indices}
         alignment = max(BUFFER_GRAIN, graph.limits.binding_alignment)
         for each, (arena, offset) in place(temporaries, lent, alignment).items():
@@ -113,8 +115,6 @@ class _Layout:
 def _lifetime(where: Place, uses: Sequence[int], waits: Sequence[bool]) -> Lifetime:
     storage, buffer = where
     size, last = storage.sizes[buffer], uses[-1]
-    if type(storage) is not Virtual:
-        return Lifetime(size, 0, 0)
     if size <= _SMALL_BYTES:
         last += [*waits[last + 1 : last + 1 + _LINGER], True].index(True)
-    return Lifetime(size, steps_from(uses[0], last), sum(1 << index for index in set(uses)), storage.host)
+    return Lifetime(size, range(uses[0], last + 1), frozenset(uses), storage.host)
