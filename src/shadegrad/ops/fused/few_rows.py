@@ -14,6 +14,8 @@ from shadegrad.runtime.passes.fusion import fusion
 from shadegrad.runtime.passes.rewriting import replace
 
 _STREAMS = ("matmul/stream.wgsl.j2", f"matmul/{PACKING_STREAM}.wgsl.j2")
+_MOST_READERS = 64
+"""Of one input, that are looked at for siblings. It keeps the pass linear."""
 _MOST_ROWS = 8
 """A stream over more rows than this is a transposed matmul, in which x is read as the weight."""
 
@@ -56,7 +58,7 @@ def gate_in_epilogue(graph: Graph, unit: Call) -> bool:
 def group_siblings(graph: Graph, first: Call) -> bool:
     if not _streams(first):
         return False
-    later = [call for call in graph.readers(first.inputs["x"]) if call.order > first.order]
+    later = [call for call in graph.readers(first.inputs["x"]) if call.order > first.order][:_MOST_READERS]
     group = [first, *(call for call in later if _are_siblings(first, call))][:MOST_WEIGHTS]
     # The last of three may depend on the others, or have a result that must stay where it is.
     while len(group) > 1:
