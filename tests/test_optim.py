@@ -84,7 +84,7 @@ def test_a_step_stays_on_the_device_and_takes_one_dispatch_a_parameter(monkeypat
     monkeypatch.setattr(
         Queue, "record", lambda q, steps, *rest: (dispatches.extend(steps), record(q, steps, *rest))
     )
-    for transfer in ("read", "write", "finish"):
+    for transfer in ("start_read", "write", "finish"):
         monkeypatch.setattr(Queue, transfer, lambda *_, name=transfer: pytest.fail(f"step called {name}"))
     plain.step()
     assert len(dispatches) == len(SHAPES) + 1

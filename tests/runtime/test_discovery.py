@@ -140,6 +140,7 @@ def test_every_feature_can_be_switched_off(python, device):
     """
     off = (
         "subgroups, vector_loads,f16_unpacking,MASK_SKIPPING timestamps,unbounded-loops matrices packed_dots"
+        " fusion host_memory"
     )
     assert python(script, SHADEGRAD_DISABLE=off).stdout == "[] [0.25 0.25 0.25 0.25]\n"
     assert "there is no feature 'warp'" in python(script, SHADEGRAD_DISABLE="warp").stderr

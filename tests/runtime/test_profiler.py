@@ -80,4 +80,4 @@ def test_a_compilers_figures_show_where_the_driver_gives_them(monkeypatch, capsy
     monkeypatch.setenv("SHADEGRAD_COMPILE_ONLY", "1")
     monkeypatch.setattr(selection, "devices", lambda *_: [Device("vulkan:0", device._adapter)])
     assert main(["test-ops", "perf", "-o", "swiglu"]) == 0
-    assert "    swiglu: registers 96, spills 3, occupancy 16\n" in capsys.readouterr().out
+    assert "    gated: registers 96, spills 3, occupancy 16\n" in capsys.readouterr().out

@@ -16,7 +16,7 @@ ON_MATRICES = [pytest.mark.heavy, pytest.mark.needs("matrices")]
 @pytest.fixture
 def gpu(monkeypatch, tmp_path):
     """Opens a GPU that does not run the kernels for whose shaders `broken` is true."""
-    steps, load, store, remembered = Connection._steps, cache.load, cache.store, {}
+    steps, load, store, remembered = Connection.steps, cache.load, cache.store, {}
 
     def is_spirv(key):
         return "#version" in key
@@ -29,10 +29,14 @@ def gpu(monkeypatch, tmp_path):
     )
 
     def open_gpu(broken=lambda shader: False, driver="1.0", backend="vulkan", matrices=False):
-        def faulty(self, stage, op=""):
-            return [] if op and broken(stage.shader) else steps(self, stage, op)
+        def faulty(self, stage, labels):
+            return (
+                []
+                if any(label.op for label in labels) and broken(stage.shader)
+                else steps(self, stage, labels)
+            )
 
-        monkeypatch.setattr(Connection, "_steps", faulty)
+        monkeypatch.setattr(Connection, "steps", faulty)
         real = sg.device(backend)._adapter
         # Lavapipe takes half a minute to compile the checks of matrix units.
         real = real if matrices else replace(real, limits=real.limits.without("matrices"))

@@ -148,16 +148,18 @@ def _plan(planner: Planner, function: str, x: View, grad: View | None, options: 
     result = planner.new(x.shape, _result_type(function, x.dtype, options.get("exponent")))
     params: Mapping[str, int | float] = {}
     if unit := _UNITS.get(function):
-        template, outputs = "activation.wgsl.j2", {"d_gate" if grad else "result": result}
-        inputs = {"gate": COPY.plan(planner, x, dtype=F32) if x.dtype in (I32, BOOL) else x}
+        template = "activation.wgsl.j2"
+        inputs = {"x": COPY.plan(planner, x, dtype=F32) if x.dtype in (I32, BOOL) else x}
         constants = {"unit": unit.name, **unit.settings(**options)[0]}
     else:
         if function == "power":
             function, params = _power(options.get("exponent"), result.dtype, slope=bool(grad))
-        template, inputs, outputs = "unary.wgsl.j2", {"x": x}, {"result": result}
+        template, inputs = "unary.wgsl.j2", {"x": x}
         constants = {"function": function, "floats": result.dtype in FLOATS}
     inputs |= {"grad": grad} if grad else {}
-    planner.add(elementwise(template, planner.limits, inputs, outputs, constants, params, flops=12))
+    planner.add(
+        elementwise(template, planner.limits, inputs, {"result": result}, constants, params, flops=12)
+    )
     return result
 
 

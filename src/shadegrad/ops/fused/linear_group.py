@@ -76,10 +76,11 @@ class LinearGroup(Op):
         yield _case(Input((3, 100)), [(33, "f16"), (7, "f32"), (16, "f32")], biased=True)
 
     def perf_cases(self) -> Iterator[Case]:
-        """Llama 3 8B's q, k and v."""
-        mixes = [(1, "q4_0", "q4_0"), (1, "q4_k", "q6_k"), (1, "f16", "f16"), (8, "q4_k", "q6_k")]
+        """Llama 3 8B's q, k and v, and Qwen3 1.7B's in f16."""
+        mixes = [(1, "q4_0", "q4_0"), (1, "q4_k", "q6_k"), (8, "q4_k", "q6_k")]
         for tokens, usual, last in mixes:
             yield _case(Input((tokens, 4096)), [(4096, usual), (1024, usual), (1024, last)], normed=True)
+        yield _case(Input((1, 2048)), [(2048, "f16"), (1024, "f16"), (1024, "f16")], normed=True)
 
     def draw(self, draw: Draw) -> Case:
         arguments = shared_input.draw_input(draw)
