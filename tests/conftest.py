@@ -1,8 +1,11 @@
+import importlib
+import importlib.util
 import os
 import subprocess
 import sys
 import textwrap
 from dataclasses import replace
+from pathlib import Path
 
 import hypothesis
 import pytest
@@ -60,6 +63,20 @@ def held():
         return device._hold_to("test", replace(PROFILES["lavapipe"], **limits).without(*without))
 
     return hold
+
+
+@pytest.fixture(scope="session")
+def import_tool():
+    """Imports a module of tools/. With the checkout on the path, its link `ops` would be importable too."""
+    path = Path(__file__).parents[1] / "tools" / "__init__.py"
+    spec = importlib.util.spec_from_file_location("checkout_tools", path)
+    sys.modules.setdefault(spec.name, importlib.util.module_from_spec(spec))
+    return lambda name: importlib.import_module(f"{spec.name}.{name}")
+
+
+@pytest.fixture(scope="session")
+def counts(import_tool):
+    return import_tool("benchmarks.counts")
 
 
 @pytest.fixture

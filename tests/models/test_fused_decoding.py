@@ -1,8 +1,5 @@
 """A decoded token with fusion: what a layer costs by its plan, and that the logits stay the same."""
 
-import importlib.util
-from pathlib import Path
-
 import numpy as np
 import pytest
 from model_fixtures import load_small
@@ -17,15 +14,6 @@ NVIDIA = PROFILES["nvidia"]
 LIMITS = {"nvidia": NVIDIA, "lavapipe as nvidia": PROFILES["lavapipe"].within(NVIDIA)}
 SIZES = {"tiny": (256, 512, 4, 2), "135M": (576, 1536, 9, 3), "8B": (4096, 14336, 32, 8)}
 TOKENS = [5, 17, 200, 41, 99]
-
-
-@pytest.fixture(scope="module")
-def counts():
-    spec = importlib.util.spec_from_file_location(
-        "counts", Path(__file__).parents[2] / "tools" / "benchmarks" / "counts.py"
-    )
-    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-    return module
 
 
 def with_biases(llama):

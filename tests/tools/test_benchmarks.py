@@ -23,14 +23,12 @@ NEED_LIBRARIES = {"chart", "onnx_graphs", "onnx_runtime", "peft_lora", "pytorch"
 
 
 @pytest.fixture(scope="module")
-def b():
-    """The modules. With the checkout on the path, its links `ops` and `runtime` would be importable too."""
-    spec = importlib.util.spec_from_file_location("checkout_tools", ROOT / "tools" / "__init__.py")
-    sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+def b(import_tool):
+    """The modules."""
     files = [path.relative_to(ROOT / "tools") for path in ROOT.glob("tools/benchmarks/**/[a-z]*.py")]
-    names = {file.stem: ".".join([spec.name, *file.with_suffix("").parts]) for file in files}
+    names = {file.stem: ".".join(file.with_suffix("").parts) for file in files}
     return SimpleNamespace(
-        **{stem: importlib.import_module(name) for stem, name in names.items() if stem not in NEED_LIBRARIES}
+        **{stem: import_tool(name) for stem, name in names.items() if stem not in NEED_LIBRARIES}
     )
 
 
@@ -295,8 +293,8 @@ def test_shares_of_peft_need_both_figures(b):
     )
 
 
-def test_peft_is_installed_only_for_a_run_that_needs_it(b):
-    runs = importlib.import_module("checkout_tools.bootstrap.peers").runs
+def test_peft_is_installed_only_for_a_run_that_needs_it(import_tool):
+    runs = import_tool("bootstrap.peers").runs
     assert runs("finetune", [], software=True) and not runs("finetune", [], software=False)
     for args in (["-s", "peers", "finetune"], ["--sections=software"], ["-sfinetune"]):
         assert runs("finetune", args, software=False)

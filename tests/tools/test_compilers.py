@@ -1,8 +1,5 @@
 """What `tools/compilers` reads from machine code, how it deals shaders out, and what it prints."""
 
-import importlib
-import importlib.util
-import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,12 +9,10 @@ ROOT = Path(__file__).resolve().parents[2]
 
 
 @pytest.fixture(scope="module")
-def c():
-    """The modules. With the checkout on the path, its links `ops` and `runtime` would be importable too."""
-    spec = importlib.util.spec_from_file_location("checkout_tools", ROOT / "tools" / "__init__.py")
-    sys.modules.setdefault(spec.name, importlib.util.module_from_spec(spec))
+def c(import_tool):
+    """The modules."""
     names = ("check", "children", "listings", "main_loop", "table")
-    return SimpleNamespace(**{n: importlib.import_module(f"{spec.name}.gpu_compilers.{n}") for n in names})
+    return SimpleNamespace(**{n: import_tool(f"gpu_compilers.{n}") for n in names})
 
 
 AMD_MATMUL = """

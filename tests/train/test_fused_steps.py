@@ -1,8 +1,6 @@
 """A LoRA step with fusion: what it costs by its plan, and that its gradients stay the same."""
 
-import importlib.util
 from functools import partialmethod
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,15 +12,6 @@ from shadegrad.models.decoder import Decoder
 from shadegrad.models.sources.opening import open_model
 from shadegrad.models.weights import upload_weights
 from shadegrad.testing.compare import nmse
-
-
-@pytest.fixture(scope="module")
-def counts():
-    spec = importlib.util.spec_from_file_location(
-        "counts", Path(__file__).parents[2] / "tools" / "benchmarks" / "counts.py"
-    )
-    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-    return module
 
 
 def test_an_8b_layer_takes_75_dispatches_and_moves_4_5_gb_at_most(counts):

@@ -1,12 +1,8 @@
 """Long contexts: each saving's planned memory and gradients, and which one a run picks."""
 
 import gc
-import importlib
-import importlib.util
 import signal
-import sys
 from itertools import pairwise
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -33,13 +29,8 @@ LAYER_INPUT_MIB = 4 * 4096 / 2**20
 
 
 @pytest.fixture(scope="module")
-def tool():
-    """With the checkout on the path, its links `ops` and `runtime` would be importable too."""
-    spec = importlib.util.spec_from_file_location(
-        "checkout_tools", Path(__file__).parents[2] / "tools/__init__.py"
-    )
-    sys.modules.setdefault(spec.name, importlib.util.module_from_spec(spec))
-    return importlib.import_module(f"{spec.name}.benchmarks.long_contexts")
+def tool(import_tool):
+    return import_tool("benchmarks.long_contexts")
 
 
 @pytest.fixture

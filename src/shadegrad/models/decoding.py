@@ -14,7 +14,7 @@ class TimedToken(NamedTuple):
 
 
 def decode(plans: InferencePlans, top_k: int, steps: int) -> Iterator[TimedToken]:
-    """The tokens after the first. No more than `steps` are ever queued, and one at most is queued in vain."""
+    """Up to `steps` tokens after the first. If the caller stops early, at most one queued step is wasted."""
     ahead: PendingToken | None = None
     end = usual_seconds = 0.0
     for left in reversed(range(steps)):

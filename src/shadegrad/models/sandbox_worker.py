@@ -105,7 +105,7 @@ class _Generation(Extension):
 
 
 def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
+    raise jinja2.TemplateError(message or "it raised an exception with no message")
 
 
 def _tojson(

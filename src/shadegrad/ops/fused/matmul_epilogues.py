@@ -112,7 +112,7 @@ def residual(graph: Graph, add: Call) -> bool:
 
 @fusion("accumulate", phase=1)
 def gradient_sum(graph: Graph, accumulate: Call) -> bool:
-    """By this phase the sum of the input's gradients, which would lie between the two calls, has moved on."""
+    """It comes after phase 0, which has fused the adds that would otherwise lie between these two calls."""
     into = accumulate.inputs["into"]
     if into.dtype != F32 or not (source := _source(graph, accumulate, accumulate.inputs["source"])):
         return False

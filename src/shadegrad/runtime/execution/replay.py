@@ -110,7 +110,7 @@ class Replay:
         return batches
 
     def _keep_pace(self) -> None:
-        """Records again once the device has proved twice as fast, or as slow, as the recordings assume."""
+        """Regroups the submissions if the device's measured speed has doubled or halved meanwhile."""
         queue = self._device._connection.queue
         budget = queue.budget(self._device.limits.work)
         if self._budget / 2 < budget < self._budget * 2:

@@ -1,4 +1,4 @@
-"""All that tensors and the tape ask of the floors under them."""
+"""The interface through which tensors and the tape reach a device or a graph."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence

@@ -21,7 +21,7 @@ def set_fingerprint(storage: Storage, fingerprint: int) -> None:
 
 
 def fingerprint_of(storage: Storage, block_start: int | None = None) -> int:
-    """Bytes that were written outside `recompute` are told by their version."""
+    """For bytes that were written outside `recompute`, the version serves as the fingerprint."""
     version = version_of(storage)
     if (known := _known.get(storage)) and known[0] == version:
         return known[1]

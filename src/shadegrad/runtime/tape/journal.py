@@ -54,7 +54,7 @@ def held_grad(tensor: TensorBase, use: GradUse) -> Any:
 
 
 def put_grad(tensor: TensorBase, grad: TensorBase | None) -> None:
-    """Follows `held_grad`."""
+    """Call `held_grad` first, which enters the tensor in the journal."""
     if journal := open_journal():
         journal.grads[tensor].after = grad
     else:
