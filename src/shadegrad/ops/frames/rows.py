@@ -106,8 +106,10 @@ class _Phases:
 
     def _columns(self, emitting: bool) -> dict[str, Operand]:
         operands = {name: read(self.views[name], "... rows cols", vector=True) for name in self.rows.inputs}
+        # Data decides which rows are present, and the others are not stored.
+        store = scatter if self.rows.present else write
         for name in self.rows.outputs if emitting else ():
-            operands[name] = write(self.views[name], "... rows cols", vector=True)
+            operands[name] = store(self.views[name], "... rows cols", vector=True)
         if emitting and self.rows.in_place:
             operands[self.rows.in_place] = scatter(
                 self.views[self.rows.in_place], "... rows cols", vector=True
