@@ -11,6 +11,7 @@ from shadegrad.core.planner import ALL_SCHEDULES
 from shadegrad.core.profiles import PROFILES
 from shadegrad.runtime.op import Op
 from shadegrad.runtime.registry import OPS
+from shadegrad.runtime.tape.nodes import rule_of
 from shadegrad.testing.arguments import plan_case
 
 PAGE = Path(__file__).parents[1] / "docs" / "support.md"
@@ -64,7 +65,7 @@ def types() -> str:
 def schedules() -> str:
     alike: dict[tuple[bool, ...], list[str]] = {}
     for name, op in sorted(OPS.items()):
-        has = (*(each in op.schedules for each in ALL_SCHEDULES), bool(op.gradient or op.gradients))
+        has = (*(each in op.schedules for each in ALL_SCHEDULES), rule_of(op) is not None)
         alike.setdefault(has, []).append(f"`{name}`")
     rows = [[", ".join(names), *has] for has, names in sorted(alike.items(), reverse=True)]
     return table(["Ops", *ALL_SCHEDULES, "gradient"], rows)

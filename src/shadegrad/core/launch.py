@@ -107,6 +107,10 @@ class Stage(NamedTuple):
     launches: tuple[Launch, ...]
 
     @property
+    def work(self) -> float:
+        return sum(launch.work for launch in self.launches)
+
+    @property
     def written_slots(self) -> frozenset[int]:
         return frozenset(
             view.slot for view, writes in zip(self.views, self.shader.writable, strict=False) if writes
@@ -132,6 +136,6 @@ def labels(op: str, stage: Stage) -> list[Label]:
             count = math.prod(n for n, stride in zip(view.shape, view.strides, strict=True) if stride)
             moved += count * view.dtype.block_bytes / view.dtype.block
     template = kernel.template.name if isinstance(kernel.template, Path) else kernel.template
-    work = sum(launch.work for launch in stage.launches)
+    work = stage.work
     shares = [launch.work / work if work else 0.0 for launch in stage.launches]
     return [Label(op, template.partition(".")[0], kernel.flops * share, moved * share) for share in shares]

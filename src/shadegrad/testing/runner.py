@@ -20,6 +20,7 @@ from shadegrad.runtime.device import Device
 from shadegrad.runtime.inspection import Inspector
 from shadegrad.runtime.op import TOLERANCE, Op
 from shadegrad.runtime.registry import OPS
+from shadegrad.runtime.tape.nodes import rule_of
 from shadegrad.runtime.tensor import Tensor
 from shadegrad.runtime.tensor_base import value_of
 from shadegrad.testing.arguments import Arguments, as_stored, plan_case, precision_for
@@ -112,7 +113,7 @@ def run_both_ways(
 ) -> dict[str, Tensor]:
     """Calls the op, and goes back from each result in `grads`. Gives the inputs that then have a `.grad`."""
     op, options = job.op, job.case.options
-    if (rule := op.gradients or op.gradient) is None:
+    if (rule := rule_of(op)) is None:
         raise Fault("the op has grad_cases but no gradient")
     covered: Container[str] | None = op.saves
     if covered is None:

@@ -109,7 +109,7 @@ def _measure(device: Device, case: str, find: Callable[[], list[Stage]], folder:
     work: dict[Shader, float] = {}
     groups: Counter[Shader] = Counter()
     for stage in stages:
-        work[stage.shader] = work.get(stage.shader, 0) + sum(launch.work for launch in stage.launches)
+        work[stage.shader] = work.get(stage.shader, 0) + stage.work
         groups[stage.shader] += sum(launch.groups for launch in stage.launches)
     kernels: dict[Shader, Json] = {}
     for shader, stage in {stage.shader: stage for stage in stages}.items():

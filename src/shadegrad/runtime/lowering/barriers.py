@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 
+from shadegrad.core.launch import Shader, Window
 from shadegrad.runtime.graph import Virtual
 from shadegrad.runtime.lowering.launches import BoundLaunch, Place
 
@@ -20,7 +21,7 @@ A level with more takes far longer than a barrier anyway.
 """
 
 
-class _Level:
+class Level:
     """The dispatches between two barriers, which may all run at once."""
 
     def __init__(self) -> None:
@@ -48,18 +49,27 @@ class _Level:
                 ranges[:] = [(min(lows), max(highs), any(written))]
 
 
+def _accesses(buffers: Iterable[Hashable], windows: Sequence[Window], shader: Shader) -> list[Access]:
+    triples = zip(buffers, windows, shader.writable, strict=True)
+    return [(buffer, each.offset, each.offset + each.size, writes) for buffer, each, writes in triples]
+
+
 def accesses_of(bound: BoundLaunch) -> list[Access]:
-    triples = zip(bound.places, bound.launch.windows, bound.shader.writable, strict=True)
-    return [(place, window.offset, window.offset + window.size, writes) for place, window, writes in triples]
+    return _accesses(bound.places, bound.launch.windows, bound.shader)
+
+
+def placed_accesses(windows: Sequence[Window], shader: Shader) -> list[Access]:
+    """Those of a dispatch whose windows look at an executable's allocations."""
+    return _accesses([(each.slot, each.buffer) for each in windows], windows, shader)
 
 
 def barriers(dispatches: Iterable[Sequence[Access]]) -> list[bool]:
     """For each, whether it reads bytes written since the last barrier, or writes bytes used since."""
-    level, flags = _Level(), []
+    level, flags = Level(), []
     for accesses in dispatches:
         flags.append(level.conflicts(accesses))
         if flags[-1]:
-            level = _Level()
+            level = Level()
         level.add(accesses)
     return flags
 
@@ -68,7 +78,7 @@ def reorder(launches: Sequence[BoundLaunch]) -> list[BoundLaunch]:
     """Moves each launch up beside earlier ones that it does not depend on, so that they share a barrier."""
     largest = max((_bytes(place) for bound in launches for place in bound.places), default=0)
     budget = min(_MOST_HELD_BYTES, 8 * largest)
-    levels, seen = [_Level()], set[Place]()
+    levels, seen = [Level()], set[Place]()
     for bound in launches:
         accesses, made = accesses_of(bound), sum(map(_bytes, set(bound.places) - seen))
         seen.update(bound.places)
@@ -78,7 +88,7 @@ def reorder(launches: Sequence[BoundLaunch]) -> list[BoundLaunch]:
                 break
             chosen = level
         if chosen is None:
-            levels.append(chosen := _Level())
+            levels.append(chosen := Level())
         chosen.held += sum(_bytes(place) for place in set(bound.places) if not chosen.uses(place))
         chosen.members.append(bound)
         chosen.add(accesses)

@@ -10,7 +10,7 @@ from shadegrad.core.launch import Window
 from shadegrad.core.view import BUFFER_GRAIN
 from shadegrad.runtime.execution.storage import Storage
 from shadegrad.runtime.graph import Graph, Virtual
-from shadegrad.runtime.lowering.barriers import accesses_of, barriers, reorder
+from shadegrad.runtime.lowering.barriers import accesses_of, barriers, placed_accesses, reorder
 from shadegrad.runtime.lowering.launches import BoundLaunch, Place, expand
 
 _SMALL_BYTES = 1 << 20
@@ -30,13 +30,7 @@ def lower(graph: Graph) -> Lowered:
         launches = reorder(launches)
     layout = _Layout(graph, launches, error_flags)
     windows = [layout.windows(bound) for bound in launches]
-    waits = barriers(
-        [
-            (w[:2], w.offset, w.offset + w.size, writes)
-            for w, writes in zip(own, bound.shader.writable, strict=True)
-        ]
-        for own, bound in zip(windows, launches, strict=True)
-    )
+    waits = barriers(placed_accesses(own, bound.shader) for own, bound in zip(windows, launches, strict=True))
     commands = [
         Command(shader, own, launch.params, launch.groups, barrier, launch.work, label)
         for (shader, launch, _, label), own, barrier in zip(launches, windows, waits, strict=True)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from shadegrad.core.executable import Command, Executable
+from shadegrad.runtime.lowering.barriers import Level, placed_accesses
 
 _MOST_PASSED = 128
 """A copy moves past at most this many barriers, which keeps the search short."""
@@ -41,18 +42,10 @@ def overlap_transfers(executable: Executable) -> Executable:
 
 def _reachable(groups: Sequence[Sequence[Command]], at: int, transfer: Command) -> Iterator[int]:
     yield at
+    own = Level()
+    own.add(placed_accesses(transfer.windows, transfer.shader))
     for others in (range(at + 1, len(groups)), range(at - 1, -1, -1)):
         for index in others[:_MOST_PASSED]:
-            if any(_conflict(transfer, command) for command in groups[index]):
+            if any(own.conflicts(placed_accesses(each.windows, each.shader)) for each in groups[index]):
                 break
             yield index
-
-
-def _conflict(a: Command, b: Command) -> bool:
-    for mine, writes in zip(a.windows, a.shader.writable, strict=True):
-        for index, theirs in enumerate(b.windows):
-            if mine.slot == theirs.slot and mine.buffer == theirs.buffer:
-                meet = mine.offset < theirs.offset + theirs.size and theirs.offset < mine.offset + mine.size
-                if meet and (writes or b.shader.writable[index]):
-                    return True
-    return False

@@ -83,4 +83,4 @@ def _hiding(calls: list[Call], copy: Call, start: int, stop: int, step: int = 1)
 
 
 def _work(call: Call) -> float:
-    return sum(launch.work for stage in call.plan.stages for launch in stage.launches)
+    return sum(stage.work for stage in call.plan.stages)

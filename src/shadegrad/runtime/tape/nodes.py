@@ -39,6 +39,10 @@ class Differentiable(Plannable):
     """
 
 
+def rule_of(op: Differentiable) -> Callable[..., Mapping[str, Any]] | None:
+    return op.gradients or op.gradient
+
+
 class Block(Protocol):
     """A run of a function under `recompute`."""
 
@@ -159,7 +163,7 @@ class OpNode(Node):
     results: int
 
     def gradients(self, grad: TensorBase | tuple[TensorBase | None, ...]) -> Sequence[TensorBase]:
-        rule = self.op.gradients or self.op.gradient
+        rule = rule_of(self.op)
         assert rule
         found = rule(grad, **self.arguments, **{each.name: each.get() for each in self.saved})
         for name in self.names:
@@ -189,7 +193,7 @@ def record(
 ) -> Any:
     """Makes a call of which some inputs require gradients, and links its results to them."""
     edges = {name: found for name, tensor in tensors.items() if (found := edge(tensor))}
-    wanted, arguments, has_rule = frozenset(edges), dict(options), op.gradients or op.gradient
+    wanted, arguments, has_rule = frozenset(edges), dict(options), rule_of(op)
     reads: set[str] = set()
     if has_rule and op.saves is None:
         reads.update(tensors)
