@@ -119,3 +119,7 @@ class Kernel:
     """Data on the device decides whether a workgroup stores anything."""
     matrices: MatrixUnit | None = None
     """The body uses cooperative matrices (tensor cores), through assembly/matrices.glsl.j2."""
+
+    @property
+    def name(self) -> str:
+        return (self.template.name if isinstance(self.template, Path) else self.template).partition(".")[0]

@@ -3,7 +3,6 @@
 import math
 import struct
 from functools import lru_cache
-from pathlib import Path
 from typing import NamedTuple
 
 from shadegrad.core.dtypes import DType
@@ -26,6 +25,8 @@ class Binding(NamedTuple):
     wide: bool
     """Four neighbours on the last axis are one aligned access."""
     runs: int = 0
+    halo: tuple[tuple[str, int, int], ...] = ()
+    """Axes on which loads reach beyond the launch, each with how far before it and after it."""
 
     @property
     def step(self) -> int:
@@ -135,7 +136,6 @@ def labels(op: str, stage: Stage) -> list[Label]:
         if all(kernel.tiling.tile.get(axis) != LOOKED_UP for axis in binding.axes):
             count = math.prod(n for n, stride in zip(view.shape, view.strides, strict=True) if stride)
             moved += count * view.dtype.block_bytes / view.dtype.block
-    template = kernel.template.name if isinstance(kernel.template, Path) else kernel.template
     work = stage.work
     shares = [launch.work / work if work else 0.0 for launch in stage.launches]
-    return [Label(op, template.partition(".")[0], kernel.flops * share, moved * share) for share in shares]
+    return [Label(op, kernel.name, kernel.flops * share, moved * share) for share in shares]
