@@ -153,3 +153,20 @@ def test_fuzz_leaves_out_a_schedule_that_the_profile_lacks(command):
     status, out, err = command("fuzz --seed 3311 --cases 1 --limits adreno-830 -o out_prod -b vulkan")
     assert status == 0, out
     assert err.count("adreno-830 has no matrices") == 1
+
+
+def test_perf_prints_a_table_of_the_users_own_cases(command):
+    status, out, _ = command("test-ops perf -b vulkan -o add --case a=[64,32],b=[32] --case a=[9,4],b=[9,4]")
+    titles, *rows = (line.split() for line in out.splitlines()[1:4])
+    assert (status, titles) == (0, ["op", "time", "(us)", "GFLOP/s", "GB/s", "NMSE", "clock", "case"])
+    assert [(row[0], row[-1]) for row in rows] == [
+        ("ADD", "a=f32[64,32],b=f32[32]"),
+        ("ADD", "a=f32[9,4],b=f32[9,4]"),
+    ]
+    assert all(float(row[1]) > 0 and float(row[4]) < 1e-9 for row in rows)
+
+
+def test_a_case_that_the_op_refuses_fails(command):
+    status, out, _ = command("test-ops -b vulkan -o add --case a=[3],b=[4]")
+    assert (status, "FAIL [add: " in out) == (1, True)
+    assert "name it with -o" in command("test-ops --case a=[3],b=[3]")[2]

@@ -68,15 +68,33 @@ class Lines(Report):
 
     def add(self, result: Result) -> None:
         line = Text(f"  {result.op.upper()}({result.params}): ")
-        if result.microseconds is not None:
-            line.append(
-                f"{result.microseconds:.1f} us, {result.gflops:.2f} GFLOP/s, "
-                f"{result.gbps:.2f} GB/s ({result.clock} clock), "
-            )
         if result.nmse is not None:
             line.append(f"NMSE {result.nmse:.1e} ")
         line.append(*_MARKS[result.status])
         self.console.print(line.append(f" [{result.reason}]" if result.reason else ""))
+
+
+class PerfTable(Lines):
+    """Its columns have fixed widths, so that each row can appear as soon as it is measured."""
+
+    _ROW = "  {:<24} {:>11} {:>9} {:>8} {:>7} {:<6}  {}"
+
+    def start(self, heading: str) -> None:
+        super().start(heading)
+        titles = self._ROW.format("op", "time (us)", "GFLOP/s", "GB/s", "NMSE", "clock", "case")
+        self.console.print(titles, style="bold")
+
+    def add(self, result: Result) -> None:
+        if result.status != "ok":
+            super().add(result)
+            return
+        figures = zip(
+            (result.microseconds, result.gflops, result.gbps, result.nmse),
+            (".1f", ".2f", ".2f", ".1e"),
+            strict=True,
+        )
+        cells = ["-" if value is None else format(value, spec) for value, spec in figures]
+        self.console.print(self._ROW.format(result.op.upper(), *cells, result.clock or "-", result.params))
         for kernel in result.kernels if isinstance(result, PerfResult) else ():
             self.console.print(f"    {kernel}")
 
@@ -124,7 +142,7 @@ class Csv(Report):
 
 
 FORMATS: dict[str, Callable[[str], Report]] = {
-    "console": lambda mode: SupportTable() if mode == "support" else Lines(),
+    "console": lambda mode: {"support": SupportTable, "perf": PerfTable}.get(mode, Lines)(),
     "json": lambda mode: Json(),
     "csv": lambda mode: Csv(),
 }

@@ -34,6 +34,15 @@ def add_schedule_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--schedule", choices=ALL_SCHEDULES, help="only this schedule")
 
 
+def add_case_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--case",
+        metavar="TEXT",
+        action="append",
+        help="your own shapes, types and options, such as 'x=f32[8,4096],scale=0.5'; may be repeated",
+    )
+
+
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-o", "--ops", metavar="OP,...", action="append", help="our names or ggml's, in any case"

@@ -14,6 +14,7 @@ from shadegrad.runtime.inspection import Inspector
 from shadegrad.runtime.settings import compile_only
 from shadegrad.testing import runner
 from shadegrad.testing.arguments import plan_case
+from shadegrad.testing.case_text import parse_for_any
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -26,6 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     selection.add_options(parser)
     selection.add_schedule_option(parser)
+    selection.add_case_option(parser)
     parser.add_argument("-p", "--params", metavar="REGEX", help="only cases whose line matches")
     parser.add_argument(
         "--output", choices=list(reports.FORMATS), default="console", help="(default: console)"
@@ -56,7 +58,15 @@ def run(arguments: argparse.Namespace) -> bool:
     except re.error as error:
         raise ArgumentError(f"-p: {arguments.params!r} is not a regular expression: {error}") from None
     ops = selection.ops(arguments.ops, arguments.load)
-    jobs = list(runner.jobs(arguments.mode, ops, pattern, arguments.schedule))
+    if arguments.case:
+        if not (arguments.ops or arguments.load):
+            raise ArgumentError("--case needs an op; name it with -o")
+        own = [
+            runner.Job(*each, arguments.schedule) for x in arguments.case for each in parse_for_any(ops, x)
+        ]
+        jobs = [job for job in own if not pattern or pattern.search(f"{job.op.name}({job.params})")]
+    else:
+        jobs = list(runner.jobs(arguments.mode, ops, pattern, arguments.schedule))
     if not jobs:
         raise ArgumentError(
             f"no {arguments.mode} case of {', '.join(op.name for op in ops)} matches the filters"
