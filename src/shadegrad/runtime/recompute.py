@@ -6,11 +6,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, ParamSpec, TypeVar
 
-from shadegrad.core.errors import ArgumentTypeError
+from shadegrad.core.errors import ArgumentTypeError, GradientError
 from shadegrad.runtime.execution.storage import tick
 from shadegrad.runtime.executors.current import current
 from shadegrad.runtime.settings import taping
-from shadegrad.runtime.tape.nodes import Node, Saved, current_block
+from shadegrad.runtime.tape.nodes import Block, Node, Saved, current_block
 from shadegrad.runtime.tensor import Tensor
 from shadegrad.runtime.tensor_base import TensorBase
 
@@ -23,8 +23,13 @@ class _Restored(BaseException):
 
 
 class _SecondRun:
-    def __init__(self, dropped: dict[int, list[Saved]]) -> None:
-        self.start, self._dropped = tick(), dropped
+    def __init__(self, dropped: dict[int, list[Saved]], outcomes: list[Any]) -> None:
+        self.start, self._dropped, self._outcomes = tick(), dropped, outcomes[::-1]
+
+    def once(self, action: Callable[[], Any]) -> Any:
+        if not self._outcomes:
+            raise GradientError("recompute: fn draws more the second time; it must do the same on each call")
+        return self._outcomes.pop()
 
     def keep(self, saved: Saved) -> None:
         assert saved.tensor is not None
@@ -57,7 +62,12 @@ class _FirstRun:
             for name, value in arguments.items()
         }
         self._dropped: list[weakref.ref[Saved]] = []
+        self._outcomes: list[Any] = []
         self.start = tick()
+
+    def once(self, action: Callable[[], Any]) -> Any:
+        self._outcomes.append(_once_in(self._outer, action))
+        return self._outcomes[-1]
 
     def keep(self, saved: Saved) -> None:
         assert saved.tensor is not None
@@ -76,11 +86,21 @@ class _FirstRun:
             if (saved := reference()) and saved.tensor is None:
                 dropped.setdefault(saved.fingerprint, []).append(saved)
         context = self._context.copy()
-        context.run(current_block.set, _SecondRun(dropped))
+        context.run(current_block.set, _SecondRun(dropped, self._outcomes))
         # Otherwise a capture would share these calls with the first run's, and so keep their results.
         current.executor.new_scope()
         with suppress(_Restored):
             context.run(self._fn, *args, **kwargs)
+
+
+def once(action: Callable[[], Result]) -> Result:
+    """`action()`, which a second run does not repeat: that gets the first's result. Random draws need it."""
+    return _once_in(current_block.get(), action)
+
+
+def _once_in(block: Block | None, action: Callable[[], Result]) -> Result:
+    result: Result = block.once(action) if isinstance(block, _FirstRun | _SecondRun) else action()
+    return result
 
 
 def recompute(
