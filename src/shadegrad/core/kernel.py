@@ -3,6 +3,7 @@
 Axis lengths come from the operands and the grid comes from the tiling, so neither is written by hand.
 """
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,6 +21,10 @@ LOOKED_UP = 1 << 30
 
 The planner cuts it only to fit bindings, so a body must skip the indices outside its launch's range.
 """
+
+INLINE = "inline"
+"""What errors and profiles call a template that is given as text."""
+_CODE = re.compile(r"[\n{;]|\bfn\s")
 
 SHARED_TYPE_BYTES = {
     shape.format(kind): size
@@ -84,6 +89,17 @@ def scatter(view: View, axes: str, *, vector: bool = False) -> Operand:
     return Operand(view, axes, "scatter", vector)
 
 
+class Seams(NamedTuple):
+    """What a shader must know where its kernel is cut into launches. core/seams.py explains."""
+
+    axes: tuple[str, ...] = ()
+    """The named axes on which a launch may have neighbours."""
+    global_axes: tuple[str, ...] = ()
+    """Those on which the body's indices and lengths are the tensor's, and not the launch's."""
+    entire: bool = False
+    """Each launch binds all of each `read` operand."""
+
+
 class Reduction(NamedTuple):
     """The axis that each workgroup loops over."""
 
@@ -101,7 +117,7 @@ class Kernel:
     """One shader over some operands. An axis that is neither tiled nor reduced is never cut."""
 
     template: str | Path
-    """A string names a built-in template, and a `Path` is a user's file."""
+    """The text of a template, or the `Path` of its file. A plain name is that of a built-in template."""
     tiling: Tiling
     operands: Mapping[str, Operand]
     reduction: Reduction | None = None
@@ -121,5 +137,12 @@ class Kernel:
     """The body uses cooperative matrices (tensor cores), through assembly/matrices.glsl.j2."""
 
     @property
+    def text(self) -> str:
+        """The template, if it is given inline."""
+        return self.template if isinstance(self.template, str) and _CODE.search(self.template) else ""
+
+    @property
     def name(self) -> str:
+        if self.text:
+            return INLINE
         return (self.template.name if isinstance(self.template, Path) else self.template).partition(".")[0]
