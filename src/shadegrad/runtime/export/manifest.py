@@ -1,0 +1,216 @@
+"""Describes an executable as JSON. It needs no device. docs/export.md specifies each field."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+from shadegrad.core.executable import Command, Executable
+from shadegrad.core.integers import round_up
+from shadegrad.core.kernel import Tiling
+from shadegrad.core.launch import Shader, param_fields, param_format
+from shadegrad.core.view import BUFFER_GRAIN, View
+from shadegrad.runtime import host
+
+FORMAT, VERSION = "shadegrad-plan", 1
+"""The version rises with any change that an older player would get wrong."""
+
+Json = dict[str, Any]
+
+_ROLES = {"external": "constant", "kept": "io", "arena": "scratch", "error flag": "error_flag"}
+
+
+class Port(NamedTuple):
+    """A tensor that is filled before a run, or read after it."""
+
+    name: str
+    allocation: int
+    view: View
+
+
+class Frozen(NamedTuple):
+    """An argument or a result that is no tensor."""
+
+    name: str
+    value: int | float | str | None
+
+
+class Code(NamedTuple):
+    """A shader as a file."""
+
+    file: str
+    content: bytes
+
+
+class Buffers:
+    """Numbers the buffers of all allocations in one run."""
+
+    def __init__(self, executable: Executable) -> None:
+        self._sizes = [allocation.sizes for allocation in executable.allocations]
+        self.first = [0, *accumulate(map(len, self._sizes))]
+        """For each allocation, the number of its first buffer."""
+
+    def ranges(self, allocation: int, start: int, end: int) -> list[Json]:
+        """Where a range of an allocation's bytes lies."""
+        found, base = [], 0
+        for buffer, size in enumerate(self._sizes[allocation], self.first[allocation]):
+            low, high = max(start, base), min(end, base + size)
+            if low < high:
+                found.append({"buffer": buffer, "offset": low - base, "size": high - low})
+            base += size
+        return found
+
+
+def describe(
+    executable: Executable,
+    inputs: Sequence[Port | Frozen],
+    outputs: Sequence[Port | Frozen],
+    codes: Mapping[Shader, Code],
+    language: str,
+    subgroup_size: int = 0,
+) -> Json:
+    """All of the manifest but the files of data. `subgroup_size` is the one that was planned for."""
+    buffers, numbers = Buffers(executable), {shader: index for index, shader in enumerate(codes)}
+    launches = [_launch(each, numbers[each.shader], buffers) for each in executable.commands]
+    shaders = [_shader(shader, code, subgroup_size) for shader, code in codes.items()]
+    described = _buffers(executable)
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        "language": language,
+        "limits": _limits(described, shaders, launches),
+        "features": sorted({feature for shader in shaders for feature in shader["features"]}),
+        "inputs": [_port(each, buffers) for each in inputs],
+        "outputs": [_port(each, buffers) for each in outputs],
+        "error_flags": [
+            {"buffer": buffers.first[index], "message": allocation.message}
+            for index, allocation in enumerate(executable.allocations)
+            if allocation.role == "error flag"
+        ],
+        "buffers": described,
+        "shaders": shaders,
+        "launches": launches,
+    }
+
+
+def _buffers(executable: Executable) -> list[Json]:
+    written = {
+        window.slot
+        for command in executable.commands
+        for window, writes in zip(command.windows, command.shader.writable, strict=True)
+        if writes
+    }
+    return [
+        {
+            # A binding may reach to the end of a grain.
+            "size": round_up(max(size, 1), BUFFER_GRAIN),
+            "role": "state" if role == "external" and index in written else _ROLES.get(role, role),
+        }
+        for index, (role, sizes, *_) in enumerate(executable.allocations)
+        for size in sizes
+    ]
+
+
+def _number(value: int | float) -> int | float | str:
+    """JSON has no word for these floats, so they are spelled as JavaScript and C read them."""
+    if isinstance(value, int) or math.isfinite(value):
+        return value
+    return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+
+
+def _port(port: Port | Frozen, buffers: Buffers) -> Json:
+    if isinstance(port, Frozen):
+        if isinstance(port.value, float):
+            return {"name": port.name, "number": _number(port.value)}
+        return {"name": port.name, "value": port.value}
+    name, allocation, view = port
+    start, end = host.byte_range(view) if view.size else (0, 0)
+    skipped = start // view.dtype.block_bytes * view.dtype.block
+    return {
+        "name": name,
+        "dtype": str(view.dtype),
+        "shape": list(view.shape),
+        "strides": list(view.strides),
+        "offset": view.offset - skipped if view.size else 0,
+        "ranges": buffers.ranges(allocation, start, end),
+    }
+
+
+def _shader(shader: Shader, code: Code, subgroup_size: int) -> Json:
+    needs = {
+        "subgroups": shader.subgroups,
+        "cooperative-matrix": shader.matrices,
+        "packed_4x8_integer_dot_product": any(
+            mark in code.content for mark in (b"dot4I8Packed", b"integer_dot_product")
+        ),
+    }
+    described: Json = {
+        "file": code.file,
+        "entry_point": "main",
+        "workgroup_size": [shader.workgroup, 1, 1],
+        "shared_bytes": Tiling(shader.workgroup, {}, dict(shader.shared)).shared_bytes,
+        "features": [name for name, needed in needs.items() if needed],
+        "constants": {
+            name: each if isinstance(each, str) else _number(each) for name, each in shader.constants
+        },
+        "bindings": [
+            {
+                "name": each.name,
+                "group": 0,
+                "binding": index,
+                "access": "read" if each.access == "read" else "read_write",
+                "dtype": str(each.dtype),
+            }
+            for index, each in enumerate(shader.bindings)
+        ],
+        "params": {
+            "group": 0,
+            "binding": len(shader.bindings),
+            "size": param_format(shader).size,
+            "members": [
+                {"name": name, "type": kind, "offset": 4 * index}
+                for index, (name, kind) in enumerate(param_fields(shader))
+            ],
+        },
+    }
+    if shader.matrices:
+        described["subgroup_size"] = shader.matrices.lanes
+    elif shader.subgroups:
+        described["min_subgroup_size"] = subgroup_size
+    return described
+
+
+def _launch(command: Command, shader: int, buffers: Buffers) -> Json:
+    values = param_format(command.shader).unpack(command.params)
+    names = [name for name, _ in param_fields(command.shader)]
+    return {
+        "op": command.label.op,
+        "shader": shader,
+        "groups": [command.groups, 1, 1],
+        "barrier": command.barrier,
+        "work": round(command.work),
+        "bindings": [
+            {"buffer": buffers.first[slot] + buffer, "offset": offset, "size": size}
+            for slot, buffer, offset, size in command.windows
+        ],
+        "params": dict(zip(names, map(_number, values), strict=True)),
+        "param_bytes": command.params.hex(),
+    }
+
+
+def _limits(buffers: Sequence[Json], shaders: Sequence[Json], launches: Sequence[Json]) -> dict[str, int]:
+    """What it needs, under WebGPU's names."""
+    bindings = [binding for launch in launches for binding in launch["bindings"]]
+    used: dict[str, Iterable[int]] = {
+        "maxBufferSize": (each["size"] for each in buffers),
+        "maxStorageBufferBindingSize": (each["size"] for each in bindings),
+        "maxStorageBuffersPerShaderStage": (len(each["bindings"]) for each in shaders),
+        "maxComputeWorkgroupStorageSize": (each["shared_bytes"] for each in shaders),
+        "maxComputeInvocationsPerWorkgroup": (math.prod(each["workgroup_size"]) for each in shaders),
+        "maxComputeWorkgroupsPerDimension": (max(each["groups"]) for each in launches),
+    }
+    for axis, name in enumerate("XYZ"):
+        used[f"maxComputeWorkgroupSize{name}"] = [each["workgroup_size"][axis] for each in shaders]
+    alignment = math.gcd(BUFFER_GRAIN, *(each["offset"] for each in bindings))
+    limits = {name: max(values, default=0) for name, values in used.items()}
+    return limits | {"minStorageBufferOffsetAlignment": alignment}
