@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from shadegrad.core.dtypes import DType
-from shadegrad.core.kernel import LOOKED_UP, Access, Constant, Kernel
+from shadegrad.core.kernel import LOOKED_UP, Access, Constant, Kernel, Seams
 from shadegrad.core.limits import MatrixUnit
 from shadegrad.core.view import View
 
@@ -27,6 +27,8 @@ class Binding(NamedTuple):
     runs: int = 0
     halo: tuple[tuple[str, int, int], ...] = ()
     """Axes on which loads reach beyond the launch, each with how far before it and after it."""
+    beyond: str = ""
+    """The operand for which this binds the next or previous buffer, where a halo lies in it."""
 
     @property
     def step(self) -> int:
@@ -56,6 +58,11 @@ class Shader(NamedTuple):
     matrices: MatrixUnit | None = None
     unpacks_f16: bool = True
     """The driver's conversion of f16 values keeps subnormals, so it may be used."""
+    inline: str = ""
+    """The text of a template that has no file. `template` is then only a name for messages."""
+    guarded: bool = False
+    """It is a user's kernel, whose accessors keep every index in range."""
+    seams: Seams = Seams()
 
     @property
     def writable(self) -> tuple[bool, ...]:
@@ -66,7 +73,8 @@ class Shader(NamedTuple):
 @lru_cache(maxsize=4096)
 def param_fields(shader: Shader) -> tuple[tuple[str, str], ...]:
     """The name and type of each field of the parameter block `p`, in order."""
-    names = [*shader.axes, *(f"{axis}_tiles" for axis in shader.axes[: len(shader.tile)])]
+    names = [f"{axis}_in_launch" if axis in shader.seams.global_axes else axis for axis in shader.axes]
+    names += [f"{axis}_tiles" for axis in shader.axes[: len(shader.tile)]]
     names += [*(f"{axis}_base" for axis in shader.positions), "resume"]
     for binding in shader.bindings:
         names.append(f"{binding.name}_offset")

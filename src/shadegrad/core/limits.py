@@ -85,6 +85,8 @@ class Limits:
     """A matrix whose lines lie across the inner axis is cheap to load from shared memory."""
     matrix_attention: bool = True
     """False where the matrix units may serve matmuls only."""
+    cuts_every_axis: bool = False
+    """For the fuzzer: each kernel is cut once on every axis that can be cut, as larger tensors would be."""
 
     @property
     def busy_groups(self) -> int:
@@ -131,6 +133,7 @@ class Limits:
             software=self.software and profile.software,
             matrix_attention=self.matrix_attention and profile.matrix_attention,
             matrix_transposes=self.matrix_transposes and profile.matrix_transposes,
+            cuts_every_axis=profile.cuts_every_axis,
             cores=profile.cores if self.software else self.cores,
             registers=profile.registers if self.software else min(self.registers, profile.registers),
         )

@@ -7,13 +7,15 @@ from types import MappingProxyType
 from typing import NamedTuple, TypeVar
 
 from shadegrad.core.arenas import Arena, Lifetime, place
+from shadegrad.core.arguments import as_shape
 from shadegrad.core.dtypes import F32, I32, DType, as_dtype
-from shadegrad.core.errors import LimitError, ShaderError
+from shadegrad.core.errors import ArgumentError, LimitError, ShaderError
 from shadegrad.core.kernel import Kernel
 from shadegrad.core.launch import Stage
 from shadegrad.core.limits import FEATURES, Limits
+from shadegrad.core.seams import split
 from shadegrad.core.space import Space, resolve
-from shadegrad.core.splitting import LayoutError, Splitter
+from shadegrad.core.splitting import LayoutError
 from shadegrad.core.view import Shape, View, buffer_sizes, fresh_view
 
 SCHEDULES = ("portable", "subgroup")
@@ -111,7 +113,10 @@ class Planner:
 
     def new(self, shape: Sequence[int], dtype: str = F32, *, host: bool = False) -> View:
         """Contiguous storage, for a result or for scratch. `host` needs the feature "host_memory"."""
-        view = fresh_view(tuple(shape), as_dtype(dtype), self.limits, self._inputs + len(self._slots))
+        lengths = as_shape(shape, "planner.new")
+        if min(lengths, default=0) < 0:
+            raise ArgumentError(f"planner.new: the shape is {lengths}; give every length")
+        view = fresh_view(lengths, as_dtype(dtype), self.limits, self._inputs + len(self._slots))
         self._slots.append(Slot(view, (), host))
         return view
 
@@ -191,7 +196,7 @@ class Planner:
         device as much as `weight` usual ones.
         """
         if whole.reduction is None:
-            raise ShaderError(f"{whole.template}: add_reduction needs a kernel that has a Reduction")
+            raise ShaderError(f"{whole.name}: add_reduction needs a kernel that has a Reduction")
         space = self._resolve(whole)
         length = min(space.length(whole.reduction.axis), whole.reduction.reach)
         parts = self.parts(space.groups * weight, length, shortest, state_bytes)
@@ -218,9 +223,10 @@ class Planner:
 
     def _split(self, space: Space, narrow_too: bool = True) -> Stage:
         try:
-            return Splitter(space, self.limits).stage()
+            return split(space, self.limits, self.error_flag)
         except LayoutError:
             if not narrow_too or not any(binding.wide for binding in space.shader.bindings):
                 raise
         # Wide accesses allow cuts only between groups of four elements.
-        return Splitter(resolve(space.kernel, self.limits.features - {"vector_loads"}), self.limits).stage()
+        narrow = resolve(space.kernel, self.limits.features - {"vector_loads"})
+        return split(narrow, self.limits, self.error_flag)

@@ -92,8 +92,10 @@ class Connection:
         wgsl = backend.language == "wgsl"
         source = assemble(shader, "wgsl" if wgsl else "glsl", uniform_params=backend.uniform_params)
         # The audit shows that built-in kernels stay in range. It must itself survive one that does not.
-        robust = shader.audit or not (TEMPLATES / shader.template).resolve().is_relative_to(
-            TEMPLATES.resolve()
+        robust = (
+            shader.audit
+            or shader.guarded
+            or not (TEMPLATES / shader.template).resolve().is_relative_to(TEMPLATES.resolve())
         )
         try:
             return backend.compile(
