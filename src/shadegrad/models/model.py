@@ -27,6 +27,7 @@ from shadegrad.models.tokenizer import Tokenizer
 from shadegrad.models.weights import quantized_type, upload_weights
 from shadegrad.ops import checks
 from shadegrad.ops.routing import MOST_KEPT
+from shadegrad.runtime.capture.plan import CapturedPlan
 from shadegrad.runtime.settings import PRECISIONS
 
 DEFAULT_CONTEXT = 4096
@@ -121,6 +122,13 @@ class Model:
                 logits[done : done + len(hidden)] = self._decoder.logits(hidden).numpy()
                 done += len(hidden)
         return logits
+
+    def capture_step(self) -> CapturedPlan:
+        """A plan that takes a token and its position, each as i32 [1], and gives the next logits [vocabulary].
+
+        It has a KV cache of its own. Give it positions in order; position 0 starts a new text.
+        """
+        return InferencePlans(self._decoder, self.context, (), self._cache_type).step_plan()
 
     def generate(
         self,

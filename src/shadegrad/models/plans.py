@@ -95,6 +95,15 @@ class InferencePlans:
 
         return self._plan(("decode", top_k), run)
 
+    def step_plan(self) -> CapturedPlan:
+        """Takes a token and its position from the host, and gives logits."""
+
+        def run(token: sg.Tensor, position: sg.Tensor) -> sg.Tensor:
+            self.cache.length.copy_(position)
+            return self.decoder.logits(self._advance(token[None]))[0]
+
+        return self._plan("step", run, *np.zeros((2, 1), np.int32))
+
     def next_token(self, top_k: int) -> PendingToken:
         return PendingToken(self._token, self.decode_plan(top_k)())
 

@@ -1,11 +1,13 @@
 """A traced function bound to its device, to be replayed without running any of its Python."""
 
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from shadegrad.core.dtypes import FLOATS
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError, CaptureError, GradientError
 from shadegrad.runtime import host
+from shadegrad.runtime.capture.exporting import export
 from shadegrad.runtime.capture.grads import GradEffect, GradEffects
 from shadegrad.runtime.capture.tracing import Input, Made, Trace, as_input, map_leaves, trace
 from shadegrad.runtime.device import Device
@@ -72,6 +74,13 @@ class CapturedPlan:
     def memory(self) -> int:
         """Bytes of its inputs, results, constants and arenas. Other plans may share the arenas."""
         return self._executable.memory
+
+    def export(self, folder: str | os.PathLike[str], *, limits: str = "webgpu-default") -> None:
+        """Writes it for browsers and other WebGPU engines, with the values that its tensors have now.
+
+        It is planned anew for the sizes of the profile `limits`, and needs no optional feature.
+        """
+        export(self._trace, folder, limits)
 
     def __repr__(self) -> str:
         size = f"{self.dispatches} dispatches and {self.memory:,} bytes"

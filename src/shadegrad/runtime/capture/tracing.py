@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, cast
+from weakref import WeakKeyDictionary
 
 from shadegrad.core.dtypes import DType, as_dtype
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError
@@ -11,9 +12,12 @@ from shadegrad.core.executable import Executable
 from shadegrad.core.view import Shape, View, fresh_view
 from shadegrad.runtime import discovery, host
 from shadegrad.runtime.device import Device
+from shadegrad.runtime.execution.context import Context
 from shadegrad.runtime.execution.storage import Storage
+from shadegrad.runtime.executors.base import BoundGraph
 from shadegrad.runtime.executors.current import using
 from shadegrad.runtime.executors.recording import Recorder, WrongGuess
+from shadegrad.runtime.graph import Call, Graph
 from shadegrad.runtime.lowering.lower import Lowered, lower
 from shadegrad.runtime.passes.pipeline import optimise
 from shadegrad.runtime.tape.journal import GradHistory, Journal
@@ -62,11 +66,30 @@ def as_input(value: Any, what: str) -> tuple[Any, Shape, DType]:
     return array, array.shape, as_dtype(array.dtype)
 
 
+_unfused: WeakKeyDictionary[Graph, Graph] = WeakKeyDictionary()
+"""For each trace's graph, that graph before its passes."""
+
+
+class _Tracer(Recorder):
+    """Also keeps the calls that an inlined plan had before its passes."""
+
+    def __init__(self, device: Context | None, guessing: bool = False) -> None:
+        super().__init__(device, guessing)
+        self.stands_for: dict[Call, list[Call]] = {}
+
+    def replay(self, device: Context, bound: BoundGraph) -> None:
+        start, other = len(self.calls), Recorder(device)
+        super().replay(device, bound)
+        other.replay(device, bound._replace(graph=_unfused[bound.graph]))
+        for index, call in enumerate(self.calls[start:]):
+            self.stands_for[call] = [] if index else other.calls
+
+
 class Trace:
     """A function's graph, and what a replay must do on the host besides."""
 
     def __init__(
-        self, recorder: Recorder, inputs: Sequence[Input | None], given: Sequence[Tensor | None], result: Any
+        self, recorder: _Tracer, inputs: Sequence[Input | None], given: Sequence[Tensor | None], result: Any
     ) -> None:
         """`given` has the tensors that the function got for `inputs`."""
         journal: Journal = recorder.journal
@@ -114,6 +137,10 @@ class Trace:
         self.last_uses |= dict.fromkeys(given_storages & results.keys(), len(recorder.calls))
 
         self.graph = recorder.graph([each.storage for each in self.present], list(results))
+        self.unfused = [each for call in self.graph.calls for each in recorder.stands_for.get(call, [call])]
+        """The calls as they were made, from which an export plans for other limits."""
+        _unfused[self.graph] = Graph(self.graph.limits, (), ())
+        _unfused[self.graph].calls = self.unfused
         optimise(self.graph)
 
     @cached_property
@@ -126,7 +153,7 @@ class Trace:
         return self.lowered.executable
 
 
-def _run(fn: Callable[..., Any], examples: Sequence[Any], recorder: Recorder) -> Trace:
+def _run(fn: Callable[..., Any], examples: Sequence[Any], recorder: _Tracer) -> Trace:
     inputs: list[Input | None] = [None] * len(examples)
     given: list[Tensor | None] = [None] * len(examples)
     for index, example in enumerate(examples):
@@ -152,7 +179,7 @@ def trace(fn: Callable[..., Any], *examples: Any) -> Trace:
     device = next((each.device for each in examples if isinstance(each, Tensor)), None)
     if device is None and any(each is not None for each in examples):
         try:
-            return _run(fn, examples, Recorder(discovery.device(), guessing=True))
+            return _run(fn, examples, _Tracer(discovery.device(), guessing=True))
         except WrongGuess as guess:
             device = cast(Device, guess.device)
-    return _run(fn, examples, Recorder(device))
+    return _run(fn, examples, _Tracer(device))
