@@ -1,4 +1,4 @@
-"""Writes a file atomically: it is whole or absent, even if the process or the machine crashes."""
+"""Users' paths, and files that are whole or absent even if the process or the machine crashes."""
 
 import errno
 import os
@@ -6,7 +6,16 @@ import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
+
+from shadegrad.core.errors import ArgumentTypeError
+
+
+def as_path(name: str, value: Any) -> Path:
+    """The argument `name`, with `~` expanded."""
+    if not isinstance(value, str | os.PathLike) or value == "":
+        raise ArgumentTypeError(f"{name} is {value!r}; give a path")
+    return Path(os.path.expanduser(value))
 
 
 @contextmanager
