@@ -18,6 +18,8 @@ from shadegrad.runtime.executors.eager import EAGER
 from shadegrad.runtime.executors.recording import Recorder
 from shadegrad.runtime.recompute import once
 from shadegrad.runtime.registry import BUILT_IN
+from shadegrad.runtime.tape.fingerprints import set_fingerprint
+from shadegrad.runtime.tape.nodes import current_block
 from shadegrad.runtime.tensor import Tensor
 
 
@@ -66,4 +68,6 @@ def next_key(device: Device) -> Tensor:
     """The key of one draw, as i32 [4]. Under `recompute`, the second run gets the first run's keys."""
     current.executor.stay_on(device)
     key: Tensor = once(lambda: BUILT_IN["random_key"].run({"state": _states.on(device)})[0])
+    if current_block.get():
+        set_fingerprint(key._storage, key._storage.born)
     return key

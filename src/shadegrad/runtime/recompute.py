@@ -4,7 +4,7 @@ import contextvars
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, cast
 
 from shadegrad.core.errors import ArgumentTypeError, GradientError
 from shadegrad.runtime.execution.storage import tick
@@ -99,8 +99,14 @@ def once(action: Callable[[], Result]) -> Result:
 
 
 def _once_in(block: Block | None, action: Callable[[], Result]) -> Result:
-    result: Result = block.once(action) if isinstance(block, _FirstRun | _SecondRun) else action()
-    return result
+    if isinstance(block, _FirstRun | _SecondRun):
+        return cast(Result, block.once(action))
+    # As it is not repeated, it may change tensors that fn has not made.
+    token = current_block.set(None)
+    try:
+        return action()
+    finally:
+        current_block.reset(token)
 
 
 def recompute(
