@@ -1,7 +1,7 @@
-"""RMS normalisation and its backward."""
+"""RMS normalisation and its backward, with what layer normalisation shares."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -37,30 +37,41 @@ def rms_norm_backward(
     return result
 
 
-def norm_parameters(x: View, weight: View | None, eps: Any) -> dict[str, float]:
-    """Checks the arguments, and gives the parameters of rms_norm.wgsl.j2."""
+def norm_parameters(x: View, weight: View | None, eps: Any, bias: View | None = None) -> dict[str, float]:
+    """Checks the arguments, and gives the parameters of rms_norm.wgsl.j2 and layer_norm.wgsl.j2."""
     checks.typed("x", x)
     checks.with_axes("x", x, 1, "[..., columns]")
-    if weight:
-        checks.typed("weight", weight)
-        checks.shaped("weight", weight, x.shape[-1:], "one per column of x")
+    for name, view in {"weight": weight, "bias": bias}.items():
+        if view:
+            checks.typed(name, view)
+            checks.shaped(name, view, x.shape[-1:], "one per column of x")
     return {"eps": checks.number("eps", eps, 0), "per_column": 1 / max(1, x.shape[-1]), "shrink": _SHRINK}
 
 
-def _weight_gradient(planner: Planner, grad: View, x: View, inverses: View) -> View:
-    rows, cols = inverses.size, x.shape[-1]
+def add_parameter_gradients(
+    planner: Planner, names: Sequence[str], grad: View, x: View, statistics: View
+) -> dict[str, View]:
+    """Sums those of "weight" and "bias" that are named over the rows, in one pass and a fixed order.
+
+    `statistics` has each row's 1 / rms, or the four numbers of layer_norm.wgsl.j2.
+    """
+    if not names:
+        return {}
+    rows, cols = math.prod(x.shape[:-1]), x.shape[-1]
     lanes = 32 if planner.limits.software else 64
     parts = planner.parts(ceil_div(cols, lanes * 4), rows, shortest=16, state_bytes=16)
-    sums = planner.new((parts, cols))
+    operands = {"grad": read(reshaped(planner, grad, (rows, cols)), "rows cols", vector=True)}
+    if "weight" in names:
+        operands["x"] = read(reshaped(planner, x, (rows, cols)), "rows cols", vector=True)
+        if statistics.shape[-1] == 1:
+            operands["inverses"] = read(reshaped(planner, statistics, (rows,)), "rows")
+        else:
+            operands["statistics"] = read(reshaped(planner, statistics, (rows, 4)), "rows state", vector=True)
+    sums = {name: planner.new((parts, cols)) for name in names}
     kernel = Kernel(
-        "rms_norm_weight.wgsl.j2",
+        "norm_sums.wgsl.j2",
         Tiling(lanes, {"parts": 1, "cols": lanes * 4}),
-        {
-            "grad": read(reshaped(planner, grad, (rows, cols)), "rows cols", vector=True),
-            "x": read(reshaped(planner, x, (rows, cols)), "rows cols", vector=True),
-            "inverses": read(reshaped(planner, inverses, (rows,)), "rows"),
-            "sums": update(sums, "parts cols", vector=True),
-        },
+        operands | {name: update(view, "parts cols", vector=True) for name, view in sums.items()},
         Reduction("rows", lambda n: ceil_div(n, parts) + 1, longest=LONGEST_RUN * parts),
         params={"all_parts": parts},
         positions=("parts",),
@@ -68,13 +79,13 @@ def _weight_gradient(planner: Planner, grad: View, x: View, inverses: View) -> V
     )
     planner.add(kernel)
     if parts == 1:
-        return sums.index(0)
-    dweight = planner.new((cols,))
-    planner.add(sum_parts(sums.insert(0), dweight.insert(0)))
-    return dweight
+        return {name: view.index(0) for name, view in sums.items()}
+    totals = {name: planner.new((cols,)) for name in names}
+    planner.add(*[sum_parts(sums[name].insert(0), totals[name].insert(0)) for name in names])
+    return totals
 
 
-def _inverse_rms(x: Array, eps: float) -> Array:
+def inverse_rms(x: Array, eps: float) -> Array:
     rms = np.sqrt(np.square(x).sum(-1, keepdims=True) / max(1, x.shape[-1]) + eps)
     inverse: Array = np.divide(1, rms, out=np.zeros_like(rms), where=rms != 0)
     return inverse
@@ -83,6 +94,13 @@ def _inverse_rms(x: Array, eps: float) -> Array:
 def uneven_rows(rng: np.random.Generator, shape: Shape) -> Array:
     """Rows of zeros, rows that eps outweighs, plain ones, and ones whose squares overflow f32."""
     return rng.normal(0, np.resize([0, 1e-4, 1, 1e19, 1e30], (shape[0], 1)), shape)
+
+
+def draw_rows(draw: Draw) -> Shape:
+    shape = draw.shape()
+    if draw.flag("long"):
+        shape = draw.length("few_rows", 3, huge=1 << 8), draw.length("many_cols", 40000, huge=1 << 30)
+    return shape
 
 
 class _Norm(Op):
@@ -104,9 +122,7 @@ class _Norm(Op):
             yield self._case(Input(shape))
 
     def draw(self, draw: Draw) -> Case:
-        shape = draw.shape()
-        if draw.flag("long"):
-            shape = draw.length("few_rows", 3, huge=1 << 8), draw.length("many_cols", 40000, huge=1 << 30)
+        shape = draw_rows(draw)
         return Case(
             **{name: draw.tensor(name, shape, FLOATS, normal(3)) for name in self.tensors},
             weight=draw.tensor("weight", shape[-1:]) if draw.flag("weighted") else None,
@@ -136,7 +152,7 @@ class RmsNorm(_Norm):
         return y
 
     def reference(self, x: Array, weight: Array | None = None, eps: float = 1e-6) -> Array:
-        y: Array = x * _inverse_rms(x, eps) * (1 if weight is None else weight)
+        y: Array = x * inverse_rms(x, eps) * (1 if weight is None else weight)
         return y
 
     def gradient(
@@ -183,12 +199,14 @@ class RmsNormBackward(_Norm):
             params=params,
             flops=9,
         ).add_to(planner)
-        return dx, _weight_gradient(planner, grad, x, inverses) if inverses else None
+        if not inverses:
+            return dx, None
+        return dx, add_parameter_gradients(planner, ["weight"], grad, x, inverses)["weight"]
 
     def reference(
         self, grad: Array, x: Array, weight: Array | None = None, eps: float = 1e-6, frozen: bool = False
     ) -> tuple[Array, Array | None]:
-        inverse, cols = _inverse_rms(x, eps), x.shape[-1]
+        inverse, cols = inverse_rms(x, eps), x.shape[-1]
         y, dy = x * inverse, grad if weight is None else grad * weight
         dx = (dy - y * (y * dy).sum(-1, keepdims=True) / max(1, cols)) * inverse
         if weight is None or frozen:

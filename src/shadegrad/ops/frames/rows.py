@@ -117,14 +117,13 @@ class _Phases:
         return operands
 
     def _per_row(self, reporting: bool) -> dict[str, Operand]:
-        operands = {name: read(self.views[name].index((..., 0)), "... rows") for name in self.row_inputs}
-        for name in self.rows.row_outputs if reporting else ():
-            view = self.views[name]
-            single = view.shape[-1] == 1
+        operands = {}
+        for name in (*self.row_inputs, *(self.rows.row_outputs if reporting else ())):
+            view, access = self.views[name], read if name in self.row_inputs else write
             operands[name] = (
-                write(view.index((..., 0)), "... rows")
-                if single
-                else write(view, "... rows state", vector=True)
+                access(view.index((..., 0)), "... rows")
+                if view.shape[-1] == 1
+                else access(view, "... rows state", vector=True)
             )
         if reporting and self.rows.error_flag:
             operands["error_flag"] = scatter(self.rows.error_flag, "words")

@@ -10,7 +10,7 @@ from shadegrad.core.kernel import Kernel, Reduction, Tiling, read, write
 from shadegrad.core.limits import Limits
 from shadegrad.core.planner import SCHEDULES, Planner
 from shadegrad.core.view import View, merge_axes
-from shadegrad.ops import checks, geglu, swiglu
+from shadegrad.ops import checks, geglu, reglu, swiglu
 from shadegrad.ops.frames import halves
 from shadegrad.ops.frames.halves import add_halves, new_halves
 from shadegrad.ops.fused.halves import rounded_in_place_of
@@ -20,7 +20,16 @@ from shadegrad.runtime.passes.fusion import fusion
 
 _OPS = {
     op.name: op
-    for op in (swiglu.SWIGLU, swiglu.BACKWARD, swiglu.OAI, swiglu.OAI_BACKWARD, geglu.GEGLU, geglu.BACKWARD)
+    for op in (
+        swiglu.SWIGLU,
+        swiglu.BACKWARD,
+        swiglu.OAI,
+        swiglu.OAI_BACKWARD,
+        geglu.GEGLU,
+        geglu.BACKWARD,
+        reglu.REGLU,
+        reglu.BACKWARD,
+    )
 }
 
 

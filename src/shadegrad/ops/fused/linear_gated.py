@@ -14,10 +14,11 @@ from shadegrad.ops import checks
 from shadegrad.ops.frames import shared_input
 from shadegrad.ops.frames.shared_input import STREAM_SCHEDULES, SharedInput, projection
 from shadegrad.ops.geglu import GEGLU
+from shadegrad.ops.reglu import REGLU
 from shadegrad.ops.swiglu import OAI, SWIGLU
 from shadegrad.runtime.op import Op, register
 
-UNITS = {op.name: op for op in (SWIGLU, GEGLU, OAI)}
+UNITS = {op.name: op for op in (SWIGLU, GEGLU, OAI, REGLU)}
 
 
 def _case(
