@@ -172,15 +172,99 @@ def test_bad_arguments(params, options, message):
         sg.optim.AdamW(params(parameters("vulkan")[1]), **options)
 
 
+def grouped(device=None, **options):
+    first, second, third = parameters(device)
+    groups = [
+        {"params": iter([first]), "name": "matrices"},
+        {"params": []},
+        {"params": [second, third], "lr": 0.03, "betas": (0.5, 0.9), "eps": 0.1, "weight_decay": 0},
+    ]
+    return sg.optim.AdamW(groups, 0.1, weight_decay=0.3, **options)
+
+
+def test_groups_step_as_optimisers_of_their_own_would():
+    opt, (first, second, third) = grouped(), parameters()
+    own = (
+        sg.optim.AdamW([first], 0.1, weight_decay=0.3),
+        sg.optim.AdamW([second, third], 0.03, (0.5, 0.9), 0.1, 0),
+    )
+    for grads in map(arrays, (1, 2)):
+        step(opt, grads)
+        step(own[0], grads[:1])
+        step(own[1], grads[1:])
+    assert [x.numpy().tolist() for x in opt.params] == [x.numpy().tolist() for x in (first, second, third)]
+    assert [group["lr"] for group in opt.param_groups] == [0.1, 0.1, 0.03]
+    assert opt.param_groups[0]["name"] == "matrices"
+
+
+def test_a_captured_step_sees_each_setting_change(device):
+    eager, captured = (grouped(device, max_grad_norm=2) for _ in range(2))
+    for opt in (eager, captured):
+        step(opt, arrays(1))
+    plan = sg.capture(captured.step)
+    for change in ({"lr": 0.5}, {"weight_decay": 0.7}, {"betas": (0.1, 0.2), "eps": 0.3}):
+        for opt in (eager, captured):
+            opt.param_groups[2].update(change)
+        eager.step()
+        plan()
+        assert snapshot(eager) == snapshot(captured)
+    before = [x.numpy().tolist() for x in captured.params]
+    captured.lr = 0
+    plan()
+    assert [x.numpy().tolist() for x in captured.params] == before
+    assert captured.grad_norm.item() == pytest.approx(np.linalg.norm(np.concatenate(arrays(1), None)))
+
+
+def test_groups_resume_bit_for_bit_from_safetensors(tmp_path):
+    first = grouped(max_grad_norm=0.3)
+    step(first, [None, *arrays(1)[1:]])
+    sg.save(tmp_path / "state", first.state_dict())
+    params = [sg.tensor(x.numpy(), requires_grad=True) for x in first.params]
+    second = sg.optim.AdamW([{"params": params[0]}, {"params": []}])
+    second.add_param_group({"params": params[1:]})
+    second.load_state_dict(sg.load(tmp_path / "state"))
+    for opt in (first, second):
+        step(opt, arrays(2))
+    assert snapshot(first) == snapshot(second)
+    with pytest.raises(sg.ArgumentError, match=r"its groups have \[1 0 2\] parameters"):
+        sg.optim.AdamW([{"params": x} for x in params]).load_state_dict(first.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda opt: opt.param_groups[2].update(lr=-1), "group 2's lr is -1"),
+        (lambda opt: opt.param_groups[0].update(weight_deacy=0), "write 'weight_decay'"),
+        (lambda opt: opt.param_groups[0].update(params=[]), "params cannot change"),
+        (lambda opt: opt.param_groups[0].pop("lr"), "lr cannot be removed"),
+        (lambda opt: opt.add_param_group({"params": parameters(), "amsgrad": True}), "amsgrad would have no"),
+        (lambda opt: opt.add_param_group({"params": opt.params[1]}), "same tensor as group 2's params"),
+        (lambda opt: opt.add_param_group({"lr": 1}), "group 3 has no 'params'"),
+        (lambda opt: sg.optim.AdamW([{"params": []}, *opt.params]), "group 1 is a Tensor"),
+    ],
+)
+def test_a_bad_group_or_setting_changes_nothing(change, message):
+    opt = grouped()
+    before = snapshot(opt)
+    with pytest.raises(sg.Error, match=message):
+        change(opt)
+    assert snapshot(opt) == before
+
+
 @pytest.mark.heavy
 @pytest.mark.parametrize("max_grad_norm", [None, 40.0])
 def test_against_pytorch(device, max_grad_norm):
     torch = importlib.import_module("torch")
     leaves = [torch.tensor(array, dtype=torch.float64, requires_grad=True) for array in arrays(0)]
-    theirs = torch.optim.AdamW(leaves, weight_decay=0.1)
-    ours = sg.optim.AdamW(parameters(device), weight_decay=0.1, max_grad_norm=max_grad_norm)
+
+    def groups(params):
+        return [{"params": params[:2]}, {"params": params[2:], "lr": 0.02, "betas": (0.8, 0.9), "eps": 1e-3}]
+
+    theirs = torch.optim.AdamW(groups(leaves), weight_decay=0.1)
+    ours = sg.optim.AdamW(groups(parameters(device)), weight_decay=0.1, max_grad_norm=max_grad_norm)
     for count in range(1, 60):
-        ours.lr = theirs.param_groups[0]["lr"] = 0.3 / count
+        for opt in (ours, theirs):
+            opt.param_groups[0]["lr"], opt.param_groups[1]["weight_decay"] = 0.3 / count, count / 100
         grads = [None if count % (4 + i) == 1 else x for i, x in enumerate(arrays(count, count % 3 / 2))]
         for leaf, grad in zip(leaves, grads, strict=True):
             leaf.grad = None if grad is None else torch.tensor(grad, dtype=torch.float64)

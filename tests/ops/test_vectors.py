@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import shadegrad as sg
+from shadegrad.ops.adamw import packed_settings
 from shadegrad.runtime.registry import OPS
 from shadegrad.testing.arguments import widen
 from shadegrad.testing.compare import nmse
@@ -61,7 +62,8 @@ def adamw(t, p):
     lr, beta1, beta2, eps, decay, c1, c2 = t["adamw_params"].numpy().tolist()
     inputs = {"weight": t["w"], "grad": t["grad"], "m": t["m"], "v": t["v"]}
     inputs["coefficients"] = sg.tensor([lr, c1, c2, 1], device=t["w"].device)
-    return "adamw_step", inputs, {"betas": (beta1, beta2), "eps": eps, "weight_decay": decay}
+    settings = packed_settings(betas=(beta1, beta2), eps=eps, weight_decay=decay)
+    return "adamw_step", inputs | {"settings": sg.tensor(settings, device=t["w"].device)}, {}
 
 
 CALLS = {

@@ -24,6 +24,10 @@ from shadegrad.runtime.op import Op, register
 
 Betas = tuple[float, float]
 
+SETTINGS = {"lr": slice(0, 1), "weight_decay": slice(1, 2), "eps": slice(2, 3), "betas": slice(4, 10)}
+"""Where each lies in a group's tensor of settings, which a captured step reads anew on each replay."""
+SETTINGS_SHAPE = (12,)
+
 _BETAS = ((0.9, 0.999), (0.0, 0.5), (0.99, 0.99999))
 
 
@@ -34,6 +38,29 @@ def checked_betas(name: str, betas: Any) -> Betas:
     if 1 in (first, second):
         raise ArgumentError(f"{name} is {betas!r}; each must be below 1")
     return first, second
+
+
+def packed_settings(**settings: Any) -> Array:
+    """The values for a tensor of settings. Those that are not named are 0."""
+    packed = np.zeros(SETTINGS_SHAPE)
+    for name, value in settings.items():
+        if name == "betas":
+            # f32 would keep few digits of 1 - beta and of its logarithm, so the host computes them.
+            betas = np.array(value)
+            packed[SETTINGS[name]] = [*betas, *(1 - betas), *np.log(np.maximum(betas, 1e-30))]
+        else:
+            packed[SETTINGS[name]] = value
+    return packed
+
+
+def _check_settings(settings: View) -> None:
+    checks.typed("settings", settings, [F32])
+    checks.shaped("settings", settings, SETTINGS_SHAPE, "as packed_settings gives them")
+
+
+def _settings(betas: Betas) -> Input:
+    packed = packed_settings(lr=0.5, weight_decay=0.1, eps=1e-3, betas=betas)
+    return Input(SETTINGS_SHAPE, fill=lambda *_: packed, note=f"betas{betas[0]}_{betas[1]}")
 
 
 class AdamwStep(Op):
@@ -54,9 +81,7 @@ class AdamwStep(Op):
         m: View,
         v: View,
         coefficients: View,
-        betas: Betas,
-        eps: float,
-        weight_decay: float,
+        settings: View,
     ) -> tuple[View, View, View]:
         state = {"weight": weight, "m": m, "v": v}
         for name, view in {**state, "grad": grad}.items():
@@ -64,40 +89,24 @@ class AdamwStep(Op):
             checks.shaped(name, view, weight.shape, "the shape of weight")
         checks.typed("coefficients", coefficients, [F32])
         checks.shaped("coefficients", coefficients, (4,), "a row of adamw_advance's result")
-        beta1, beta2 = checked_betas("betas", betas)
-        # 1 - beta is computed on the host, because f32 would keep few of its digits.
-        params = {"beta1": beta1, "beta2": beta2, "rest1": 1 - beta1, "rest2": 1 - beta2}
-        params["eps"] = checks.number("eps", eps, 0)
-        params["weight_decay"] = checks.number("weight_decay", weight_decay, 0)
+        _check_settings(settings)
         kernel = elementwise(
-            "adamw_step.wgsl.j2",
-            planner.limits,
-            {"grad": grad},
-            state,
-            params=params,
-            flops=16,
-            in_place=True,
+            "adamw_step.wgsl.j2", planner.limits, {"grad": grad}, state, flops=16, in_place=True
         )
         operands = {**kernel.operands, "coefficients": read(coefficients, "four", vector=True)}
+        operands["settings"] = read(settings, "fields", vector=True)
         planner.add(replace(kernel, operands=operands))
         return weight, m, v
 
     def reference(
-        self,
-        weight: Array,
-        grad: Array,
-        m: Array,
-        v: Array,
-        coefficients: Array,
-        betas: Betas,
-        eps: float,
-        weight_decay: float,
+        self, weight: Array, grad: Array, m: Array, v: Array, coefficients: Array, settings: Array
     ) -> tuple[Array, Array, Array]:
         lr, c1, c2, scale = coefficients
         if scale < 0:
             return weight, m, v
-        m = betas[0] * m + (1 - betas[0]) * scale * grad
-        v = betas[1] * v + (1 - betas[1]) * (scale * grad) ** 2
+        _, weight_decay, eps, _, beta1, beta2, rest1, rest2 = settings[:8]
+        m = beta1 * m + rest1 * scale * grad
+        v = beta2 * v + rest2 * (scale * grad) ** 2
         return weight * (1 - lr * weight_decay) - lr * c1 * m / (np.sqrt(c2 * v) + eps), m, v
 
     def _case(self, weight: Input, scale: float = 1.0, betas: Betas = _BETAS[0], **others: Input) -> Case:
@@ -109,8 +118,7 @@ class AdamwStep(Op):
         }
         # The rate is high so that an error in the update is not lost beside the weight.
         coefficients = Input((4,), fill=lambda *_: np.array([0.5, 2.0, 30.0, scale]), note=f"scale{scale}")
-        options = {"betas": betas, "eps": 1e-3, "weight_decay": 0.1}
-        return Case(weight=weight, **inputs | others, coefficients=coefficients, **options)
+        return Case(weight=weight, **inputs | others, coefficients=coefficients, settings=_settings(betas))
 
     def cases(self) -> Iterator[Case]:
         yield self._case(Input((33, 100)))
@@ -145,44 +153,46 @@ class AdamwAdvance(Op):
         self,
         planner: Planner,
         steps: View,
-        lr: View,
-        betas: Betas,
+        settings: View,
         norm: View | None = None,
         max_norm: float | None = None,
     ) -> tuple[View, View]:
         checks.typed("steps", steps, [I32])
         checks.with_axes("steps", steps, 1, "[parameters]", most=1)
+        _check_settings(settings)
         coefficients = planner.new((steps.size, 4))
         operands = {
+            "settings": read(settings, "fields"),
             "taken": update(steps, "parameters"),
             "coefficients": write(coefficients, "parameters four", vector=True),
         }
-        for name, view in {"lr": lr, "norm": norm}.items():
-            if view:
-                checks.typed(name, view, [F32])
-                checks.shaped(name, view, (), "one number")
-                operands[name] = read(view, "")
-        logs = [math.log(max(beta, 1e-30)) for beta in checked_betas("betas", betas)]
-        params = {"log_beta1": logs[0], "log_beta2": logs[1]}
+        params = {}
         if norm:
+            checks.typed("norm", norm, [F32])
+            checks.shaped("norm", norm, (), "one number")
+            operands["norm"] = read(norm, "")
             params["max_norm"] = min(checks.number("max_norm", max_norm, 0, math.inf), F32_MAX)
         planner.add(Kernel("adamw_advance.wgsl.j2", Tiling(64, {"parameters": 64}), operands, params=params))
         return coefficients, steps
 
     def reference(
-        self, steps: Array, lr: Array, betas: Betas, norm: Array | None = None, max_norm: float = math.inf
+        self, steps: Array, settings: Array, norm: Array | None = None, max_norm: float = math.inf
     ) -> tuple[Array, Array]:
         size = 0.0 if norm is None else float(norm)
         scale = min(1, max_norm / (size + 1e-6)) if math.isfinite(size) else -1
-        corrections = [1 / (1 - beta ** (steps + 1.0)) for beta in betas]
-        return np.stack(np.broadcast_arrays(lr, *corrections, scale), -1), steps + math.isfinite(size)
+        corrections = [-1 / np.expm1(log * (steps + 1.0)) for log in settings[8:10]]
+        return np.stack(np.broadcast_arrays(settings[0], *corrections, scale), -1), steps + math.isfinite(
+            size
+        )
 
     def cases(self) -> Iterator[Case]:
-        lr, early, late = Input(()), Input((70,), I32, integers(0, 9)), Input((70,), I32, integers(300, 9000))
-        yield Case(steps=early, lr=lr, betas=_BETAS[0])
-        yield Case(steps=late, lr=lr, betas=_BETAS[0], norm=Input((), fill=uniform(2, 9)), max_norm=1.0)
+        early, late = Input((70,), I32, integers(0, 9)), Input((70,), I32, integers(300, 9000))
+        yield Case(steps=early, settings=_settings(_BETAS[0]))
+        yield Case(
+            steps=late, settings=_settings(_BETAS[0]), norm=Input((), fill=uniform(2, 9)), max_norm=1.0
+        )
         overflowed = Input((), fill=normal(0, math.inf), note="infinite")
-        yield Case(steps=early, lr=lr, betas=_BETAS[1], norm=overflowed, max_norm=1.0)
+        yield Case(steps=early, settings=_settings(_BETAS[1]), norm=overflowed, max_norm=1.0)
 
     def draw(self, draw: Draw) -> Case:
         last = draw.choice("last", (3, 1000, 1 << 30))
@@ -190,7 +200,7 @@ class AdamwAdvance(Op):
             "steps", (draw.length("parameters", 600, huge=1 << 20),), [I32], integers(0, last)
         )
         clipping = {"norm": Input((), fill=uniform(0, 2)), "max_norm": 1.0} if draw.flag("clipped") else {}
-        return Case(steps=steps, lr=Input(()), betas=draw.choice("betas", _BETAS), **clipping)
+        return Case(steps=steps, settings=_settings(draw.choice("betas", _BETAS)), **clipping)
 
 
 class SumOfSquares(Op):
