@@ -32,6 +32,7 @@ from shadegrad.ops.embedding import embedding
 from shadegrad.ops.fill import full, ones, zeros
 from shadegrad.ops.frequencies import llama3_frequencies, rope_frequencies, yarn_frequencies
 from shadegrad.ops.geglu import geglu, geglu_backward
+from shadegrad.ops.layer_norm import layer_norm, layer_norm_backward
 from shadegrad.ops.linear_cross_entropy import linear_cross_entropy
 from shadegrad.ops.linear_id import linear_id
 from shadegrad.ops.matmul import linear, matmul, out_prod
@@ -98,6 +99,8 @@ __all__ = [
     "geglu",
     "geglu_backward",
     "gelu",
+    "layer_norm",
+    "layer_norm_backward",
     "linear",
     "linear_cross_entropy",
     "linear_id",
