@@ -38,6 +38,7 @@ from shadegrad.ops.linear_id import linear_id
 from shadegrad.ops.matmul import linear, matmul, out_prod
 from shadegrad.ops.norm import rms_norm, rms_norm_backward
 from shadegrad.ops.reduce import argmax, mean, sum
+from shadegrad.ops.reglu import reglu, reglu_backward
 from shadegrad.ops.rope import rope, rope_backward
 from shadegrad.ops.routing import route_experts, top_k
 from shadegrad.ops.sample import sample
@@ -118,6 +119,8 @@ __all__ = [
     "profile",
     "quantize",
     "recompute",
+    "reglu",
+    "reglu_backward",
     "relu",
     "rms_norm",
     "rms_norm_backward",
