@@ -52,6 +52,7 @@ from shadegrad.runtime.device import Device
 from shadegrad.runtime.discovery import device, devices
 from shadegrad.runtime.profiler import profile
 from shadegrad.runtime.recompute import recompute
+from shadegrad.runtime.saving import load, save
 from shadegrad.runtime.settings import precision, schedule
 from shadegrad.runtime.tape.no_grad import no_grad
 from shadegrad.runtime.tensor import Tensor
@@ -106,6 +107,7 @@ __all__ = [
     "linear_cross_entropy",
     "linear_id",
     "llama3_frequencies",
+    "load",
     "log",
     "matmul",
     "maximum",
@@ -130,6 +132,7 @@ __all__ = [
     "route_experts",
     "rsqrt",
     "sample",
+    "save",
     "schedule",
     "sigmoid",
     "silu",
