@@ -50,6 +50,7 @@ from shadegrad.runtime.capture.plan import capture
 from shadegrad.runtime.creation import from_blocks, from_dlpack, from_nbits, quantize, tensor
 from shadegrad.runtime.device import Device
 from shadegrad.runtime.discovery import device, devices
+from shadegrad.runtime.generator import seed
 from shadegrad.runtime.profiler import profile
 from shadegrad.runtime.recompute import recompute
 from shadegrad.runtime.saving import load, save
@@ -134,6 +135,7 @@ __all__ = [
     "sample",
     "save",
     "schedule",
+    "seed",
     "sigmoid",
     "silu",
     "softmax",
