@@ -142,7 +142,7 @@ def test_copies_are_independent_and_pickling_is_refused(device):
         (lambda t: t.reshape(-2, -3), ValueError, "does not hold"),
         (lambda t: t[2], IndexError, "outside axis 0"),
         (lambda t: t[0, 0, 0], IndexError, "at most 2"),
-        (lambda t: t[[0]], TypeError, "use integers"),
+        (lambda t: t[[0.5]], TypeError, "use integers"),
         (lambda t: t[::0], ValueError, "step"),
         (lambda t: t.transpose(0, 2), ValueError, "has 2 axes"),
         (lambda t: t.permute(0, -2), ValueError, "each of the 2 axes once"),

@@ -15,10 +15,20 @@ def integer(value: Any, what: str) -> int:
     return operator.index(value)
 
 
-def axis_index(axis: Any, ndim: int, what: str) -> int:
+def axis_index(axis: Any, ndim: int, what: str, of: str = "the tensor") -> int:
     if not -ndim <= integer(axis, what) < ndim:
-        raise ArgumentError(f"{what} is {axis}, but the tensor has {ndim} axes")
+        raise ArgumentError(f"{what} is {axis}, but {of} has {ndim} axes")
     return int(axis) % ndim
+
+
+def axis_indices(axis: Any, ndim: int, what: str) -> list[int]:
+    """For one axis, several, or None for all."""
+    if axis is None:
+        return list(range(ndim))
+    axes = [axis_index(each, ndim, what) for each in (axis if isinstance(axis, tuple | list) else (axis,))]
+    if len(set(axes)) < len(axes):
+        raise ArgumentError(f"{what} is {axis}; name each axis once")
+    return axes
 
 
 def as_shape(given: Any, op: str) -> Shape:

@@ -40,7 +40,7 @@ class NBits(NamedTuple):
 
 
 class DType(str):
-    """An element type. It is its own lower-case name, so `x.dtype == "f16"` holds."""
+    """An element type. It is its own lower-case name, and it equals the NumPy type of the same values."""
 
     block: int
     """Elements that are stored together."""
@@ -67,6 +67,21 @@ class DType(str):
         self.block, self.block_bytes, self._numpy = block, block_bytes, numpy
         self.run, self.scales, self.nbits = min(run, block), scales, nbits
         return self
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, str):
+            return str.__eq__(self, other)
+        if self.quantized or not isinstance(other, np.dtype | type):
+            return False
+        try:
+            return bool(np.dtype(other).name == self._numpy)
+        except TypeError:
+            return False
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = str.__hash__
 
     def __reduce__(self) -> tuple[Any, ...]:
         return as_dtype, (str(self),)

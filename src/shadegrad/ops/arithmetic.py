@@ -1,53 +1,27 @@
-"""Elementwise +, -, *, / and comparisons between tensors and numbers, with NumPy's broadcasting."""
+"""Elementwise +, -, *, /, &, | and ^ between tensors and numbers, with NumPy's broadcasting."""
 
-import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from shadegrad.core.cases import Case, Draw, Input, integers, normal, uniform
-from shadegrad.core.dtypes import BOOL, F32, FLOATS, I32, PLAIN, QUANTIZED, Array
+from shadegrad.core.dtypes import BOOL, F32, FLOATS, I32, QUANTIZED, Array
 from shadegrad.core.errors import ArgumentTypeError
 from shadegrad.core.planner import Planner
 from shadegrad.core.view import View
 from shadegrad.ops import checks
+from shadegrad.ops.compare import COMPARE as COMPARE
 from shadegrad.ops.frames.elementwise import elementwise
-from shadegrad.ops.promotion import combine, common_type, scalar
+from shadegrad.ops.promotion import combine, common_type
 from shadegrad.runtime.op import Op, register
 from shadegrad.runtime.tensor import Tensor
 
 _TEMPLATE = "arithmetic.wgsl.j2"
-RELATIONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _SAVES: dict[str, dict[str, tuple[str, ...]]] = {
     "mul": {"a": ("b",), "b": ("a",)},
     "div": {"a": ("b",), "b": ("b", "result")},
 }
-
-
-class Compare(Op):
-    name = "compare"
-    numbers = ("b",)
-
-    def plan(self, planner: Planner, a: View, b: Any, relation: str) -> View:
-        dtype = common_type(a, b)
-        if isinstance(b, float) and dtype in FLOATS:
-            # As in NumPy, so that a tensor made from 0.1 equals 0.1.
-            b = scalar("b", b, dtype, rounded_to=dtype)
-        relation = checks.one_of("relation", relation, RELATIONS)
-        return combine(planner, _TEMPLATE, relation, {"a": a, "b": b}, dtype, result_type=BOOL)
-
-    def reference(self, a: Array, b: Any, relation: str) -> Array:
-        return np.asarray(getattr(operator, relation)(a, b))
-
-    def cases(self) -> Iterator[Case]:
-        yield Case(a=Input((9, 33), "i32", normal(2)), b=0, relation="ne")
-        yield Case(a=Input((9, 64)), b=Input((9, 1), "f16"), relation="le")
-
-    def draw(self, draw: Draw) -> Case:
-        shape = draw.shape()
-        a, b = (draw.tensor(name, draw.broadcast(name, shape), PLAIN, integers(0, 2)) for name in "ab")
-        return Case(a=a, b=b, relation=draw.choice("relation", RELATIONS))
 
 
 class Arithmetic(Op):
@@ -99,6 +73,33 @@ class Arithmetic(Op):
         return Case(a=a, b=draw.tensor("b", draw.broadcast("b", shape), (*FLOATS, I32), uniform(1, 9)))
 
 
+class Bitwise(Op):
+    """On bool it is the logical operator."""
+
+    numbers = ("a", "b")
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def plan(self, planner: Planner, a: Any, b: Any) -> View:
+        for name, value in (("a", a), ("b", b)):
+            if common_type(value) in FLOATS:
+                came = value.dtype if isinstance(value, View) else "a float"
+                raise ArgumentTypeError(f"{name} is {came}; use bool or i32, such as a comparison's result")
+        return combine(planner, _TEMPLATE, self.name, {"a": a, "b": b}, common_type(a, b))
+
+    def reference(self, a: Any, b: Any) -> Array:
+        return np.asarray(getattr(np, self.name)(a, b))
+
+    def cases(self) -> Iterator[Case]:
+        yield Case(a=Input((9, 33), "i32", normal(1e8)), b=Input((33,), "i32", normal(1e8)))
+
+    def draw(self, draw: Draw) -> Case:
+        shape = draw.shape()
+        a, b = (draw.tensor(name, draw.broadcast(name, shape), (I32, BOOL), integers(-2, 2)) for name in "ab")
+        return Case(a=a, b=draw.choice("b", (b, b, True, -6)))
+
+
 class Accumulate(Op):
     """`into += source` in one pass, for gradients."""
 
@@ -126,9 +127,10 @@ class Accumulate(Op):
         )
 
 
-COMPARE = register(Compare())
 register(Accumulate())
 register(Arithmetic("add", np.add, "ADD1"))
 register(Arithmetic("sub", np.subtract))
 register(Arithmetic("mul", np.multiply, "SCALE", "NEG"))
 register(Arithmetic("div", np.divide))
+for _name in ("bitwise_and", "bitwise_or", "bitwise_xor"):
+    register(Bitwise(_name))

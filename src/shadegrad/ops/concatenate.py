@@ -1,4 +1,4 @@
-"""Joins tensors along an axis."""
+"""Joins tensors along an axis, and splits one."""
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from shadegrad.core.arguments import axis_index
+from shadegrad.core.arguments import axis_index, integer
 from shadegrad.core.cases import Case, Draw, Input, normal
 from shadegrad.core.dtypes import PLAIN, Q8_0, Array
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError
@@ -16,16 +16,57 @@ from shadegrad.ops import checks
 from shadegrad.ops.copy import add_copy, reshaped
 from shadegrad.ops.promotion import common_type
 from shadegrad.runtime.op import Op, register
-from shadegrad.runtime.tensor import Tensor
+from shadegrad.runtime.tensor import Tensor, as_tensor
 
 
 def concatenate(tensors: Sequence[Any], axis: int | None = 0) -> Tensor:
     """The tensors, which agree on their other axes, joined in their common type. None flattens them."""
-    listed = isinstance(tensors, list | tuple) or (isinstance(tensors, Tensor | np.ndarray) and tensors.ndim)
-    if not listed or any(each is None for each in tensors):
-        raise ArgumentTypeError(f"concatenate: tensors is {tensors!r}; give a list or tuple of tensors")
+    _check_listed("concatenate", tensors)
     result: Tensor = CONCATENATE.run({f"x{i}": each for i, each in enumerate(tensors)}, axis=axis)
     return result
+
+
+def stack(tensors: Sequence[Any], axis: int = 0) -> Tensor:
+    """Tensors of one shape, joined in their common type along a new axis, which is `axis` of the result."""
+    _check_listed("stack", tensors)
+    given = list(tensors)
+    if not given:
+        raise ArgumentError("stack: tensors is empty; give at least one")
+    beside = next((each for each in given if isinstance(each, Tensor)), None)
+    parts = [as_tensor(each, f"stack: tensors[{i}]", beside) for i, each in enumerate(given)]
+    shape = parts[0].shape
+    for i, part in enumerate(parts):
+        if part.shape != shape:
+            raise ArgumentError(
+                f"stack: tensors[{i}] has shape {part.shape}; it must be {shape}, as the first"
+            )
+    axis = axis_index(axis, len(shape) + 1, "stack: axis", "the result")
+    return concatenate([part.unsqueeze(axis) for part in parts], axis)
+
+
+def split(x: Any, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
+    """Views of `x`: a number of equal sections, or the pieces before, between and after some indices."""
+    whole, cuts = as_tensor(x, "split: x"), indices_or_sections
+    axis = axis_index(axis, whole.ndim, "split: axis")
+    length = whole.shape[axis]
+    cuts = cuts.tolist() if isinstance(cuts, Tensor | np.ndarray) else cuts
+    if isinstance(cuts, list | tuple | range):
+        ends = [0, *(integer(each, "split: an index") for each in cuts), length]
+    elif (sections := integer(cuts, "split: indices_or_sections")) < 1 or length % sections:
+        raise ArgumentError(
+            f"split: axis {axis} has length {length}, which does not make {sections} equal sections; "
+            "give a divisor, or a list of the indices to cut at"
+        )
+    else:
+        ends = [length // sections * i for i in range(sections + 1)]
+    return [whole[(*[slice(None)] * axis, slice(*pair))] for pair in pairwise(ends)]
+
+
+def _check_listed(op: str, tensors: Any) -> None:
+    listed = isinstance(tensors, list | tuple) or (isinstance(tensors, Tensor | np.ndarray) and tensors.ndim)
+    if not listed or any(each is None for each in tensors):
+        came = "holds None" if listed else f"is {type(tensors).__name__}"
+        raise ArgumentTypeError(f"{op}: tensors {came}; give a list or tuple of tensors")
 
 
 def _pieces(lengths: Sequence[int], axis: int) -> list[tuple[slice, ...]]:

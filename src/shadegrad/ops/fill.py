@@ -8,7 +8,7 @@ import numpy as np
 
 from shadegrad.core.arguments import as_shape
 from shadegrad.core.cases import LAYOUTS, Case, Draw, Input
-from shadegrad.core.dtypes import BOOL, CACHE_TYPES, I32, PLAIN, Array, as_dtype
+from shadegrad.core.dtypes import BOOL, CACHE_TYPES, F32, I32, PLAIN, Array, as_dtype
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError, LimitError
 from shadegrad.core.planner import Planner
 from shadegrad.core.view import View
@@ -18,7 +18,7 @@ from shadegrad.ops.frames.elementwise import elementwise
 from shadegrad.ops.promotion import scalar
 from shadegrad.runtime import discovery
 from shadegrad.runtime.device import Device
-from shadegrad.runtime.host import check_blocks
+from shadegrad.runtime.host import as_array, check_blocks
 from shadegrad.runtime.op import Op, register
 from shadegrad.runtime.tensor import Tensor, empty
 
@@ -52,9 +52,46 @@ def full(
     return _filled("full", shape, value, dtype, device, requires_grad)
 
 
+def zeros_like(
+    x: Any, dtype: Any = None, device: Device | str | None = None, requires_grad: bool = False
+) -> Tensor:
+    """Zeros with the shape of `x`, and by default its type and device. A quantised `x` gives f32."""
+    return _filled_like("zeros_like", x, 0, dtype, device, requires_grad)
+
+
+def ones_like(
+    x: Any, dtype: Any = None, device: Device | str | None = None, requires_grad: bool = False
+) -> Tensor:
+    """As `zeros_like`, with ones."""
+    return _filled_like("ones_like", x, 1, dtype, device, requires_grad)
+
+
+def full_like(
+    x: Any, value: float, dtype: Any = None, device: Device | str | None = None, requires_grad: bool = False
+) -> Tensor:
+    """As `zeros_like`, with the number `value`."""
+    return _filled_like("full_like", x, value, dtype, device, requires_grad)
+
+
+def _filled_like(
+    op: str, x: Any, value: float, dtype: Any, spec: Device | str | None, requires_grad: bool
+) -> Tensor:
+    if isinstance(x, Tensor):
+        own, spec = F32 if x.dtype.quantized else x.dtype, x.device if spec is None else spec
+    else:
+        x = as_array(x, f"{op}: x")
+        own = as_dtype(x.dtype)
+    return _filled(op, x.shape, value, own if dtype is None else dtype, spec, requires_grad)
+
+
 def _filled(
     op: str, shape: Any, value: float, dtype: Any, spec: Device | str | None, requires_grad: bool
 ) -> Tensor:
+    return unwritten(op, shape, dtype, spec).fill_(value).requires_grad_(requires_grad)
+
+
+def unwritten(op: str, shape: Any, dtype: Any, spec: Device | str | None) -> Tensor:
+    """A new tensor from a user's arguments, for `op` to fill."""
     lengths, stored, device = as_shape(shape, op), as_dtype(dtype, op), discovery.device(spec)
     if min(lengths, default=0) < 0:
         raise ArgumentError(f"{op}: the shape is {lengths}; a length cannot be negative")
@@ -62,7 +99,7 @@ def _filled(
         raise LimitError(f"{op}: the shape is {lengths}; a tensor may have up to {_MOST_ELEMENTS} elements")
     if stored.quantized:
         check_blocks(lengths, stored, f"{op}: the tensor")
-    return empty(device, lengths, stored).fill_(value).requires_grad_(requires_grad)
+    return empty(device, lengths, stored)
 
 
 def add_fill(planner: Planner, into: View, value: float) -> None:

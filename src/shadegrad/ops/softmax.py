@@ -134,7 +134,7 @@ class Softmax(Op):
         if "sinks" not in wanted:
             return self.run(inputs, **options), {}
         # Computing a sink's weight as 1 minus the row's sum would lose it when it is small.
-        y, sink_weights = self.run(inputs, **options, weigh_sinks=True)
+        y, sink_weights = self.run(inputs, **options | {"weigh_sinks": True})
         return y, {"sink_weights": sink_weights}
 
     def gradient(

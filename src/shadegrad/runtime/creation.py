@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 
 from shadegrad.core.arguments import integer
-from shadegrad.core.dtypes import CACHE_TYPES, QUANTIZED, WRITABLE, DType, as_dtype
+from shadegrad.core.dtypes import QUANTIZED, WRITABLE, DType, as_dtype
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError
 from shadegrad.runtime import discovery, dlpack, host, nbits
 from shadegrad.runtime.device import Device
-from shadegrad.runtime.tensor import Tensor, from_bytes, upload
+from shadegrad.runtime.tensor import Tensor, converted, from_bytes, upload
 
 
 def tensor(
@@ -18,7 +18,8 @@ def tensor(
     """A copy of `array` on a device. float64 becomes f32, and other integers i32."""
     stored = None if dtype is None else as_dtype(dtype, "tensor")
     if isinstance(array, Tensor):
-        result = _copy(array.detach(), stored, array.device if device is None else discovery.device(device))
+        place = array.device if device is None else discovery.device(device)
+        result = converted(array.detach(), stored, place)
     else:
         result = upload(array, stored, discovery.device(device), "tensor: array")
     return result.requires_grad_(requires_grad)
@@ -30,17 +31,6 @@ def from_dlpack(x: Any, *, device: Device | str | None = None, requires_grad: bo
         return tensor(x, None, device, requires_grad)
     result = upload(dlpack.borrow(x), None, discovery.device(device), "from_dlpack: x")
     return result.requires_grad_(requires_grad)
-
-
-def _copy(source: Tensor, dtype: DType | None, device: Device) -> Tensor:
-    if dtype and dtype.quantized and dtype not in (*CACHE_TYPES, source.dtype):
-        return upload(source.numpy(), dtype, device, "quantize: array")
-    copy = source.clone() if dtype is None else source.astype(dtype)
-    if device is source.device:
-        return copy
-    if copy.dtype.quantized:
-        return from_bytes(device, copy.shape, copy.dtype, copy.blocks().reshape(-1))
-    return tensor(copy.numpy(), None, device)
 
 
 def _one_of(dtype: Any, allowed: tuple[DType, ...], op: str) -> DType:

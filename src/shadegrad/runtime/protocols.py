@@ -15,11 +15,14 @@ _REFLECTED = {
     "multiply": "__rmul__",
     "divide": "__rtruediv__",
     "matmul": "__rmatmul__",
+    "bitwise_and": "__rand__",
+    "bitwise_or": "__ror__",
+    "bitwise_xor": "__rxor__",
 }
 
 
 class HostProtocols:
-    """The base of `Tensor`."""
+    """A base of `Tensor`."""
 
     __slots__ = ()
     numpy: Callable[..., Array]
@@ -46,11 +49,11 @@ class HostProtocols:
         # NumPy would hand a tensor in `where` back to this method.
         return getattr(ufunc, method)(*map(on_host, inputs), **{k: on_host(v) for k, v in keywords.items()})
 
-    def _reduce_on_host(self, name: str, axis: Any, keepdims: bool, others: dict[str, Any]) -> Any:
+    def _reduce_on_host(self, name: str, own: dict[str, Any], others: dict[str, Any]) -> Any:
         """`np.sum(tensor)` calls the tensor's method, always with `out`, and means NumPy's own."""
         if "out" not in others:
-            raise ArgumentTypeError(f"{name}: got the argument {min(others)}; it takes axis and keepdims")
-        return getattr(self.numpy(), name)(axis=axis, keepdims=keepdims, **others)
+            raise ArgumentTypeError(f"{name}: got the argument {min(others)}; it takes {' and '.join(own)}")
+        return getattr(self.numpy(), name)(**own, **others)
 
     def __dlpack__(
         self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None

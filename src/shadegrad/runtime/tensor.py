@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from shadegrad.core.dtypes import BOOL, F32, FLOATS, I32, Array, DType
+from shadegrad.core.dtypes import BOOL, CACHE_TYPES, F32, FLOATS, I32, Array, DType, as_dtype
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError, GradientError
 from shadegrad.core.view import MAX_AXES, Shape, fresh_view, repeats
-from shadegrad.runtime import host, readback
+from shadegrad.runtime import discovery, display, host, readback
 from shadegrad.runtime.device import Device
 from shadegrad.runtime.executors.current import current
-from shadegrad.runtime.protocols import HostProtocols
+from shadegrad.runtime.methods import ArrayMethods
 from shadegrad.runtime.registry import BUILT_IN
 from shadegrad.runtime.settings import taping
 from shadegrad.runtime.tape.backward import run_backward
@@ -21,13 +21,14 @@ from shadegrad.runtime.tape.fingerprints import set_fingerprint
 from shadegrad.runtime.tape.in_place import overwrite
 from shadegrad.runtime.tape.journal import held_grad, open_journal, put_grad, undo_after_capture
 from shadegrad.runtime.tape.nodes import Leaf, current_block, edge
-from shadegrad.runtime.tensor_base import TensorBase
+from shadegrad.runtime.tensor_base import describe, has_arrays
 
 _SPARSE_BYTES = 1 << 20
 """A view with more than this between its elements is gathered on the device before a read-back."""
+Binary = Callable[["Tensor", Any], "Tensor"]
 
 
-def _operator(name: str, reflected: bool = False) -> Callable[["Tensor", Any], "Tensor"]:
+def _operator(name: str, reflected: bool = False) -> Binary:
     def apply(self: "Tensor", other: Any) -> Any:
         return BUILT_IN[name].run({"a": other, "b": self} if reflected else {"a": self, "b": other})
 
@@ -38,6 +39,8 @@ def _relation(name: str) -> Any:
     def apply(self: "Tensor", other: Any) -> Any:
         if other is None or isinstance(other, str):
             return NotImplemented
+        if isinstance(other, np.generic):
+            return BUILT_IN["compare"].run({"a": self, "b": other}, relation=name, exact=True)
         return BUILT_IN["compare"].run({"a": self, "b": other}, relation=name)
 
     return apply
@@ -50,7 +53,11 @@ def _in_place(name: str) -> Any:
     return apply
 
 
-class Tensor(TensorBase, HostProtocols):
+def _operators(name: str) -> tuple[Binary, Binary, Any]:
+    return _operator(name), _operator(name, True), _in_place(name)
+
+
+class Tensor(ArrayMethods):
     """An array on a device. Make one with `shadegrad.tensor`."""
 
     __slots__ = ()
@@ -101,7 +108,9 @@ class Tensor(TensorBase, HostProtocols):
                 f"{what} is {grad.dtype} and the tensor {self.dtype}; both must be floats"
             )
         if grad.shape != self.shape or grad.device is not self._device:
-            raise ArgumentError(f"{what} is {grad!r}; it must have the shape and device of {self!r}")
+            raise ArgumentError(
+                f"{what} is {describe(grad)}; it must have the shape and device of {describe(self)}"
+            )
         return grad
 
     def backward(self, grad: Any = None, *, retain_graph: bool = False) -> None:
@@ -131,7 +140,7 @@ class Tensor(TensorBase, HostProtocols):
         """A quantised tensor's raw ggml blocks, as bytes on the last axis."""
         raw = self._view.raw() if self.dtype.quantized else None
         if raw is None:
-            raise ArgumentError(f"blocks: {self!r} is not made of whole quantised blocks")
+            raise ArgumentError(f"blocks: {describe(self)} is not made of whole quantised blocks")
         words = readback.read(self._device, self._storage, raw)
         return words.view(np.uint8).reshape(*self.shape[:-1], self.dtype.nbytes(self.shape[-1]))
 
@@ -140,6 +149,27 @@ class Tensor(TensorBase, HostProtocols):
         if self.size != 1:
             raise ArgumentError(f"item: the tensor has shape {self.shape}; it must hold one element")
         return self.numpy().item()
+
+    def to(self, *targets: Any, dtype: Any = None, device: Device | str | None = None) -> "Tensor":
+        """In a type, on a device, or both. It is this tensor itself where nothing changes."""
+        given = {"dtype": dtype, "device": device}
+        for target in targets:
+            kind = "device" if _names_device(target) else "dtype"
+            if given[kind] is not None:
+                raise ArgumentError(f"to: got both {given[kind]!r} and {target!r}; give one {kind}")
+            given[kind] = target
+        stored = self.dtype if given["dtype"] is None else as_dtype(given["dtype"], "to")
+        place = self._device if given["device"] is None else discovery.device(given["device"])
+        if place is self._device and stored == self.dtype:
+            return self
+        if place is not self._device and self.requires_grad and taping.get():
+            raise GradientError(
+                "to: the tensor requires a gradient, which cannot pass between devices; detach() it first"
+            )
+        return converted(self, None if given["dtype"] is None else stored, place)
+
+    def __repr__(self) -> str:
+        return display.show(self)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -150,6 +180,11 @@ class Tensor(TensorBase, HostProtocols):
         return (self[i] for i in range(len(self)))
 
     def __setitem__(self, key: Any, value: Any) -> None:
+        if has_arrays(key):
+            raise ArgumentTypeError(
+                "index: cannot assign through an array of indices or a mask; assign to a slice, or write "
+                "x.copy_(where(mask, value, x))"
+            )
         self[key].copy_(value)
 
     def __deepcopy__(self, memo: Any) -> "Tensor":
@@ -189,26 +224,6 @@ class Tensor(TensorBase, HostProtocols):
     def zero_(self) -> "Tensor":
         return self.fill_(0)
 
-    def _reduce(self, name: str, axis: Any, keepdims: bool, from_numpy: dict[str, Any]) -> "Tensor":
-        if from_numpy:
-            on_host: Tensor = self._reduce_on_host(name, axis, keepdims, from_numpy)
-            return on_host
-        axes = tuple(axis) if isinstance(axis, list) else axis
-        result: Tensor = BUILT_IN[name].run({"x": self}, axis=axes, keepdims=keepdims)
-        return result
-
-    def sum(self, axis: Any = None, keepdims: bool = False, **from_numpy: Any) -> "Tensor":
-        """As `shadegrad.sum`."""
-        return self._reduce("sum", axis, keepdims, from_numpy)
-
-    def mean(self, axis: Any = None, keepdims: bool = False, **from_numpy: Any) -> "Tensor":
-        """As `shadegrad.mean`."""
-        return self._reduce("mean", axis, keepdims, from_numpy)
-
-    def argmax(self, axis: Any = None, keepdims: bool = False, **from_numpy: Any) -> "Tensor":
-        """As `shadegrad.argmax`."""
-        return self._reduce("argmax", axis, keepdims, from_numpy)
-
     def __abs__(self) -> "Tensor":
         result: Tensor = BUILT_IN["abs"].run({"x": self})
         return result
@@ -224,11 +239,20 @@ class Tensor(TensorBase, HostProtocols):
         result: Tensor = self * -1
         return result
 
-    __add__, __radd__, __iadd__ = _operator("add"), _operator("add", True), _in_place("add")
-    __sub__, __rsub__, __isub__ = _operator("sub"), _operator("sub", True), _in_place("sub")
-    __mul__, __rmul__, __imul__ = _operator("mul"), _operator("mul", True), _in_place("mul")
-    __truediv__, __rtruediv__, __itruediv__ = _operator("div"), _operator("div", True), _in_place("div")
-    __matmul__, __rmatmul__, __imatmul__ = _operator("matmul"), _operator("matmul", True), _in_place("matmul")
+    def __invert__(self) -> "Tensor":
+        if self.dtype not in (I32, BOOL):
+            raise ArgumentTypeError(f"~: the tensor is {self.dtype}; use bool or i32")
+        result: Tensor = self ^ (True if self.dtype == BOOL else -1)
+        return result
+
+    __and__, __rand__, __iand__ = _operators("bitwise_and")
+    __or__, __ror__, __ior__ = _operators("bitwise_or")
+    __xor__, __rxor__, __ixor__ = _operators("bitwise_xor")
+    __add__, __radd__, __iadd__ = _operators("add")
+    __sub__, __rsub__, __isub__ = _operators("sub")
+    __mul__, __rmul__, __imul__ = _operators("mul")
+    __truediv__, __rtruediv__, __itruediv__ = _operators("div")
+    __matmul__, __rmatmul__, __imatmul__ = _operators("matmul")
     __eq__, __ne__, __lt__, __le__, __gt__, __ge__ = map(_relation, ("eq", "ne", "lt", "le", "gt", "ge"))
 
 
@@ -251,12 +275,42 @@ def upload(values: Any, dtype: DType | None, device: Device, what: str) -> Tenso
     return from_bytes(device, array.shape, *host.encode(array, dtype, what))
 
 
+def _names_device(target: Any) -> bool:
+    if isinstance(target, str):
+        return target.strip().lower().startswith((*discovery.BACKENDS, "cpu", "cuda", "mps"))
+    return isinstance(target, Device)
+
+
+def converted(source: Tensor, dtype: DType | None, device: Device) -> Tensor:
+    """A copy. Between devices it passes through the host."""
+    if dtype and dtype.quantized and dtype not in (*CACHE_TYPES, source.dtype):
+        if source.requires_grad and taping.get():
+            raise GradientError(
+                f"to: the tensor requires a gradient, which {dtype} cannot carry; detach() it"
+            )
+        return upload(source.numpy(), dtype, device, "quantize: array")
+    copy = source.clone() if dtype is None else source.astype(dtype)
+    if device is source.device:
+        return copy
+    if copy.dtype.quantized:
+        return from_bytes(device, copy.shape, copy.dtype, copy.blocks().reshape(-1))
+    return upload(copy.numpy(), None, device, "tensor: array")
+
+
+def as_tensor(value: Any, what: str, *beside: Any) -> Tensor:
+    """For a function that takes views of an input. An array goes where an op call would put it."""
+    if isinstance(value, Tensor):
+        return value
+    device = next((each.device for each in beside if isinstance(each, Tensor)), None)
+    return upload_operand(value, None, device or current.executor.device or discovery.device(), what)
+
+
 def upload_operand(values: Any, dtype: DType | None, device: Device, what: str) -> Tensor:
     """For an input of a call, whose gradient must not be lost on the way through the host."""
     if isinstance(values, list | tuple) and taping.get() and any(map(edge, tensors_in(values))):
         raise GradientError(
             f"{what} is a {type(values).__name__} with a tensor that requires a gradient, which would be "
-            "lost; join the tensors with concatenate, or detach() them"
+            "lost; join the tensors with concatenate or stack, or detach() them"
         )
     return upload(values, dtype, device, what)
 

@@ -3,6 +3,8 @@
 import math
 from typing import Any, Self, TypeVar
 
+import numpy as np
+
 from shadegrad.core.arguments import as_shape, axis_index
 from shadegrad.core.dtypes import DType, as_dtype
 from shadegrad.core.errors import ArgumentError
@@ -52,9 +54,6 @@ class TensorBase:
         """A view of the same storage that has no history and requires no gradient."""
         return type(self)(self._device, self._storage, self._view)
 
-    def __repr__(self) -> str:
-        return f"<shadegrad tensor {self.dtype}{list(self.shape)} on {self._device.spec}>"
-
     def _with(self, view: View) -> Self:
         base = self if self._base is None else self._base
         follows = base._node is None or taping.get()
@@ -66,6 +65,9 @@ class TensorBase:
         return type(self)(self._device, current.executor.allocate(self._device, view), view)
 
     def __getitem__(self, key: Any) -> Self:
+        if has_arrays(key):
+            taken: Self = BUILT_IN["take"].subscript(self, key)
+            return taken
         view = self._view.index(key)
         as_shape(view.shape, "index")
         return self._with(view)
@@ -114,6 +116,22 @@ class TensorBase:
         """A contiguous copy with the same values; f32 for a view that cuts through quantised blocks."""
         result: Self = BUILT_IN["copy"].run({"source": self})
         return result
+
+
+INDEX_ARRAYS = (TensorBase, np.ndarray, list, tuple, range)
+
+
+def has_arrays(key: Any) -> bool:
+    """Whether a subscript is what NumPy calls advanced indexing, which gives a copy and not a view."""
+    for item in key if isinstance(key, tuple) else (key,):
+        if isinstance(item, INDEX_ARRAYS) and not (isinstance(item, np.ndarray) and item.ndim == 0):
+            return True
+    return False
+
+
+def describe(tensor: TensorBase) -> str:
+    """For messages. Unlike `repr`, it does not wait for the device."""
+    return f"<shadegrad tensor {tensor.dtype}{list(tensor.shape)} on {tensor.device.spec}>"
 
 
 def value_of(tensor: TensorBase) -> Value:

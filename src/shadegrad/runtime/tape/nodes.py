@@ -17,7 +17,7 @@ from shadegrad.core.view import View, repeats
 from shadegrad.runtime.execution.storage import tick
 from shadegrad.runtime.plannable import Plannable
 from shadegrad.runtime.tape.fingerprints import fingerprint_of, version_of
-from shadegrad.runtime.tensor_base import TensorBase
+from shadegrad.runtime.tensor_base import TensorBase, describe
 
 
 class Differentiable(Plannable):
@@ -145,8 +145,9 @@ def edge(tensor: TensorBase) -> Edge | None:
     if type(node) is not Leaf and node.version != version_of(tensor._storage):
         node = Node(
             tensor,
-            problem=f"{tensor!r} was overwritten in place under no_grad or through detach(), and then used, "
-            "so its history no longer gives its values; change it with gradients on, or detach() it",
+            problem=f"{describe(tensor)} was overwritten in place under no_grad or through detach(), and "
+            "then used, so its history no longer gives its values; change it with gradients on, or "
+            "detach() it",
         )
     return node, tensor._view
 
