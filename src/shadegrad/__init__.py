@@ -45,6 +45,7 @@ from shadegrad.ops.sample import sample
 from shadegrad.ops.select import clip, maximum, minimum, where
 from shadegrad.ops.softmax import softmax, softmax_backward
 from shadegrad.ops.swiglu import swiglu, swiglu_backward, swiglu_oai, swiglu_oai_backward
+from shadegrad.ops.take import take
 from shadegrad.ops.unary import abs, exp, gelu, log, relu, rsqrt, sigmoid, silu, sqrt, tanh
 from shadegrad.runtime.capture.plan import capture
 from shadegrad.runtime.creation import from_blocks, from_dlpack, from_nbits, quantize, tensor
@@ -146,6 +147,7 @@ __all__ = [
     "swiglu_backward",
     "swiglu_oai",
     "swiglu_oai_backward",
+    "take",
     "tanh",
     "tensor",
     "top_k",
