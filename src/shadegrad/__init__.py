@@ -23,6 +23,7 @@ from shadegrad.core.errors import (
 )
 from shadegrad.ops import known_answers as _known_answers  # noqa: F401 (registers its checks)
 from shadegrad.ops.add_id import add_id
+from shadegrad.ops.arange import arange
 from shadegrad.ops.attention.backward import attention_backward
 from shadegrad.ops.attention.cache import write_cache
 from shadegrad.ops.attention.forward import attention
@@ -84,6 +85,7 @@ __all__ = [
     "TrainingError",
     "abs",
     "add_id",
+    "arange",
     "argmax",
     "attention",
     "attention_backward",
