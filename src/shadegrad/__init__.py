@@ -27,6 +27,7 @@ from shadegrad.ops.arange import arange
 from shadegrad.ops.attention.backward import attention_backward
 from shadegrad.ops.attention.cache import write_cache
 from shadegrad.ops.attention.forward import attention
+from shadegrad.ops.compare import isfinite, isinf, isnan
 from shadegrad.ops.concatenate import concatenate
 from shadegrad.ops.cross_entropy import cross_entropy, cross_entropy_backward
 from shadegrad.ops.embedding import embedding
@@ -105,6 +106,9 @@ __all__ = [
     "geglu",
     "geglu_backward",
     "gelu",
+    "isfinite",
+    "isinf",
+    "isnan",
     "layer_norm",
     "layer_norm_backward",
     "linear",
