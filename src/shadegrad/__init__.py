@@ -28,7 +28,7 @@ from shadegrad.ops.attention.backward import attention_backward
 from shadegrad.ops.attention.cache import write_cache
 from shadegrad.ops.attention.forward import attention
 from shadegrad.ops.compare import isfinite, isinf, isnan
-from shadegrad.ops.concatenate import concatenate
+from shadegrad.ops.concatenate import concatenate, split, stack
 from shadegrad.ops.cross_entropy import cross_entropy, cross_entropy_backward
 from shadegrad.ops.embedding import embedding
 from shadegrad.ops.fill import full, ones, zeros
@@ -147,7 +147,9 @@ __all__ = [
     "silu",
     "softmax",
     "softmax_backward",
+    "split",
     "sqrt",
+    "stack",
     "sum",
     "swiglu",
     "swiglu_backward",
