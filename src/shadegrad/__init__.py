@@ -31,7 +31,7 @@ from shadegrad.ops.compare import isfinite, isinf, isnan
 from shadegrad.ops.concatenate import concatenate, split, stack
 from shadegrad.ops.cross_entropy import cross_entropy, cross_entropy_backward
 from shadegrad.ops.embedding import embedding
-from shadegrad.ops.fill import full, ones, zeros
+from shadegrad.ops.fill import full, full_like, ones, ones_like, zeros, zeros_like
 from shadegrad.ops.frequencies import llama3_frequencies, rope_frequencies, yarn_frequencies
 from shadegrad.ops.geglu import geglu, geglu_backward
 from shadegrad.ops.layer_norm import layer_norm, layer_norm_backward
@@ -103,6 +103,7 @@ __all__ = [
     "from_dlpack",
     "from_nbits",
     "full",
+    "full_like",
     "geglu",
     "geglu_backward",
     "gelu",
@@ -123,6 +124,7 @@ __all__ = [
     "minimum",
     "no_grad",
     "ones",
+    "ones_like",
     "optim",
     "out_prod",
     "precision",
@@ -163,4 +165,5 @@ __all__ = [
     "write_cache",
     "yarn_frequencies",
     "zeros",
+    "zeros_like",
 ]
