@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import MappingProxyType
 from typing import Literal, NamedTuple
 
 from shadegrad.core.integers import ceil_div, round_up
@@ -21,6 +22,9 @@ LOOKED_UP = 1 << 30
 
 The planner cuts it only to fit bindings, so a body must skip the indices outside its launch's range.
 """
+
+MAX_REACH = 1 << 29
+"""Keeps an index before the start of an axis, which wraps round in 32 bits, apart from every real one."""
 
 INLINE = "inline"
 """What errors and profiles call a template that is given as text."""
@@ -64,11 +68,19 @@ class Operand(NamedTuple):
 
     Rows of the view must start on a multiple of that, and on a block.
     """
+    reach: Mapping[str, tuple[int, int]] = MappingProxyType({})
+    """By axis, how far loads go before and after the workgroup's own indices."""
 
 
-def read(view: View, axes: str, *, vector: bool = False) -> Operand:
-    """An input. Its axes of length 1 broadcast."""
-    return Operand(view, axes, "read", vector)
+def read(
+    view: View, axes: str, *, vector: bool = False, reach: Mapping[str, tuple[int, int]] | None = None
+) -> Operand:
+    """An input. Its axes of length 1 broadcast.
+
+    `reach={"time": (3, 0)}` lets a workgroup load 3 elements before its own on that axis, and none after.
+    Those that lie outside the tensor are 0.
+    """
+    return Operand(view, axes, "read", vector, 0, {} if reach is None else reach)
 
 
 def write(view: View, axes: str, *, vector: bool = False) -> Operand:
@@ -142,7 +154,12 @@ class Kernel:
         return self.template if isinstance(self.template, str) and _CODE.search(self.template) else ""
 
     @property
+    def is_users(self) -> bool:
+        """Whether the template comes from outside the package."""
+        return isinstance(self.template, Path) or bool(self.text) or Path(self.template).is_absolute()
+
+    @property
     def name(self) -> str:
         if self.text:
             return INLINE
-        return (self.template.name if isinstance(self.template, Path) else self.template).partition(".")[0]
+        return (Path(self.template).name if self.is_users else str(self.template)).partition(".")[0]

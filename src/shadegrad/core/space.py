@@ -1,14 +1,16 @@
 """Resolves a kernel's declaration into its iteration space and its shader."""
 
 import math
-from collections.abc import Set
+from collections.abc import Mapping, Set
+from pathlib import Path
 from typing import NamedTuple
 
-from shadegrad.core.dtypes import F16, F32_MAX
+from shadegrad.core.declarations import checked
+from shadegrad.core.dtypes import F16
 from shadegrad.core.errors import ShaderError
-from shadegrad.core.kernel import SHARED_TYPE_BYTES, Kernel, Operand
+from shadegrad.core.kernel import INLINE, Kernel, Operand
 from shadegrad.core.launch import Binding, Shader
-from shadegrad.core.view import View, broadcast_shapes, merge_axes, repeats
+from shadegrad.core.view import View, broadcast_shapes, merge_axes
 
 # Most calls have at most this many batch axes, and so share one shader.
 _USUAL_BATCH_AXES = 2
@@ -30,7 +32,7 @@ class Space(NamedTuple):
 
 
 def resolve(kernel: Kernel, features: Set[str]) -> Space:
-    _check_values(kernel)
+    kernel = checked(kernel)
     vectors = "vector_loads" in features
     named = {name: _named_axes(kernel, name, operand) for name, operand in kernel.operands.items()}
     batch_shape, batched = _merge_batch(kernel, named)
@@ -43,17 +45,21 @@ def resolve(kernel: Kernel, features: Set[str]) -> Space:
         shape = tuple([lengths[axis] for axis in own_batch + named[name]])
         view = batched.get(name, operand.view)
         if operand.access in ("write", "update"):
-            _check_exclusive(
-                kernel, name, view, shape, {*batch, *kernel.tiling.tile} - {*own_batch, *named[name]}
-            )
+            own = dict(zip(own_batch + named[name], shape, strict=True))
+            lacks = [axis for axis in (*batch, *kernel.tiling.tile) if axis not in own]
+            _check_exclusive(kernel, name, view, own, lacks)
         view = view.broadcast(shape)
-        wide = vectors and operand.vector and bool(named[name]) and view.aligned(4)
-        bindings.append(Binding(name, view.dtype, operand.access, own_batch, named[name], wide, operand.runs))
+        axes = named[name]
+        halo = tuple([(axis, *ends) for axis, ends in operand.reach.items() if any(ends)])
+        # Along a reach, four neighbours may start anywhere.
+        wide = vectors and operand.vector and bool(axes) and view.aligned(4)
+        wide = wide and not any(operand.reach.get(axes[-1], ()))
+        bindings.append(Binding(name, view.dtype, operand.access, own_batch, axes, wide, operand.runs, halo))
         views.append(view)
 
     tiling = kernel.tiling
     shader = Shader(
-        template=kernel.template if isinstance(kernel.template, str) else str(kernel.template.resolve()),
+        template=INLINE if kernel.text else _path(kernel.template),
         workgroup=tiling.workgroup,
         axes=tuple(lengths),
         tile=(1,) * len(batch) + tuple(tiling.tile.values()),
@@ -66,27 +72,15 @@ def resolve(kernel: Kernel, features: Set[str]) -> Space:
         subgroups=kernel.subgroups or bool(kernel.matrices),
         matrices=kernel.matrices,
         unpacks_f16="f16_unpacking" in features or all(binding.dtype != F16 for binding in bindings),
+        # Line 1 is the first that has anything on it.
+        inline=kernel.text and kernel.text.lstrip("\ufeff").strip() + "\n",
+        guarded=kernel.is_users,
     )
     return Space(kernel, shader, tuple(lengths.values()), tuple(views))
 
 
-def _check_values(kernel: Kernel) -> None:
-    for name, value in kernel.params.items():
-        whole = isinstance(value, int) and -(2**31) <= value < 2**31
-        if not (whole or (isinstance(value, float) and not F32_MAX < abs(value) < math.inf)):
-            raise ShaderError(
-                f"{kernel.template}: the parameter {name} is {value!r}; give a 32-bit int or float"
-            )
-    for name, length in (("the workgroup", kernel.tiling.workgroup), *kernel.tiling.tile.items()):
-        if not isinstance(length, int) or length < 1:
-            raise ShaderError(
-                f"{kernel.template}: the tiling has {length!r} for {name}; give an int from 1 on"
-            )
-    for name, (kind, _) in kernel.tiling.shared.items():
-        if kind not in SHARED_TYPE_BYTES:
-            raise ShaderError(
-                f"{kernel.template}: the shared array {name} is {kind}; use {', '.join(SHARED_TYPE_BYTES)}"
-            )
+def _path(template: str | Path) -> str:
+    return template if isinstance(template, str) else str(template.resolve())
 
 
 def _named_axes(kernel: Kernel, name: str, operand: Operand) -> tuple[str, ...]:
@@ -94,22 +88,29 @@ def _named_axes(kernel: Kernel, name: str, operand: Operand) -> tuple[str, ...]:
     batched = axes[:1] == ["..."]
     named = tuple(axes[batched:])
     if operand.view.ndim < len(named) or (operand.view.ndim > len(named) and not batched):
+        cure = (
+            "name fewer" if operand.view.ndim < len(named) else "start them with '...' for the leading ones"
+        )
         raise ShaderError(
-            f"{kernel.template}: {name} has shape {operand.view.shape} but axes {operand.axes!r}"
+            f"{kernel.name}: {name} has shape {operand.view.shape} but axes {operand.axes!r}, which name "
+            f"{len(named)}; {cure}, or reshape it"
         )
     return named
 
 
 def _named_lengths(kernel: Kernel, named: dict[str, tuple[str, ...]]) -> dict[str, int]:
     found: dict[str, int] = {}
+    sources: dict[str, str] = {}
     for name, axes in named.items():
         shape = kernel.operands[name].view.shape
         for axis, length in zip(axes, shape[len(shape) - len(axes) :], strict=True):
             if found.get(axis, 1) == 1:
-                found[axis] = length
+                found[axis], sources[axis] = length, name
             elif length not in (1, found[axis]):
                 raise ShaderError(
-                    f"{kernel.template}: axis {axis!r} is {length} long in {name} but {found[axis]} elsewhere"
+                    f"{kernel.name}: axis {axis!r} is {length} long in {name} but {found[axis]} in "
+                    f"{sources[axis]}; lengths of one name must be equal or 1, so check the shapes, or "
+                    "name the axes apart"
                 )
     declared = [
         *kernel.tiling.tile,
@@ -117,7 +118,10 @@ def _named_lengths(kernel: Kernel, named: dict[str, tuple[str, ...]]) -> dict[st
         *([kernel.reduction.axis] if kernel.reduction else []),
     ]
     if unknown := [axis for axis in declared if axis not in found]:
-        raise ShaderError(f"{kernel.template}: no operand has the axis {unknown[0]!r}")
+        raise ShaderError(
+            f"{kernel.name}: no operand has the axis {unknown[0]!r}; tile, positions and the Reduction take "
+            f"names from the operands' axes, which are {', '.join(found) or 'all unnamed'}"
+        )
     return {axis: found[axis] for axis in kernel.tiling.tile} | found
 
 
@@ -136,7 +140,8 @@ def _merge_batch(
     ]
     shape = broadcast_shapes(*(head.shape for head in heads))
     if shape is None:
-        raise ShaderError(f"{kernel.template}: batch axes disagree: {[head.shape for head in heads]}")
+        each = ", ".join(f"{head.shape} in {name}" for name, head in zip(views, heads, strict=True))
+        raise ShaderError(f"{kernel.name}: batch axes disagree: '...' is {each}; they must broadcast")
     merged = [head.pad(_USUAL_BATCH_AXES) for head in merge_axes([head.broadcast(shape) for head in heads])]
     return merged[0].shape, {
         name: view.restride(
@@ -146,8 +151,28 @@ def _merge_batch(
     }
 
 
-def _check_exclusive(kernel: Kernel, name: str, view: View, shape: tuple[int, ...], lacks: set[str]) -> None:
-    if lacks or (0 not in shape and (view.shape != shape or repeats(view))):
+def _check_exclusive(
+    kernel: Kernel, name: str, view: View, axes: Mapping[str, int], lacks: list[str]
+) -> None:
+    """`axes` are the output's own, with the kernel's lengths, and `lacks` the other parallel ones."""
+    problem = f"{kernel.name}: elements of {name} would be stored twice, as it"
+    if tiled := [axis for axis in lacks if axis in kernel.tiling.tile]:
         raise ShaderError(
-            f"{kernel.template}: {name} lacks or broadcasts an axis, so elements would be stored twice"
+            f"{problem} lacks the tiled axis {tiled[0]!r}; to sum over that axis, take it out of tile and "
+            f"loop over it, with Reduction({tiled[0]!r}, ...)"
         )
+    if lacks:
+        raise ShaderError(
+            f"{problem} lacks the batch axes '...' of the other operands; start its axes with '...', or to "
+            "sum over them, reshape the others so that they are one named axis, and make that the Reduction"
+        )
+    if 0 in axes.values():
+        return
+    for (axis, length), own, stride in zip(axes.items(), view.shape, view.strides, strict=True):
+        if own != length or (length > 1 and not stride):
+            along = f"the axis {axis!r}" if axis in kernel.operands[name].axes.split() else "the batch axes"
+            raise ShaderError(
+                f"{problem} is broadcast along {along}, of length {length}; its shape is "
+                f"{kernel.operands[name].view.shape}. Give it the whole length, or to sum over an axis, "
+                "leave that out of its axes and make it the Reduction"
+            )

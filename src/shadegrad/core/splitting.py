@@ -1,10 +1,11 @@
 """Cuts a kernel's iteration space into launches that a device accepts. Every limit is applied here."""
 
 import math
+from typing import NamedTuple
 
 from shadegrad.core.errors import LimitError
 from shadegrad.core.integers import ceil_div, round_up
-from shadegrad.core.kernel import LOOKED_UP
+from shadegrad.core.kernel import LOOKED_UP, MAX_REACH
 from shadegrad.core.launch import Box, Launch, Stage, Window, param_format
 from shadegrad.core.limits import Limits
 from shadegrad.core.space import Space
@@ -30,6 +31,14 @@ class LayoutError(LimitError):
         """The operand's storage if it is read-only, in which case a contiguous copy could replace it."""
 
 
+class _Binding(NamedTuple):
+    """A window, and the addresses in its storage of the first and the last element that it holds."""
+
+    window: Window
+    start: int
+    high: int
+
+
 class _Addressing:
     """How one operand's addresses follow from a box."""
 
@@ -38,6 +47,18 @@ class _Addressing:
         self.name, self.view, self.empty = binding.name, view, 0 in view.shape
         axes = [space.shader.axes.index(axis) for axis in binding.batch + binding.axes]
         self.moving = [(axis, stride) for axis, stride in zip(axes, view.strides, strict=True) if stride]
+        seams, strides = (
+            space.shader.seams,
+            dict(zip(binding.batch + binding.axes, view.strides, strict=True)),
+        )
+        halo = {axis: (before, after) for axis, before, after in binding.halo if seams.axes}
+        if seams.entire and binding.access == "read":
+            halo |= dict.fromkeys(strides.keys() & seams.global_axes, (MAX_POSITION, MAX_POSITION))
+        self.halo = [
+            (space.shader.axes.index(axis), space.length(axis), strides[axis], *reach)
+            for axis, reach in halo.items()
+        ]
+        self.has_beyond = any(each.beyond == binding.name for each in space.shader.bindings)
         # Negative strides work as their unsigned complements.
         self.stride_words = [stride & 0xFFFFFFFF for stride in view.strides]
         self.read_slot = view.slot if binding.access == "read" else None
@@ -64,12 +85,33 @@ class _Addressing:
                 below += (length - 1) * stride
         return first, first + below, first + above, count
 
+    def widen(self, box: Box, low: int, high: int) -> tuple[int, int]:
+        """The box's lowest and highest address, with as much of its halo as the tensor has."""
+        for axis, total, stride, before, after in () if self.empty else self.halo:
+            start, length = box[axis]
+            ends = -min(before, start) * stride, min(after, total - start - length) * stride
+            low, high = low + min(ends), high + max(ends)
+        return low, high
+
+    def bind(self, buffer: int, low: int, high: int) -> _Binding:
+        """Binds those addresses from `low` to `high` that lie in one buffer."""
+        cut = self.view.cut
+        base = buffer * cut
+        if cut:
+            low, high = max(low, base), min(high, base + cut - 1)
+        start = low - (low - base) % self.grain
+        size = round_up(ceil_div(high + 1 - start, self.block) * self.block_bytes, 16)
+        offset = (start - base) // self.block * self.block_bytes
+        return _Binding(Window(self.view.slot, buffer, offset, size), start, high)
+
 
 class Splitter:
     def __init__(self, space: Space, limits: Limits) -> None:
         self.space, self.limits = space, limits
         self.kernel, self.shader = space.kernel, space.shader
-        self.operands = [_Addressing(space, i, limits) for i in range(len(space.views))]
+        self.operands = [
+            _Addressing(space, i, limits) for i, each in enumerate(self.shader.bindings) if not each.beyond
+        ]
         accelerated = self.kernel.matrices and not limits.software
         self.flops = self.kernel.flops / (_MATRIX_SPEEDUP if accelerated else 1)
         self.parallel = len(self.shader.tile)
@@ -86,7 +128,7 @@ class Splitter:
 
     def stage(self) -> Stage:
         launches: list[Launch] = []
-        outputs = zip(self.operands, self.shader.bindings, strict=True)
+        outputs = zip(self.operands, self.shader.bindings, strict=False)
         empty = [operand.empty for operand, binding in outputs if binding.access in ("write", "update")]
         if 0 not in self.space.lengths[: self.parallel] and not (empty and all(empty)):
             self._refuse_hopeless()
@@ -106,12 +148,24 @@ class Splitter:
                     raise self._too_many("bindings")
         return Stage(self.kernel, self.shader, self.space.lengths, self.space.views, tuple(launches))
 
+    def binds_at_once(self) -> bool:
+        """Whether one launch could bind all of every operand, with room to spare for an error flag."""
+        bound = [each.bind(0, *each.locate(self.whole)[1:3]) for each in self.operands if not each.view.cut]
+        return (
+            len(bound) == len(self.operands)
+            and all(map(self._fits, bound))
+            and sum(each.window.size for each in bound) + 16 <= self.limits.dispatch_bytes
+        )
+
+    def _fits(self, bound: _Binding) -> bool:
+        return bound.window.size <= self.limits.binding_bytes and bound.high - bound.start < MAX_INDEX
+
     def _refuse_hopeless(self) -> None:
         limits, tiling = self.limits, self.kernel.tiling
         for need, have, what in (
             (tiling.workgroup, limits.invocations, "invocations in a workgroup"),
             (tiling.shared_bytes, limits.shared_bytes, "bytes of shared memory"),
-            (len(self.operands), limits.storage_buffers, "storage buffers"),
+            (len(self.shader.bindings), limits.storage_buffers, "storage buffers"),
         ):
             if need > have:
                 raise LimitError(f"needs {need} {what}; the limit is {have}")
@@ -139,6 +193,7 @@ class Splitter:
         """The launch for a box, or where to cut it for the first limit that it exceeds."""
         limits, reduction = self.limits, self.kernel.reduction
         windows, addresses, moved = [], [], 0
+        beyond: list[tuple[_Binding, _Binding]] = []
         for operand in self.operands:
             first, low, high, count = operand.locate(box)
             buffer, cut = 0, operand.view.cut
@@ -146,20 +201,26 @@ class Splitter:
                 buffer = low // cut
                 if high // cut != buffer:
                     return self._cut_at_buffer(operand, box, (buffer + 1) * cut - low, high - low)
-                first, low, high = first - buffer * cut, low - buffer * cut, high - buffer * cut
-            start = low - low % operand.grain
-            size = round_up(ceil_div(high + 1 - start, operand.block) * operand.block_bytes, 16)
-            if size > limits.binding_bytes or high - start >= MAX_INDEX:
+            if operand.halo:
+                low, high = operand.widen(box, low, high)
+            bound = second = operand.bind(buffer, low, high)
+            if operand.has_beyond:
+                if high // cut - low // cut > 1:
+                    return self._shrink(operand, box, f"two buffers of {limits.buffer_bytes} bytes")
+                other = low // cut + high // cut - buffer
+                # Where the halo stays in the buffer, the second binding is a stand-in of one element.
+                second = operand.bind(other, low, low if other == buffer else high)
+                beyond.append((bound, second))
+            if not (self._fits(bound) and self._fits(second)):
                 return self._shrink(operand, box, f"the binding limit of {limits.binding_bytes} bytes")
-            windows.append(
-                Window(operand.view.slot, buffer, start // operand.block * operand.block_bytes, size)
-            )
-            addresses.append(first - start)
+            windows.append(bound.window)
+            addresses.append(first - bound.start)
             if not operand.looked_up:
                 moved += count * operand.block_bytes // operand.block
 
+        windows += [second.window for _, second in beyond]
         if sum([window.size for window in windows]) > limits.dispatch_bytes:
-            largest = max(range(len(windows)), key=lambda i: windows[i].size)
+            largest = max(range(len(self.operands)), key=lambda i: windows[i].size)
             limit = f"the limit of {limits.dispatch_bytes} bytes per dispatch"
             return self._shrink(self.operands[largest], box, limit)
 
@@ -190,16 +251,35 @@ class Splitter:
             if groups > 1 and not (shorten and self._can_cut(box, self.reduced)):
                 return self._halve_grid(box, counts)
             return self._halve_or_refuse(box, self.reduced, f"the work budget of {limits.work} FLOPs")
-        return Launch(box, groups, tuple(windows), self._params(box, counts, addresses), work)
+        if limits.cuts_every_axis and not any(start for start, _ in box):
+            # Only the first launch is cut again, so each axis adds one launch.
+            for axis, extent in enumerate(box):
+                if extent == self.whole[axis] and self._can_cut(box, axis):
+                    return self._halve(box, axis)
+        return Launch(box, groups, tuple(windows), self._params(box, counts, addresses, beyond), work)
 
-    def _params(self, box: Box, counts: list[int], addresses: list[int]) -> bytes:
+    def _params(
+        self, box: Box, counts: list[int], addresses: list[int], beyond: list[tuple[_Binding, _Binding]]
+    ) -> bytes:
         values: list[float] = [*[length for _, length in box], *counts]
         values += [box[axis][0] for axis in self.positions]
         values.append(self.reduced >= 0 and box[self.reduced][0] > 0)
         for operand, address in zip(self.operands, addresses, strict=True):
             values.append(address)
             values += operand.stride_words
-        return self.pack(*values, *self.kernel.params.values())
+        values += [(bound.start - second.start) & 0xFFFFFFFF for bound, second in beyond]
+        values += self.kernel.params.values()
+        surroundings = [self._surroundings(box, axis) for axis in self.shader.seams.axes]
+        values += [start for start, _ in surroundings] + [total for _, total in surroundings]
+        return self.pack(*values, *[bound.high + 1 - bound.start for bound, _ in beyond])
+
+    def _surroundings(self, box: Box, axis: str) -> tuple[int, int]:
+        """Where a box starts on an axis, and the axis's length. A local axis is cropped to fit 32 bits."""
+        (start, length), total = box[self.shader.axes.index(axis)], self.space.length(axis)
+        if axis in self.shader.seams.global_axes:
+            return start, total
+        before = min(start, MAX_REACH)
+        return before, before + min(total - start, length + MAX_REACH)
 
     def _can_cut(self, box: Box, axis: int) -> bool:
         allowed = 0 <= axis < self.parallel or (axis >= 0 and axis == self.reduced and self.resumable)

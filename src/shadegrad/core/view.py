@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from shadegrad.core.dtypes import RAW8, RAW16, DType
@@ -13,6 +14,17 @@ Shape = tuple[int, ...]
 MAX_AXES = 16
 BUFFER_GRAIN = 256
 """Buffers are a multiple of this many bytes, so a binding can always be rounded up."""
+
+copies_on_demand: ContextVar[bool] = ContextVar("copies_on_demand", default=False)
+"""Set while a user's `plan` runs, for which `reshape` raises `NeedsCopy` and never gives None."""
+
+
+class NeedsCopy(ArgumentError):
+    """A view's strides do not allow a shape."""
+
+    def __init__(self, message: str, slot: int) -> None:
+        super().__init__(message)
+        self.slot = slot
 
 
 class View(NamedTuple):
@@ -44,17 +56,21 @@ class View(NamedTuple):
     def restride(self, shape: Sequence[int], strides: Sequence[int]) -> "View":
         return View(self.dtype, tuple(shape), tuple(strides), self.offset, self.cut, self.slot)
 
-    def permute(self, order: Sequence[int]) -> "View":
-        return self.restride([self.shape[i] for i in order], [self.strides[i] for i in order])
+    def permute(self, order: Sequence[int], *more: int) -> "View":
+        axes = [_axis("permute", axis, self.ndim) for axis in _integers("permute", order, more)]
+        if len(axes) != self.ndim or len(set(axes)) != self.ndim:
+            raise ArgumentError(f"permute: got {tuple(axes)}; give each of the {self.ndim} axes once")
+        return self.restride([self.shape[i] for i in axes], [self.strides[i] for i in axes])
 
     def transpose(self, a: int, b: int) -> "View":
+        a, b = _axis("transpose", a, self.ndim), _axis("transpose", b, self.ndim)
         order = list(range(self.ndim))
         order[a], order[b] = order[b], order[a]
         return self.permute(order)
 
     def insert(self, axis: int) -> "View":
         """With a new axis of length 1, which is `axis` of the result."""
-        at = axis if axis >= 0 else self.ndim + 1 + axis
+        at = _axis("insert", axis, self.ndim + 1)
         shape, strides = self.shape, self.strides
         return self.restride((*shape[:at], 1, *shape[at:]), (*strides[:at], 0, *strides[at:]))
 
@@ -78,8 +94,9 @@ class View(NamedTuple):
         pairs = zip(padded.shape, padded.strides, strict=True)
         return self.restride(shape, [0 if n == 1 else stride for n, stride in pairs])
 
-    def reshape(self, shape: Shape) -> "View | None":
-        """The same elements in another shape of the same size, or None when that takes a copy."""
+    def reshape(self, shape: Shape, *more: int) -> "View | None":
+        """The same elements in another shape, or None when that takes a copy. One length may be -1."""
+        shape = _fill_in(self.shape, _integers("reshape", shape, more))
         if self.size == 0:
             return self.restride(shape, dense_strides(shape))
         (merged,) = merge_axes([self])
@@ -90,6 +107,12 @@ class View(NamedTuple):
             if left == 1 and length != 1:
                 left, stride = runs.pop()
             if left % length:
+                if copies_on_demand.get():
+                    raise NeedsCopy(
+                        f"reshape: the strides of this {self.shape} view do not allow {shape}; reshape "
+                        "before transposing or slicing, or have a kernel copy it to planner.new(...)",
+                        self.slot,
+                    )
                 return None
             strides.append(stride)
             left, stride = left // length, stride * length
@@ -134,6 +157,41 @@ class View(NamedTuple):
         shape = (*self.shape[:-1], self.shape[-1] // block, words)
         strides = (*(stride // block * words for stride in outer), words, 1)
         return View(word, shape, strides, self.offset // block * words, self.cut // block * words, self.slot)
+
+
+def _integers(method: str, first: Any, more: tuple[Any, ...] = ()) -> Shape:
+    """From one sequence, or from separate arguments."""
+    given = tuple(first) if isinstance(first, tuple | list | range) and not more else (first, *more)
+    try:
+        return tuple(map(operator.index, given))
+    except TypeError:
+        raise ArgumentTypeError(f"{method}: got {given!r}; give integers") from None
+
+
+def _axis(method: str, axis: Any, ndim: int) -> int:
+    (at,) = (axis,) if type(axis) is int else _integers(method, [axis])
+    if not -ndim <= at < ndim:
+        valid = f"give one from {-ndim} to {ndim - 1}" if ndim else "the view has none"
+        raise OutOfRangeError(f"{method}: there is no axis {at}; {valid}")
+    return at % ndim
+
+
+def _fill_in(old: Shape, shape: Shape) -> Shape:
+    """`shape` with its -1 worked out, if it then has as many elements as `old`."""
+    size, full = math.prod(old), shape
+    if shape.count(-1) == 1:
+        at = shape.index(-1)
+        rest, kept = -math.prod(shape), len(shape) - at - 1
+        if rest:
+            full = (*shape[:at], size // rest, *shape[at + 1 :])
+        elif at == 0 and old[len(old) - kept :] == shape[1:]:
+            # Rows of no elements are still as many rows.
+            full = (math.prod(old[: len(old) - kept]), *shape[1:])
+    if math.prod(full) != size or min(full, default=0) < 0:
+        raise ArgumentError(
+            f"reshape: cannot give {old} the shape {shape}; it must hold {size} elements, with at most one -1"
+        )
+    return full
 
 
 def _expand_ellipsis(items: tuple[Any, ...], ndim: int) -> tuple[Any, ...]:

@@ -9,6 +9,7 @@ the element.
 
 from collections.abc import Sequence
 
+from shadegrad.core.view import MAX_AXES
 from shadegrad.shaders.source import Source
 from shadegrad.shaders.tokens import Tokens
 
@@ -18,7 +19,10 @@ GROUPS_WORD = len(FAULTS)
 """Set by the host: how many workgroups it launched."""
 STEPS_WORD = GROUPS_WORD + 1
 """The most loop iterations that a lane ran."""
-HEADER_WORDS = STEPS_WORD + 1
+STRAY_WORD = STEPS_WORD + 1
+"""Set if an access was out of range. The next word is twice its binding's number, counted from 1, plus 1
+for a store. Its indices follow."""
+HEADER_WORDS = STRAY_WORD + 2 + MAX_AXES
 ELEMENT_WORDS = {"write": 1, "update": 2}
 WATCHED_GROUPS = 16
 """Workgroups whose shared memory has a shadow. All run the same code, and shadows are large."""
@@ -28,6 +32,7 @@ VARIABLES = {
     "faults": FAULTS,
     "groups_word": GROUPS_WORD,
     "steps_word": STEPS_WORD,
+    "stray_word": STRAY_WORD,
     "header_words": HEADER_WORDS,
     "element_words": ELEMENT_WORDS,
     "watched_groups": WATCHED_GROUPS,

@@ -4,6 +4,7 @@ import math
 import struct
 import traceback
 from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -13,6 +14,7 @@ from jinja2.lexer import Token, TokenStream
 
 from shadegrad.core.dtypes import F32_MAX
 from shadegrad.core.errors import ShaderError
+from shadegrad.core.kernel import INLINE
 
 TEMPLATES = Path(__file__).parent / "templates"
 _MARK = "\0"
@@ -60,7 +62,8 @@ def _load(name: str) -> tuple[str, str, None]:
     try:
         return path.read_text(encoding="utf-8-sig"), str(path), None
     except (OSError, UnicodeDecodeError) as error:
-        raise ShaderError(f"cannot read the template {path} as UTF-8 text: {error}") from None
+        hint = "" if Path(name).is_absolute() else "; give your own file as a Path, or the template's text"
+        raise ShaderError(f"cannot read the template {path} as UTF-8 text: {error}{hint}") from None
 
 
 _environment = jinja2.Environment(
@@ -75,19 +78,33 @@ _environment = jinja2.Environment(
 _environment.globals["refuse"] = _refuse
 
 
+@lru_cache(maxsize=256)
+def _inline(text: str) -> jinja2.Template:
+    code = _environment.compile(text, INLINE, INLINE)
+    return _environment.template_class.from_code(_environment, code, _environment.make_globals(None))
+
+
+def _error(template: str, line: int, problem: str, inline: str) -> ShaderError:
+    """An inline template has no file to look the line up in, so it is shown."""
+    shown = inline.split("\n")[line - 1 : line] if template == INLINE else []
+    return ShaderError("\n    ".join([f"{_short(template)}:{line}: {problem}", *map(str.strip, shown)]))
+
+
 def render_lines(template: str, variables: Mapping[str, Any]) -> list[tuple[str, str]]:
-    """Each line of a rendered template, with its origin."""
+    """Each line of a rendered template, with its origin. An inline one is that of `variables["shader"]`."""
+    inline = variables["shader"].inline if template == INLINE else ""
     try:
-        text = _environment.get_template(template).render(variables)
+        text = (_inline(inline) if inline else _environment.get_template(template)).render(variables)
     except ShaderError:
         raise
     except jinja2.TemplateSyntaxError as error:
-        raise ShaderError(f"{_short(error.filename or template)}:{error.lineno}: {error.message}") from None
+        raise _error(error.filename or template, error.lineno, str(error.message), inline) from None
     except Exception as error:
         # Jinja puts the template's lines into the traceback.
         frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.endswith(".py")]
-        where = f"{_short(frames[-1].filename)}:{frames[-1].lineno}" if frames else template
-        raise ShaderError(f"{where}: {error}") from error
+        if not frames:
+            raise ShaderError(f"{template}: {error}") from error
+        raise _error(frames[-1].filename, frames[-1].lineno or 1, str(error), inline) from error
     return list(_split(text, _short(template)))
 
 

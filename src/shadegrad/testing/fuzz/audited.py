@@ -20,12 +20,14 @@ from shadegrad.shaders.audit import (
     HEADER_WORDS,
     SHADOW_WORDS,
     STEPS_WORD,
+    STRAY_WORD,
     WATCHED_GROUPS,
 )
 from shadegrad.testing.arguments import Arguments
 from shadegrad.testing.fuzz.picture import coverage
 from shadegrad.testing.guarded import Fault, poisoned
 
+_LONGEST_GUESS = 1 << 16
 _PROBLEMS = {
     "load": "a load from {} is out of range",
     "store": "a store to {} is out of range",
@@ -96,6 +98,39 @@ def _store_counts(words: Array) -> Array:
     return counts[: len(words)]
 
 
+def _stray(stage: Stage, launch: Launch, words: Array) -> str:
+    """Describes an access that is out of range, with indices counted from the start of the tensor."""
+    shader = stage.shader
+    number, stores = divmod(int(words[STRAY_WORD + 1]), 2)
+    binding = shader.bindings[number - 1]
+    halo = {axis: (before, after) for axis, before, after in binding.halo}
+    indices, problems = [], []
+    for axis, index in zip(binding.axes, words[STRAY_WORD + 2 :].view(np.int32).tolist(), strict=False):
+        at = shader.axes.index(axis)
+        (start, length), total = launch.box[at], stage.lengths[at]
+        before, after = halo.get(axis, (0, 0))
+        index += 0 if axis in shader.seams.global_axes else start
+        indices.append(f"{axis}={index}")
+        low, end = start - before, start + length + after
+        if low <= index < end:
+            continue
+        valid = f"{low} to {end - 1}" if end > low else "nothing"
+        problems.append(f"{axis} may be {valid}{f' in this launch, of {total}' if length < total else ''}")
+        if index >= total:
+            problems.append(f"guard the access with p.{axis}")
+        elif binding.access != "read":
+            problems.append("a workgroup may use only its own tile of an output")
+        # A small negative index, or one in another launch, is how a stencil looks.
+        if binding.access == "read" and -_LONGEST_GUESS < index < total:
+            reach = max(before, start - index), max(after, index + 1 - start - length)
+            problems.append(
+                f"if the kernel reads neighbours, declare how far, here at least "
+                f"read({binding.name}, ..., reach={{{axis!r}: {reach}}})"
+            )
+    problems = problems or [f"an access of four elements must start on a multiple of 4 in {binding.axes[-1]}"]
+    return f"{'store' if stores else 'load'}_{binding.name}({', '.join(indices)}); {'; '.join(problems)}"
+
+
 def _inspect(stage: Stage, launch: Launch, words: Array) -> None:
     shader = stage.shader
     for fault, bits in zip(FAULTS, words.tolist()[: len(FAULTS)], strict=True):
@@ -103,9 +138,8 @@ def _inspect(stage: Stage, launch: Launch, words: Array) -> None:
             names = (
                 list(dict(shader.shared)) if fault.startswith("shared") else [b.name for b in shader.bindings]
             )
-            raise Fault(
-                _PROBLEMS[fault].format(" and ".join(n for i, n in enumerate(names) if bits >> i & 1))
-            )
+            problem = _PROBLEMS[fault].format(" and ".join(n for i, n in enumerate(names) if bits >> i & 1))
+            raise Fault(f"{problem}: {_stray(stage, launch, words)}" if words[STRAY_WORD] else problem)
     if reduction := stage.kernel.reduction:
         declared = reduction.steps(min(launch.box[shader.axes.index(reduction.axis)][1], reduction.reach))
         if words[STEPS_WORD] > declared:

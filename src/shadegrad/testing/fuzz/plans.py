@@ -142,7 +142,7 @@ def _check_bindings(
                 f"{binding.name} is bound as {window}; "
                 f"the limit is {limits.binding_bytes}, aligned to {limits.binding_alignment}"
             )
-        if 0 in view.shape:
+        if 0 in view.shape or binding.beyond:
             continue
         storage = storages[view.slot]
         total, cut = _nbytes(storage), storage.dtype.nbytes(storage.cut)
