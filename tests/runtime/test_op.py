@@ -9,10 +9,9 @@ class Blank(Op):
     """Takes any option, and runs no kernel."""
 
     name = "blank"
-    cases = draw = None
 
     def plan(self, planner, x, option):
-        return planner.new(x.shape)
+        return x
 
 
 @pytest.mark.parametrize("option", [[1], ([1],), (np.ones(1),), (1, (2, {}))], ids=str)
