@@ -125,7 +125,7 @@ class AdamW:
 
     @property
     def param_groups(self) -> Sequence[MutableMapping[str, Any]]:
-        """Each has "params", "lr", "betas", "eps" and "weight_decay". Captured steps see a new setting too."""
+        """Each has "params", "lr", "betas", "eps" and "weight_decay". A captured step sees them change."""
         return tuple(self._groups)
 
     @property
@@ -245,7 +245,7 @@ def _plain(array: Array) -> Any:
 
 
 def _checked_setting(prefix: str, key: str, value: Any) -> Any:
-    """As in PyTorch, a group may have keys of the user's own, but not one that is meant to change the steps."""
+    """A group may have keys of the user's own, as in PyTorch, but none that is meant to change a step."""
     if key == "betas":
         return adamw.checked_betas(f"{prefix}betas", value)
     if key in adamw.SETTINGS:

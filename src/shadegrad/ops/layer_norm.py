@@ -75,7 +75,8 @@ def _mean(x: Array) -> Array:
 def _normalised(x: Array, eps: float) -> tuple[Array, Array]:
     """With 1 / deviation."""
     shifted = x - x[..., :1]
-    inverse = inverse_rms(centred := shifted - _mean(shifted), eps)
+    centred = shifted - _mean(shifted)
+    inverse = inverse_rms(centred, eps)
     return centred * inverse, inverse
 
 
