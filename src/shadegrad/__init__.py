@@ -39,6 +39,7 @@ from shadegrad.ops.linear_cross_entropy import linear_cross_entropy
 from shadegrad.ops.linear_id import linear_id
 from shadegrad.ops.matmul import linear, matmul, out_prod
 from shadegrad.ops.norm import rms_norm, rms_norm_backward
+from shadegrad.ops.random import dropout, rand, randn
 from shadegrad.ops.reduce import argmax, mean, sum
 from shadegrad.ops.reglu import reglu, reglu_backward
 from shadegrad.ops.rope import rope, rope_backward
@@ -97,6 +98,7 @@ __all__ = [
     "cross_entropy_backward",
     "device",
     "devices",
+    "dropout",
     "embedding",
     "exp",
     "from_blocks",
@@ -130,6 +132,8 @@ __all__ = [
     "precision",
     "profile",
     "quantize",
+    "rand",
+    "randn",
     "recompute",
     "reglu",
     "reglu_backward",
