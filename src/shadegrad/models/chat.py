@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError, ModelError
+from shadegrad.core.files import as_path
 from shadegrad.models import sandbox
 from shadegrad.models.call_styles import STYLES, Style
 from shadegrad.models.conversation import REASONING_FIELDS, Conversation, Message, checked, checked_tools
-from shadegrad.models.formats.disk import as_path, read_text
+from shadegrad.models.formats.disk import read_text
 
 PROBE = "Probe7f3a"
 """A word to look for in what a template writes."""

@@ -10,10 +10,10 @@ from gguf import GGML_QUANT_VERSION, LlamaFileType
 
 from shadegrad.core.dtypes import F32, FLOATS, WRITABLE, as_dtype
 from shadegrad.core.errors import ArgumentError, ModelError
+from shadegrad.core.files import as_path
 from shadegrad.models.adapters.files import is_gguf_adapter
 from shadegrad.models.architectures import gguf_name, part_of
 from shadegrad.models.formats.conversion import choose_types
-from shadegrad.models.formats.disk import as_path
 from shadegrad.models.formats.gguf_writer import as_field, write_file
 from shadegrad.models.formats.tensors import Stored
 from shadegrad.models.sources import gguf_model

@@ -9,12 +9,12 @@ from rich.console import Console
 
 import shadegrad as sg
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError, TrainingError
+from shadegrad.core.files import as_path
 from shadegrad.core.streams import lossy_stderr
 from shadegrad.models.adapters.files import read_adapter
 from shadegrad.models.adapters.lora import Lora, LoraWeights, initial_weights
 from shadegrad.models.adapters.peft_folder import fits_peft
 from shadegrad.models.decoder import Decoder
-from shadegrad.models.formats.disk import as_path
 from shadegrad.models.sources.opening import Source, open_model
 from shadegrad.models.weights import quantized_type, upload_weights
 from shadegrad.train import checkpoint

@@ -9,11 +9,12 @@ from gguf import GGUFType, Keys
 
 from shadegrad.core.dtypes import F32, Array
 from shadegrad.core.errors import ModelError
+from shadegrad.core.files import as_path
 from shadegrad.models.adapters import peft_folder
 from shadegrad.models.adapters.fitting import gather, projections
 from shadegrad.models.adapters.lora import LoraWeights
 from shadegrad.models.formats import checkpoint_file
-from shadegrad.models.formats.disk import as_path, first_bytes, writing
+from shadegrad.models.formats.disk import first_bytes, writing
 from shadegrad.models.formats.gguf_reader import MAGIC, read_gguf
 from shadegrad.models.formats.gguf_writer import as_field, write_file
 from shadegrad.models.formats.tensors import Stored

@@ -2,23 +2,15 @@
 
 import io
 import json
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from shadegrad.core.errors import ArgumentTypeError, ModelError
+from shadegrad.core.errors import ModelError
 
 _MAX_TEXT_BYTES = 128 << 20
 _LFS_POINTER = b"version https://git-lfs"
-
-
-def as_path(name: str, value: Any) -> Path:
-    """The argument `name`, with `~` expanded."""
-    if not isinstance(value, str | os.PathLike) or value == "":
-        raise ArgumentTypeError(f"{name} is {value!r}; give a path")
-    return Path(os.path.expanduser(value))
 
 
 def _read(path: Path, count: int) -> bytes:

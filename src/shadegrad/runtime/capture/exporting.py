@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from shadegrad.core.errors import ArgumentTypeError, CaptureError
+from shadegrad.core.errors import CaptureError
 from shadegrad.core.executable import Allocation
 from shadegrad.runtime.capture.tracing import Input, Made, Trace
 from shadegrad.runtime.executors.current import current
@@ -19,8 +19,6 @@ from shadegrad.runtime.tensor_base import value_of
 
 
 def export(traced: Trace, folder: str | os.PathLike[str], profile: str) -> None:
-    if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
-        raise ArgumentTypeError(f"export: folder is {folder!r}; give a path")
     current.executor.check_can_wait()
     _check_grads(traced)
     limits = browser_limits(profile)

@@ -19,9 +19,10 @@ import numpy as np
 from shadegrad.core.dtypes import Array
 from shadegrad.core.errors import ArgumentError
 from shadegrad.core.executable import Executable
-from shadegrad.core.files import replacing
+from shadegrad.core.files import as_path, replacing
 from shadegrad.core.launch import Shader
-from shadegrad.runtime.export.manifest import FORMAT, Buffers, Code, Frozen, Json, Port, describe
+from shadegrad.runtime.export.interfaces import Code, Json
+from shadegrad.runtime.export.manifest import FORMAT, Buffers, Frozen, Port, describe
 from shadegrad.shaders.assemble import assemble
 
 MANIFEST, PLAYER = "manifest.json", "shadegrad.js"
@@ -66,7 +67,7 @@ def write_folder(
     manifest = describe(executable, inputs, outputs, codes, language, subgroup_size)
     if about:
         manifest["about"] = about
-    path = Path(folder).expanduser()
+    path = as_path("export: folder", folder)
     player = resources.files(__package__).joinpath(PLAYER).read_bytes() if language == "wgsl" else None
     try:
         return _write(path, manifest, dict(codes.values()), _pieces(executable, contents or {}), player)
@@ -84,18 +85,21 @@ def _write(
     earlier = _earlier_files(folder, player)
     folder.mkdir(parents=True, exist_ok=True)
     added: list[Path] = []
+    path, text = folder / MANIFEST, None
     try:
         manifest["data"] = [_write_data(folder, group, added) for group in _files(pieces)]
         for name, content in [*shaders.items(), *([(PLAYER, player)] if player else [])]:
             added += [] if (folder / name).exists() else [folder / name]
             with replacing(folder / name) as file:
                 file.write(content)
-        with replacing(folder / MANIFEST) as file:
-            file.write(_text(manifest).encode())
-            added.clear()
-    finally:
-        for each in added:
-            each.unlink(missing_ok=True)
+        with replacing(path) as file:
+            file.write(text := _text(manifest).encode())
+    except BaseException:
+        # Ctrl-C may also fall just after the new manifest has taken its place.
+        if not (path.exists() and path.read_bytes() == text):
+            for each in added:
+                each.unlink(missing_ok=True)
+        raise
     listed = _listed(manifest)
     for name in earlier.difference(listed):
         (folder / name).unlink(missing_ok=True)

@@ -3,19 +3,17 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from shadegrad.core.executable import Command, Executable
 from shadegrad.core.integers import round_up
-from shadegrad.core.kernel import Tiling
-from shadegrad.core.launch import Shader, param_fields, param_format
+from shadegrad.core.launch import Shader
 from shadegrad.core.view import BUFFER_GRAIN, View
 from shadegrad.runtime import host
+from shadegrad.runtime.export.interfaces import Code, Json, describe_shader, json_number, named_params
 
 FORMAT, VERSION = "shadegrad-plan", 1
 """The version rises with any change that an older player would get wrong."""
-
-Json = dict[str, Any]
 
 _ROLES = {"external": "constant", "kept": "io", "arena": "scratch", "error flag": "error_flag"}
 
@@ -33,13 +31,6 @@ class Frozen(NamedTuple):
 
     name: str
     value: int | float | str | None
-
-
-class Code(NamedTuple):
-    """A shader as a file."""
-
-    file: str
-    content: bytes
 
 
 class Buffers:
@@ -71,8 +62,8 @@ def describe(
 ) -> Json:
     """All of the manifest but the files of data. `subgroup_size` is the one that was planned for."""
     buffers, numbers = Buffers(executable), {shader: index for index, shader in enumerate(codes)}
-    launches = [_launch(each, numbers[each.shader], buffers) for each in executable.commands]
-    shaders = [_shader(shader, code, subgroup_size) for shader, code in codes.items()]
+    shaders = [describe_shader(shader, code, subgroup_size) for shader, code in codes.items()]
+    launches = [_launch(each, numbers[each.shader], shaders, buffers) for each in executable.commands]
     described = _buffers(executable)
     return {
         "format": FORMAT,
@@ -111,17 +102,10 @@ def _buffers(executable: Executable) -> list[Json]:
     ]
 
 
-def _number(value: int | float) -> int | float | str:
-    """JSON has no word for these floats, so they are spelled as JavaScript and C read them."""
-    if isinstance(value, int) or math.isfinite(value):
-        return value
-    return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
-
-
 def _port(port: Port | Frozen, buffers: Buffers) -> Json:
     if isinstance(port, Frozen):
         if isinstance(port.value, float):
-            return {"name": port.name, "number": _number(port.value)}
+            return {"name": port.name, "number": json_number(port.value)}
         return {"name": port.name, "value": port.value}
     name, allocation, view = port
     start, end = host.byte_range(view) if view.size else (0, 0)
@@ -136,53 +120,7 @@ def _port(port: Port | Frozen, buffers: Buffers) -> Json:
     }
 
 
-def _shader(shader: Shader, code: Code, subgroup_size: int) -> Json:
-    needs = {
-        "subgroups": shader.subgroups,
-        "cooperative-matrix": shader.matrices,
-        "packed_4x8_integer_dot_product": any(
-            mark in code.content for mark in (b"dot4I8Packed", b"integer_dot_product")
-        ),
-    }
-    described: Json = {
-        "file": code.file,
-        "entry_point": "main",
-        "workgroup_size": [shader.workgroup, 1, 1],
-        "shared_bytes": Tiling(shader.workgroup, {}, dict(shader.shared)).shared_bytes,
-        "features": [name for name, needed in needs.items() if needed],
-        "constants": {
-            name: each if isinstance(each, str) else _number(each) for name, each in shader.constants
-        },
-        "bindings": [
-            {
-                "name": each.name,
-                "group": 0,
-                "binding": index,
-                "access": "read" if each.access == "read" else "read_write",
-                "dtype": str(each.dtype),
-            }
-            for index, each in enumerate(shader.bindings)
-        ],
-        "params": {
-            "group": 0,
-            "binding": len(shader.bindings),
-            "size": param_format(shader).size,
-            "members": [
-                {"name": name, "type": kind, "offset": 4 * index}
-                for index, (name, kind) in enumerate(param_fields(shader))
-            ],
-        },
-    }
-    if shader.matrices:
-        described["subgroup_size"] = shader.matrices.lanes
-    elif shader.subgroups:
-        described["min_subgroup_size"] = subgroup_size
-    return described
-
-
-def _launch(command: Command, shader: int, buffers: Buffers) -> Json:
-    values = param_format(command.shader).unpack(command.params)
-    names = [name for name, _ in param_fields(command.shader)]
+def _launch(command: Command, shader: int, shaders: Sequence[Json], buffers: Buffers) -> Json:
     return {
         "op": command.label.op,
         "shader": shader,
@@ -193,7 +131,7 @@ def _launch(command: Command, shader: int, buffers: Buffers) -> Json:
             {"buffer": buffers.first[slot] + buffer, "offset": offset, "size": size}
             for slot, buffer, offset, size in command.windows
         ],
-        "params": dict(zip(names, map(_number, values), strict=True)),
+        "params": named_params(shaders[shader], command.params),
         "param_bytes": command.params.hex(),
     }
 

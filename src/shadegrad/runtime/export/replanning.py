@@ -11,7 +11,7 @@ from shadegrad.core.integers import ceil_div
 from shadegrad.core.limits import Limits
 from shadegrad.core.planner import Target
 from shadegrad.core.profiles import profile
-from shadegrad.core.view import BUFFER_GRAIN, View, buffer_sizes, fresh_view
+from shadegrad.core.view import BUFFER_GRAIN, View, buffer_sizes, dense_strides, fresh_view
 from shadegrad.runtime.execution.storage import Storage
 from shadegrad.runtime.executors.dry import Placeholder
 from shadegrad.runtime.graph import Call, Graph, Value, Virtual
@@ -56,6 +56,8 @@ class Replanning:
         self._planner = Graph(limits, (), ())
         """Makes the calls, and shares a plan among equal ones."""
         self._calls: list[Call] = []
+        self._overwritten: set[Storage] = set()
+        """Each run writes all of them first. Those of an inlined plan may hold any old bytes now."""
         for value in inputs:
             self._settle(value.storage, value.view)
         for call in calls:
@@ -73,8 +75,9 @@ class Replanning:
 
     @property
     def externals(self) -> dict[Storage, Storage]:
-        """For each new storage that stands for a tensor on the device, that tensor's storage."""
-        return {new: old for old, (new, _) in self._homes.items() if type(old) is not Virtual}
+        """For each new storage that starts with the values of a tensor on the device, that tensor's."""
+        real = ((new, old) for old, (new, _) in self._homes.items() if type(old) is not Virtual)
+        return {new: old for new, old in real if old not in self._overwritten}
 
     def _settle(self, storage: Storage, whole: View) -> None:
         """Gives it a new storage, which is cut as a fresh tensor of this shape would be."""
@@ -92,6 +95,7 @@ class Replanning:
     def _add(self, call: Call) -> None:
         # Tuning and a forced schedule belong to the other device.
         target = Target(self._limits, call.target.precision, training=call.target.training)
+        self._overwritten.update(each for each in _replaced_by(call) if each not in self._homes)
         inputs = {name: self._moved(value) for name, value in call.inputs.items()}
         again = self._planner.call(target, call.op, inputs, **call.options)
         again.scope = call.scope
@@ -124,6 +128,15 @@ class Replanning:
         call = self._planner.call(Target(self._limits), BUILT_IN["copy"], {"source": value}, dtype=str(F32))
         self._calls.append(call)
         return call.made[0]
+
+
+def _replaced_by(call: Call) -> list[Storage]:
+    """The storages of which it writes every byte and reads none."""
+    into = call.inputs.get("into") if call.op is BUILT_IN["copy"] else None
+    if into and into.view.strides == dense_strides(into.shape):
+        whole = into.dtype.nbytes(into.view.size) == sum(into.storage.sizes)
+        return [into.storage] if whole and into.storage is not call.inputs["source"].storage else []
+    return [value.storage for value in call.made]
 
 
 def _whole(storage: Storage, views: Iterable[View]) -> View:

@@ -195,12 +195,12 @@ class Plan {
     return this.#owned.at(-1);
   }
 
-  async #compile({ file, entry_point, bindings, params, overrides }, get) {
+  async #compile({ file, entry_point, bindings, param_blocks }, get) {
     const { device } = this;
     const code = await (await get(file)).text();
     // An automatic layout would leave out the bindings that a shader declares and never uses.
     const entries = bindings.map(({ access }) => ({ type: access === "read" ? "read-only-storage" : "storage" }));
-    const slots = [...bindings, ...(params ? [params] : [])].map(({ group, binding }, index) => ({
+    const slots = [...bindings, ...param_blocks].map(({ group, binding }, index) => ({
       group,
       binding,
       visibility: GPUShaderStage.COMPUTE,
@@ -214,7 +214,7 @@ class Plan {
       );
       const module = device.createShaderModule({ code, label: file });
       const layout = device.createPipelineLayout({ bindGroupLayouts: layouts });
-      descriptor = { layout, compute: { module, entryPoint: entry_point, constants: overrides } };
+      descriptor = { layout, compute: { module, entryPoint: entry_point } };
     });
     const pipeline = await device.createComputePipelineAsync(descriptor).catch((error) => {
       throw failure(`compiling ${file}: ${error.message}`);
@@ -266,10 +266,12 @@ class Plan {
     let offset = 0;
     this.#launches = manifest.launches.map((launch) => {
       const { pipeline, layouts, slots } = kernels[launch.shader];
-      const block = (launch.param_bytes.match(/../g) ?? []).map((digits) => parseInt(digits, 16));
-      blocks.set(block, offset);
+      const bytes = (launch.param_bytes.match(/../g) ?? []).map((digits) => parseInt(digits, 16));
+      blocks.set(bytes, offset);
       const resources = launch.bindings.map((range) => ({ ...range, buffer: this.#buffers[range.buffer] }));
-      resources.push({ buffer: uniforms, offset, size: block.length });
+      for (const block of manifest.shaders[launch.shader].param_blocks) {
+        resources.push({ buffer: uniforms, offset: offset + block.offset, size: block.size });
+      }
       offset += room(launch);
       const bound = slots.map((slot, index) => ({ ...slot, resource: resources[index] }));
       const bindGroups = layouts.map((layout, index) =>
