@@ -125,3 +125,32 @@ def test_a_team_of_any_size_sums_all_its_lanes(tmp_path, lanes, team, shuffled):
 def test_shuffles_that_would_cross_teams_are_refused(tmp_path):
     with pytest.raises(sg.ShaderError, match="power of two that divides the team of 48"):
         run(sg.device("vulkan"), tmp_path / "team.wgsl.j2", TEAM_SUM, team=48, shuffled=32)
+
+
+def test_a_type_error_is_refused_on_every_backend(device, tmp_path):
+    with pytest.raises(sg.ShaderError, match=r"^mixed\.wgsl\.j2:2: .* f32 and u32; write f32\(lane\)"):
+        run(device, tmp_path / "mixed.wgsl.j2", COPY.replace("load_x(lane)", "load_x(lane) * lane"))
+
+
+def test_what_the_languages_spell_differently_gives_the_same_values(device, tmp_path):
+    text = """struct uvec2 { length: f32, sampler2D: u32 };
+const int: u32 = 2u;
+const fract: f32 = sign(-2.0) + step(1.0, 2.0) + round(2.5) + dot(vec2<f32>(1.0), vec2<f32>(2.0, 3.0));
+const chosen: f32 = select(1.0, inverseSqrt(0.25), any(vec2<bool>(false, true))) + exp2(log2(4.0));
+fn pow(a: f32, b: f32) -> f32 { return a - b; };
+fn compute(lane: u32, tile: Tile) {
+    let out: f32 = load_x(lane);
+    let out_: f32 = 3.0f;
+    let mix: f32 = select(1, .5, lane == 0);
+    let atomic_mask: u32 = 6u;
+    let grid: array<array<f32, 3>, int> = array<array<f32, 3>, 2>(
+        array<f32, 3>(1, 2, 3), array<f32, 3>(4, 5, 6),);
+    var sum: f32 = 0.0;  // a backslash \\
+    sum = pow(out, out_);
+    let pair: uvec2 = uvec2(mix, (atomic_mask) & ((lane + 5) % 4));
+    let all_at_once: array<f32, 8> = array<f32, 8>(
+        sum, pair.length, f32(pair.sampler2D), grid[lane % 2][2],
+        7 / 2, f32(4000000000 + lane >= 5), fract, chosen);
+    store_y(lane, all_at_once[lane]);
+}"""
+    assert run(device, tmp_path / "spelled.wgsl.j2", text, [1.0] * 8) == [-2, 1, 2, 6, 3, 1, 7, 6]

@@ -1,13 +1,12 @@
 import pytest
 
-import shadegrad as sg
 from shadegrad.shaders.source import join
 from shadegrad.shaders.translate import to_glsl
 
 
 def glsl(text):
     source = join([(line, f"body.j2:{n}") for n, line in enumerate(text.splitlines(), 1)])
-    return to_glsl(source, {"cols": "u32", "shift": "i32"}, {"x_data"}).text.strip()
+    return to_glsl(source).text.strip()
 
 
 @pytest.mark.parametrize(
@@ -31,27 +30,3 @@ def test_translation(wgsl, expected):
 
 def test_lines_stay_where_they_are():
     assert glsl("fn f(\n    a: u32,\n) -> f32 {\n    return 1.0;\n}").splitlines()[3] == "    return 1.0;"
-
-
-@pytest.mark.parametrize(
-    ("wgsl", "problem"),
-    [
-        ("var z: f32;", "give z an initial value"),
-        ("let z = 1.0;", "give z a type"),
-        ("x = -7 % 3;", "signed"),
-        ("x = y % p.shift;", "signed"),
-        ("let n: i32 = 3; x %= n;", "signed"),
-        ("x = tanh(y);", "use tanh4"),
-        ("x = pow(y, 3.0);", "negative bases"),
-        ("x = mystery(y);", "cannot call mystery"),
-        ("if x > 0 { }", r"if \(condition\)"),
-        ("loop { }", "not in the subset"),
-        ("x = 1f;", "write numbers"),
-        ("x = 010;", "write numbers"),
-        ("var<workgroup> s: f32 = 0.0;", "Tiling"),
-        ("x = x_data[0];", "load_ and store_"),
-    ],
-)
-def test_what_the_languages_disagree_on_is_refused_with_its_line(wgsl, problem):
-    with pytest.raises(sg.ShaderError, match=f"body.j2:2: .*{problem}"):
-        glsl(f"// first line\n{wgsl}")

@@ -1,5 +1,7 @@
 """From a template to WGSL, GLSL and SPIR-V.
 
+language/ checks a body, and `translate` turns it into GLSL.
+
 Each file at the top of templates/ is a kernel's body. Its folders hold:
 
     assembly/    what `assemble` puts around every body

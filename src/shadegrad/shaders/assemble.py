@@ -8,8 +8,9 @@ from shadegrad.core.errors import ShaderError
 from shadegrad.core.kernel import Constant
 from shadegrad.core.launch import Binding, Shader, param_fields
 from shadegrad.shaders import audit as auditing
+from shadegrad.shaders.language.check import check
 from shadegrad.shaders.source import Source, join
-from shadegrad.shaders.templating import render_lines
+from shadegrad.shaders.templating import TEMPLATES, render_lines
 from shadegrad.shaders.tokens import Tokens
 from shadegrad.shaders.translate import glsl_name, glsl_type, to_glsl
 
@@ -25,7 +26,10 @@ def assemble(
     uniform_params: bool = True,
     browser: bool = False,
 ) -> Source:
-    """`browser` adds the `enable subgroups;` that browsers require and wgpu refuses."""
+    """`browser` is for a shader that leaves this process, which is always checked.
+
+    Its WGSL gets the `enable subgroups;` that browsers require and wgpu refuses.
+    """
     if shader.matrices and language == "wgsl":
         raise ShaderError(f"{shader.template} uses cooperative matrices, which WGSL does not have")
     audit = shader.audit
@@ -39,18 +43,23 @@ def assemble(
     body = _drop_unused(join(lines), {"enter", *(auditing.HOOKS if audit else ())})
     if not re.search(r"\bfn\s+compute\b", body.text):
         raise ShaderError(f"{shader.template} must define `fn compute(lane: u32, tile: Tile)`")
+    # A built-in kernel is checked by the tests, which spares its first call the time.
+    if browser or audit or not is_built_in(shader):
+        words = {binding.name: _word_type(binding) for binding in shader.bindings}
+        check(body, shader, words, browser=browser and language == "wgsl")
     if audit:
         body = auditing.instrument(body, [name for name, _ in shader.shared])
-
-    # Translating is also the check of the subset, so that both languages refuse the same bodies.
-    buffers = {f"{binding.name}_data" for binding in shader.bindings}
-    translated = to_glsl(body, dict(param_fields(shader)), buffers, matrices=bool(shader.matrices))
     variables["packed_dots"] = "dot4I8Packed" in body.text
     if language == "glsl":
-        body = translated
+        body = to_glsl(body)
     prelude = render_lines(f"assembly/prelude.{language}.j2", variables)
     at = [text for text, _ in prelude].index("BODY")
     return join([*prelude[:at], *body.lines(), *prelude[at + 1 :]])
+
+
+def is_built_in(shader: Shader) -> bool:
+    path = (TEMPLATES / shader.template).resolve()
+    return path.is_relative_to(TEMPLATES.resolve()) and path.is_file()
 
 
 def _variables(shader: Shader) -> dict[str, Any]:

@@ -54,8 +54,15 @@ class Tokens:
     def origin(self, at: int) -> str:
         return self.source.origins[self._lines[at]]
 
-    def error(self, at: int, problem: str) -> ShaderError:
-        return self.source.error(self._lines[min(at, len(self) - 1)] + 1, problem)
+    def text(self, start: int, end: int) -> str:
+        """The tokens from `start` up to `end` on one line, for a message; dots if they are many."""
+        if self.words[start] == "(" and self.closing(start) == end - 1:
+            start, end = start + 1, end - 1
+        text = "".join(" " * bool(self.gaps[at]) + self.words[at] for at in range(start, end)).strip()
+        return text if len(text) <= 60 else "..."
+
+    def error(self, at: int, problem: str, lines_before: int = 0) -> ShaderError:
+        return self.source.error(self._lines[min(at, len(self) - 1)] + 1 - lines_before, problem)
 
     def rewritten(self) -> Source:
         return Source("".join(map(str.__add__, self.gaps, self.output)), self.source.origins)
