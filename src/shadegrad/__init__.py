@@ -31,6 +31,7 @@ from shadegrad.ops.compare import isfinite, isinf, isnan
 from shadegrad.ops.concatenate import concatenate, split, stack
 from shadegrad.ops.cross_entropy import cross_entropy, cross_entropy_backward
 from shadegrad.ops.embedding import embedding
+from shadegrad.ops.extremes import argmax
 from shadegrad.ops.fill import full, full_like, ones, ones_like, zeros, zeros_like
 from shadegrad.ops.frequencies import llama3_frequencies, rope_frequencies, yarn_frequencies
 from shadegrad.ops.geglu import geglu, geglu_backward
@@ -40,7 +41,7 @@ from shadegrad.ops.linear_id import linear_id
 from shadegrad.ops.matmul import linear, matmul, out_prod
 from shadegrad.ops.norm import rms_norm, rms_norm_backward
 from shadegrad.ops.random import dropout, rand, randn
-from shadegrad.ops.reduce import argmax, mean, sum
+from shadegrad.ops.reduce import mean, sum
 from shadegrad.ops.reglu import reglu, reglu_backward
 from shadegrad.ops.rope import rope, rope_backward
 from shadegrad.ops.routing import route_experts, top_k

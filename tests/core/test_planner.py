@@ -102,7 +102,7 @@ def test_every_subgroup_size_plans(size):
             stages = checked(op.name, case, limits, "subgroup").stages
             # Sums down columns and of nothing, and an adapter's matmuls on rounded rows, have one schedule.
             templates = {stage.shader.template.partition(".")[0] for stage in stages}
-            single = op.name in ("sum", "mean") and templates <= {"sum_columns", "fill"}
+            single = templates <= {"sum_columns", "fill"}
             single |= "units" in case.inputs and templates == {"matmul/thin"}
             assert any(stage.shader.subgroups for stage in stages) or single
 

@@ -53,6 +53,8 @@ _FUNCTIONS = {
     "rsqrt": _Function(lambda x: 1 / np.sqrt(x), lambda x: -0.5 / (x * np.sqrt(x)), _POSITIVE),
     "tanh": _Function(np.tanh, lambda x: np.cosh(x) ** -2),
     "sigmoid": _Function(lambda x: logistic(x)[0], lambda x: logistic(x)[1]),
+    "sin": _Function(np.sin, np.cos, normal(30)),
+    "cos": _Function(np.cos, lambda x: -np.sin(x), normal(30)),
     **{name: _activation(unit) for name, unit in _UNITS.items()},
     "relu": _Function(lambda x: np.maximum(x, 0), lambda x: np.heaviside(x, 0)),
     "abs": _Function(np.abs, np.sign),
@@ -94,6 +96,16 @@ def rsqrt(x: Any) -> Tensor:
 def tanh(x: Any) -> Tensor:
     """The hyperbolic tangent."""
     return _apply("tanh", x)
+
+
+def sin(x: Any) -> Tensor:
+    """The sine of an angle in radians, of any size."""
+    return _apply("sin", x)
+
+
+def cos(x: Any) -> Tensor:
+    """The cosine of an angle in radians, of any size."""
+    return _apply("cos", x)
 
 
 def sigmoid(x: Any) -> Tensor:
@@ -154,7 +166,7 @@ def _plan(planner: Planner, function: str, x: View, grad: View | None, options: 
     else:
         if function == "power":
             function, params = _power(options.get("exponent"), result.dtype, slope=bool(grad))
-        template, inputs = "unary.wgsl.j2", {"x": x}
+        template, inputs = "sine.wgsl.j2" if function in ("sin", "cos") else "unary.wgsl.j2", {"x": x}
         constants = {"function": function, "floats": result.dtype in FLOATS}
     inputs |= {"grad": grad} if grad else {}
     planner.add(
