@@ -31,7 +31,7 @@ from shadegrad.ops.compare import isfinite, isinf, isnan
 from shadegrad.ops.concatenate import concatenate, split, stack
 from shadegrad.ops.cross_entropy import cross_entropy, cross_entropy_backward
 from shadegrad.ops.embedding import embedding
-from shadegrad.ops.extremes import argmax
+from shadegrad.ops.extremes import all, any, argmax, argmin, max, min
 from shadegrad.ops.fill import full, full_like, ones, ones_like, zeros, zeros_like
 from shadegrad.ops.frequencies import llama3_frequencies, rope_frequencies, yarn_frequencies
 from shadegrad.ops.geglu import geglu, geglu_backward
@@ -88,8 +88,11 @@ __all__ = [
     "TrainingError",
     "abs",
     "add_id",
+    "all",
+    "any",
     "arange",
     "argmax",
+    "argmin",
     "attention",
     "attention_backward",
     "capture",
@@ -122,8 +125,10 @@ __all__ = [
     "load",
     "log",
     "matmul",
+    "max",
     "maximum",
     "mean",
+    "min",
     "minimum",
     "no_grad",
     "ones",
