@@ -51,6 +51,7 @@ from shadegrad.ops.softmax import softmax, softmax_backward
 from shadegrad.ops.swiglu import swiglu, swiglu_backward, swiglu_oai, swiglu_oai_backward
 from shadegrad.ops.take import take
 from shadegrad.ops.unary import abs, exp, gelu, log, relu, rsqrt, sigmoid, silu, sqrt, tanh
+from shadegrad.ops.variance import std, var
 from shadegrad.runtime.capture.plan import capture
 from shadegrad.runtime.creation import from_blocks, from_dlpack, from_nbits, quantize, tensor
 from shadegrad.runtime.device import Device
@@ -162,6 +163,7 @@ __all__ = [
     "split",
     "sqrt",
     "stack",
+    "std",
     "sum",
     "swiglu",
     "swiglu_backward",
@@ -171,6 +173,7 @@ __all__ = [
     "tanh",
     "tensor",
     "top_k",
+    "var",
     "where",
     "write_cache",
     "yarn_frequencies",
