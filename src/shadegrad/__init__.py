@@ -38,6 +38,7 @@ from shadegrad.ops.geglu import geglu, geglu_backward
 from shadegrad.ops.layer_norm import layer_norm, layer_norm_backward
 from shadegrad.ops.linear_cross_entropy import linear_cross_entropy
 from shadegrad.ops.linear_id import linear_id
+from shadegrad.ops.log_softmax import log_softmax, logsumexp
 from shadegrad.ops.matmul import linear, matmul, out_prod
 from shadegrad.ops.norm import rms_norm, rms_norm_backward
 from shadegrad.ops.random import dropout, rand, randn
@@ -125,6 +126,8 @@ __all__ = [
     "llama3_frequencies",
     "load",
     "log",
+    "log_softmax",
+    "logsumexp",
     "matmul",
     "max",
     "maximum",
