@@ -30,6 +30,7 @@ from shadegrad.ops.attention.forward import attention
 from shadegrad.ops.compare import isfinite, isinf, isnan
 from shadegrad.ops.concatenate import concatenate, split, stack
 from shadegrad.ops.cross_entropy import cross_entropy, cross_entropy_backward
+from shadegrad.ops.cumsum import cumsum
 from shadegrad.ops.embedding import embedding
 from shadegrad.ops.extremes import all, any, argmax, argmin, max, min
 from shadegrad.ops.fill import full, full_like, ones, ones_like, zeros, zeros_like
@@ -102,6 +103,7 @@ __all__ = [
     "concatenate",
     "cross_entropy",
     "cross_entropy_backward",
+    "cumsum",
     "device",
     "devices",
     "dropout",
