@@ -52,6 +52,7 @@ from shadegrad.ops.select import clip, maximum, minimum, where
 from shadegrad.ops.softmax import softmax, softmax_backward
 from shadegrad.ops.swiglu import swiglu, swiglu_backward, swiglu_oai, swiglu_oai_backward
 from shadegrad.ops.take import take
+from shadegrad.ops.triangle import tril, triu
 from shadegrad.ops.unary import abs, exp, gelu, log, relu, rsqrt, sigmoid, silu, sqrt, tanh
 from shadegrad.ops.variance import std, var
 from shadegrad.runtime.capture.plan import capture
@@ -178,6 +179,8 @@ __all__ = [
     "tanh",
     "tensor",
     "top_k",
+    "tril",
+    "triu",
     "var",
     "where",
     "write_cache",
