@@ -35,6 +35,7 @@ from shadegrad.ops.embedding import embedding
 from shadegrad.ops.extremes import all, any, argmax, argmin, max, min
 from shadegrad.ops.fill import full, full_like, ones, ones_like, zeros, zeros_like
 from shadegrad.ops.frequencies import llama3_frequencies, rope_frequencies, yarn_frequencies
+from shadegrad.ops.gather import gather, take_along_axis
 from shadegrad.ops.geglu import geglu, geglu_backward
 from shadegrad.ops.layer_norm import layer_norm, layer_norm_backward
 from shadegrad.ops.linear_cross_entropy import linear_cross_entropy
@@ -115,6 +116,7 @@ __all__ = [
     "from_nbits",
     "full",
     "full_like",
+    "gather",
     "geglu",
     "geglu_backward",
     "gelu",
@@ -176,6 +178,7 @@ __all__ = [
     "swiglu_oai",
     "swiglu_oai_backward",
     "take",
+    "take_along_axis",
     "tanh",
     "tensor",
     "top_k",
