@@ -54,7 +54,7 @@ from shadegrad.ops.softmax import softmax, softmax_backward
 from shadegrad.ops.swiglu import swiglu, swiglu_backward, swiglu_oai, swiglu_oai_backward
 from shadegrad.ops.take import take
 from shadegrad.ops.triangle import tril, triu
-from shadegrad.ops.unary import abs, exp, gelu, log, relu, rsqrt, sigmoid, silu, sqrt, tanh
+from shadegrad.ops.unary import abs, cos, exp, gelu, log, relu, rsqrt, sigmoid, silu, sin, sqrt, tanh
 from shadegrad.ops.variance import std, var
 from shadegrad.runtime.capture.plan import capture
 from shadegrad.runtime.creation import from_blocks, from_dlpack, from_nbits, quantize, tensor
@@ -103,6 +103,7 @@ __all__ = [
     "capture",
     "clip",
     "concatenate",
+    "cos",
     "cross_entropy",
     "cross_entropy_backward",
     "cumsum",
@@ -166,6 +167,7 @@ __all__ = [
     "seed",
     "sigmoid",
     "silu",
+    "sin",
     "softmax",
     "softmax_backward",
     "split",
