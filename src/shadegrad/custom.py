@@ -4,6 +4,7 @@ from shadegrad.core.cases import Case, Draw, Input, integers, normal, uniform
 from shadegrad.core.kernel import Kernel, Reduction, Tiling, read, scatter, update, write
 from shadegrad.core.planner import Planner
 from shadegrad.core.view import View
+from shadegrad.ops.shader import Shader
 from shadegrad.runtime.op import Op, register
 
 __all__ = [
@@ -14,6 +15,7 @@ __all__ = [
     "Op",
     "Planner",
     "Reduction",
+    "Shader",
     "Tiling",
     "View",
     "integers",

@@ -29,8 +29,12 @@ class LimitError(Error):
     """The work cannot be cut into launches that the device accepts."""
 
 
+class DispatchLimitError(LimitError):
+    """The grid, the workgroup or the interface of a user's own shader is past one of the device's limits."""
+
+
 class ShaderError(Error):
-    """A kernel is declared wrongly, or its template does not compile."""
+    """A kernel is declared wrongly, or a template or a shader does not compile."""
 
 
 class CompilerError(Error):
@@ -66,7 +70,7 @@ class ModelError(Error):
 
 
 class DataError(Error, ValueError):
-    """Training data cannot be read, or leaves nothing to learn."""
+    """A file of tensors or of training data cannot be read or written, or leaves nothing to learn."""
 
 
 class TrainingError(Error):

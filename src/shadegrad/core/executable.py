@@ -3,6 +3,7 @@
 from typing import Literal, NamedTuple
 
 from shadegrad.core.launch import Label, Shader, Window
+from shadegrad.core.module import Grid
 
 Role = Literal["external", "kept", "constant", "arena", "error flag"]
 """An external is a tensor that the function closes over. The inputs and results are kept."""
@@ -31,6 +32,11 @@ class Command(NamedTuple):
     """It waits for all dispatches before it."""
     work: float
     label: Label
+    yz: tuple[int, int] = (1, 1)
+
+    @property
+    def grid(self) -> Grid:
+        return self.groups, *self.yz
 
 
 class Executable(NamedTuple):

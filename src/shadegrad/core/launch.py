@@ -8,6 +8,7 @@ from typing import NamedTuple
 from shadegrad.core.dtypes import DType
 from shadegrad.core.kernel import LOOKED_UP, Access, Constant, Kernel, Seams
 from shadegrad.core.limits import MatrixUnit
+from shadegrad.core.module import Grid, Module
 from shadegrad.core.view import View
 
 Box = tuple[tuple[int, int], ...]
@@ -63,6 +64,8 @@ class Shader(NamedTuple):
     guarded: bool = False
     """It is a user's kernel, whose accessors keep every index in range."""
     seams: Seams = Seams()
+    module: Module | None = None
+    """A whole shader of the user's, which has no template, no axes and its own grid."""
 
     @property
     def writable(self) -> tuple[bool, ...]:
@@ -103,6 +106,15 @@ class Launch(NamedTuple):
     windows: tuple[Window, ...]
     params: bytes
     work: float
+    yz: tuple[int, int] = (1, 1)
+    """The grid's other axes, after `groups` on X. Only a user's own shader has them."""
+
+    @property
+    def grid(self) -> Grid:
+        return self.groups, *self.yz
+
+    def with_grid(self, grid: Grid) -> "Launch":
+        return self._replace(groups=grid[0], yz=grid[1:])
 
 
 class Stage(NamedTuple):

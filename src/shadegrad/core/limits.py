@@ -31,6 +31,9 @@ CEILINGS = (
     "invocations",
     "shared_bytes",
     "groups",
+    "groups_yz",
+    "invocations_z",
+    "push_bytes",
     "binding_bytes",
     "buffer_bytes",
     "storage_buffers",
@@ -54,10 +57,10 @@ class Limits:
     """The limits and features that plans are made for."""
 
     invocations: int
-    """Lanes in one workgroup, which is always one-dimensional."""
+    """Lanes in one workgroup."""
     shared_bytes: int
     groups: int
-    """Workgroups in one dispatch, which only uses the X axis."""
+    """Workgroups on the X axis of one dispatch, which is the only one that the planner uses."""
     binding_bytes: int
     binding_alignment: int
     buffer_bytes: int
@@ -85,6 +88,12 @@ class Limits:
     """A matrix whose lines lie across the inner axis is cheap to load from shared memory."""
     matrix_attention: bool = True
     """False where the matrix units may serve matmuls only."""
+    groups_yz: int = 65535
+    """Workgroups on each other axis. Only a user's own shader meets this limit and the next two."""
+    invocations_z: int = 64
+    """Lanes on the Z axis of a workgroup."""
+    push_bytes: int = 128
+    """Vulkan's push constants."""
     cuts_every_axis: bool = False
     """For the fuzzer: each kernel is cut once on every axis that can be cut, as larger tensors would be."""
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from types import MappingProxyType
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 from shadegrad.core.arenas import Arena, Lifetime, place
 from shadegrad.core.arguments import as_shape
@@ -75,6 +75,12 @@ class OpPlan(NamedTuple):
         return sum(
             sum(slot.sizes) for slot in self.slots if slot.shares < 0 and slot.view.slot not in results
         )
+
+
+class Addable(Protocol):
+    """Work that is not a `Kernel`, such as a dispatch of a user's own shader."""
+
+    def add_to(self, planner: "Planner") -> None: ...
 
 
 class Planner:
@@ -175,10 +181,23 @@ class Planner:
         """Whether the device has the subgroup schedule, and the portable one is not forced."""
         return self.schedules("subgroup", "portable")[0] == "subgroup"
 
-    def add(self, *kernels: Kernel) -> None:
+    def add(self, *kernels: Kernel | Addable) -> None:
         """Runs kernels after those added before, each in as many launches as the limits call for."""
         for kernel in kernels:
-            self._stages.append(self._split(self._resolve(kernel)))
+            if isinstance(kernel, Kernel):
+                self._stages.append(self._split(self._resolve(kernel)))
+            elif hasattr(kernel, "add_to"):
+                kernel.add_to(self)
+            else:
+                raise ShaderError(f"planner.add: got {kernel!r}; give a Kernel, or shader.dispatch(...)")
+
+    def add_stage(self, stage: Stage) -> None:
+        """Runs launches that are known to fit the limits."""
+        self._stages.append(stage)
+
+    def fills_its_storage(self, view: View) -> bool:
+        """Whether it is all of what `new` made. An input may always be part of a larger tensor."""
+        return view.slot >= self._inputs and view.size == self._slots[view.slot - self._inputs].view.size
 
     def add_reduction(
         self,

@@ -39,6 +39,9 @@ def _profile(
     dispatch_bytes: int = UNLIMITED,
     matrices: MatrixUnit | None = None,
     discrete: bool = False,
+    groups_yz: int | None = None,
+    invocations_z: int | None = None,
+    push_bytes: int = 256,
 ) -> Limits:
     optional = {"matrices": matrices, "host_memory": discrete}
     return Limits(
@@ -56,6 +59,9 @@ def _profile(
         matrix_unit=matrices,
         cores=cores,
         registers=registers,
+        groups_yz=groups_yz or groups,
+        invocations_z=invocations_z or invocations,
+        push_bytes=push_bytes,
     )
 
 
@@ -66,9 +72,13 @@ _LAVAPIPE = replace(
 )
 
 PROFILES = {
-    "webgpu-default": _profile(256, 16, 65535, 128 * MIB, 256, 256 * MIB, 8, 0),
-    "webgpu-compat": _profile(128, 16, 65535, 128 * MIB, 256, 256 * MIB, 8, 0),
-    "vulkan-minimum": _profile(128, 16, 65535, 128 * MIB, 256, GIB, 8, 0),
+    "webgpu-default": _profile(
+        256, 16, 65535, 128 * MIB, 256, 256 * MIB, 8, 0, invocations_z=64, push_bytes=64
+    ),
+    "webgpu-compat": _profile(
+        128, 16, 65535, 128 * MIB, 256, 256 * MIB, 8, 0, invocations_z=64, push_bytes=64
+    ),
+    "vulkan-minimum": _profile(128, 16, 65535, 128 * MIB, 256, GIB, 8, 0, invocations_z=64, push_bytes=128),
     "adreno-750": _profile(1024, 32, 65535, 128 * MIB, 64, GIB, 524288, 32, cores=6),
     "adreno-830": _profile(
         1024, 32, 65535, 2 * GIB - 1, 64, GIB, 16777216, 32, cores=12, dispatch_bytes=ADRENO_DISPATCH_BYTES
@@ -78,7 +88,7 @@ PROFILES = {
     "mali-g78": _profile(512, 32, _U32_MAX, 256 * MIB, 64, 5_800_000_000, 500000, 16, cores=20),
     "mali-g76": _profile(384, 32, _U32_MAX, 256 * MIB, 64, 5_200_000_000, 35, 8, cores=12),
     "mali-g72": _profile(384, 32, _U32_MAX, 256 * MIB, 64, 5_200_000_000, 35, 4, cores=12),
-    "apple-m": _profile(1024, 32, GIB, _U32_MAX, 16, 4 * GIB, 31, 32, cores=20),
+    "apple-m": _profile(1024, 32, GIB, _U32_MAX, 16, 4 * GIB, 31, 32, cores=20, push_bytes=4096),
     "intel-arc": _profile(1024, 48, 65536, 1073741820, 64, 4294901760, 33554432, 8, cores=32, discrete=True),
     "intel-uhd": _profile(1024, 32, 65536, 1073741820, 64, 4294901760, 200, 8, cores=2),
     "amd-rdna": replace(
@@ -95,6 +105,7 @@ PROFILES = {
             registers=MANY_REGISTERS,
             matrices=MatrixUnit(16, 16, 16, 64),
             discrete=True,
+            push_bytes=128,
         ),
         matrix_transposes=False,
     ),
@@ -111,10 +122,12 @@ PROFILES = {
         registers=MANY_REGISTERS,
         matrices=MatrixUnit(16, 16, 16, 32),
         discrete=True,
+        groups_yz=65535,
+        invocations_z=64,
     ),
     "lavapipe": _LAVAPIPE,
-    "lavapipe-22": replace(_LAVAPIPE, loop_steps=OLD_LAVAPIPE_LOOP_STEPS).without("matrices"),
-    "swiftshader": replace(_profile(256, 32, 65535, GIB, 256, GIB, 30, 4), software=True),
+    "lavapipe-22": replace(_LAVAPIPE, loop_steps=OLD_LAVAPIPE_LOOP_STEPS, push_bytes=128).without("matrices"),
+    "swiftshader": replace(_profile(256, 32, 65535, GIB, 256, GIB, 30, 4, push_bytes=128), software=True),
 }
 
 

@@ -132,6 +132,11 @@ def _launch(
             # Kernels would race on it, and WebGPU refuses to bind it twice.
             for name, tensor in tensors.items():
                 if name != written and tensor._storage is storages[changed]:
+                    if list(tensors).index(name) in planned.changed_inputs:
+                        raise ArgumentError(
+                            f"{op.name}: {written} and {name} are both written, and are views of one tensor; "
+                            "give each a tensor of its own"
+                        )
                     return _launch(op, device, {**tensors, name: tensor.clone()}, options, spelled)
     if (block := current_block.get()) is None:
         slots = current.executor.run(device, planned, storages)

@@ -37,7 +37,8 @@ class Plannable:
                 # A view that spreads an axis which cannot be cut over too much memory is gathered first.
                 culprit = names.get(error.slot) if isinstance(error, LayoutError) else None
                 if culprit is None or culprit in relaid:
-                    raise LimitError(f"{self.name}: {error}") from None
+                    kind = LimitError if isinstance(error, LayoutError) else type(error)
+                    raise kind(f"{self.name}: {error}") from None
                 relaid.append(culprit)
             except (ArgumentError, ArgumentTypeError) as error:
                 raise type(error)(f"{self.name}: {error}") from None

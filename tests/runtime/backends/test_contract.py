@@ -16,7 +16,8 @@ from backend_rig import BACKENDS, LANES, ROW, Rig, adapters, play
 
 from shadegrad.core.errors import DeviceError, NoDeviceError, OutOfMemoryError, ShaderError
 from shadegrad.core.limits import BASELINE_FEATURES, FEATURES
-from shadegrad.runtime.backends.base import MAX_BATCH, MAX_IN_FLIGHT, MAX_PARAMS_BYTES
+from shadegrad.core.module import MAX_PARAMS_BYTES
+from shadegrad.runtime.backends.base import MAX_BATCH, MAX_IN_FLIGHT
 
 
 @pytest.fixture(params=BACKENDS)

@@ -7,7 +7,8 @@ import pytest
 from backend_rig import BACKENDS, LANES, ROW, Rig
 
 from shadegrad.core.errors import DeviceError, OutOfMemoryError
-from shadegrad.runtime.backends.base import MAX_BATCH, MAX_IN_FLIGHT, MAX_PARAMS_BYTES, Backend
+from shadegrad.core.module import MAX_PARAMS_BYTES
+from shadegrad.runtime.backends.base import MAX_BATCH, MAX_IN_FLIGHT, Backend
 
 native = pytest.mark.parametrize("rig", BACKENDS, indirect=True)
 

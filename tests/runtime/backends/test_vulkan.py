@@ -115,7 +115,7 @@ def card(vendor, size, least, most_subgroups, stages=VK.SHADER_STAGE_COMPUTE_BIT
     device.extensions = {physical.SIZE_CONTROL}
     device.properties = struct("PhysicalDeviceProperties", vendorID=vendor)
     device._query = lambda name: struct(name, **answers[name])
-    device._features = lambda name: struct(
+    device.features = lambda name: struct(
         f"PhysicalDevice{name}", subgroupSizeControl=1, computeFullSubgroups=1
     )
     return device

@@ -11,11 +11,11 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 from shadegrad.core.errors import DeviceError
 from shadegrad.core.limits import Limits
+from shadegrad.core.module import ParamLayout
 from shadegrad.runtime.backends.statistics import Statistics
 
 MAX_BATCH = 64
 """Dispatches in one submission."""
-MAX_PARAMS_BYTES = 1024
 MAX_IN_FLIGHT = 4
 """The runtime waits until fewer submissions than this are running before it submits another."""
 UPLOAD_BYTES = 4 << 20
@@ -24,6 +24,8 @@ STAGING_BUFFERS = 2
 """For reads: the device fills one while the host empties the other."""
 READ_BYTES = 4 << 20
 """The size of each."""
+ONE_UNIFORM = ParamLayout()
+"""How our own kernels take their parameters."""
 AMD, INTEL, NVIDIA, QUALCOMM = 0x1002, 0x8086, 0x10DE, 0x5143
 """Values of `Adapter.vendor_id`."""
 
@@ -42,10 +44,12 @@ class Dispatch(NamedTuple):
     pipeline: Pipeline
     bindings: Bindings
     params: bytes
-    """The uniform block at binding n; a multiple of 16 bytes, the same for every use of a pipeline."""
+    """The blocks of its `ParamLayout`; a multiple of 16 bytes, the same for every use of a pipeline."""
     groups: int
     barrier: bool
     """It conflicts with a dispatch since the last barrier of this submission."""
+    yz: tuple[int, int] = (1, 1)
+    """The grid's other axes."""
 
 
 class Backend(ABC):
@@ -96,11 +100,18 @@ class Backend(ABC):
         """
 
     @abstractmethod
-    def compile(self, code: bytes | str, writable: Sequence[bool], robust: bool = True) -> Pipeline:
+    def compile(
+        self,
+        code: bytes | str,
+        writable: Sequence[bool],
+        robust: bool = True,
+        params: ParamLayout = ONE_UNIFORM,
+    ) -> Pipeline:
         """A pipeline for the entry point `main`, with one storage binding per item of `writable`.
 
         Without `robust` the code is known to stay inside its bindings, and bounds checks may be left out.
-        Raises `ShaderError` with the compiler's message, in which a line reads `wgsl:LINE:COLUMN`.
+        Raises `ShaderError` with the compiler's message, in which a line reads `wgsl:LINE:COLUMN`, and
+        `LimitError` if the code needs what the device lacks.
         """
 
     def statistics(self, pipeline: Pipeline) -> Statistics | None:

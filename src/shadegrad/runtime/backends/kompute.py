@@ -15,8 +15,9 @@ import numpy as np
 
 from shadegrad.core.errors import DeviceError, DeviceLostError, NoDeviceError, OutOfMemoryError
 from shadegrad.core.limits import Limits
+from shadegrad.core.module import MAX_PARAMS_BYTES, ParamLayout
 from shadegrad.runtime.backends.base import (
-    MAX_PARAMS_BYTES,
+    ONE_UNIFORM,
     STAGING_BUFFERS,
     Adapter,
     Backend,
@@ -169,7 +170,13 @@ class KomputeBackend(Backend):
         into.cast("B")[:] = self._reads[staging]
         return True
 
-    def compile(self, code: bytes | str, writable: Sequence[bool], robust: bool = True) -> _Shader:
+    def compile(
+        self,
+        code: bytes | str,
+        writable: Sequence[bool],
+        robust: bool = True,
+        params: ParamLayout = ONE_UNIFORM,
+    ) -> _Shader:
         """kp makes a pipeline only together with its buffers, so that waits for `submit`."""
         assert isinstance(code, bytes)
         return _Shader(code, writable)

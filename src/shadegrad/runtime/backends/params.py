@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 
 from shadegrad.core.integers import round_up
-from shadegrad.runtime.backends.base import MAX_BATCH, MAX_PARAMS_BYTES, Dispatch
+from shadegrad.core.module import BLOCK_ALIGNMENT, MAX_PARAMS_BYTES
+from shadegrad.runtime.backends.base import MAX_BATCH, Dispatch
 
-PARAMS_ALIGNMENT = 256
-"""The largest `minUniformBufferOffsetAlignment` that Vulkan and WebGPU allow."""
 PARAMS_BYTES = MAX_BATCH * MAX_PARAMS_BYTES
 """What one batch takes at most."""
 
@@ -19,7 +18,7 @@ def pack_params(dispatches: Sequence[Dispatch], base: int = 0) -> tuple[bytes, l
     blocks, offsets = [], []
     for dispatch in dispatches:
         block = dispatch.params
-        nbytes = round_up(len(block), PARAMS_ALIGNMENT)
+        nbytes = round_up(len(block), BLOCK_ALIGNMENT)
         blocks.append(block.ljust(nbytes, b"\0"))
         offsets.append(base)
         base += nbytes

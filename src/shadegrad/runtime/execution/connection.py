@@ -6,13 +6,15 @@ from weakref import WeakSet
 
 import numpy as np
 
+from shadegrad.core.dispatching import check_backend
 from shadegrad.core.dtypes import I32, Array
-from shadegrad.core.errors import ShaderError
+from shadegrad.core.errors import LimitError, ShaderError
 from shadegrad.core.kernel import Kernel, Tiling, write
 from shadegrad.core.launch import Label, Shader, Stage, labels, param_format
 from shadegrad.core.limits import Limits
+from shadegrad.core.module import MAX_PARAMS_BYTES, Module
 from shadegrad.core.planner import Planner, Target
-from shadegrad.runtime.backends.base import MAX_PARAMS_BYTES, Adapter, Pipeline
+from shadegrad.runtime.backends.base import Adapter, Pipeline
 from shadegrad.runtime.execution.kernels import CompiledKernel
 from shadegrad.runtime.execution.pace import Pace
 from shadegrad.runtime.execution.pool import Pool
@@ -33,7 +35,7 @@ _USUAL_SUBGROUP = 32
 class Connection:
     def __init__(self, adapter: Adapter, spec: str) -> None:
         limits = with_known_faults(adapter).without(*disabled_features())
-        backend = adapter.open(limits)
+        backend, self._spec = adapter.open(limits), spec
         if compile_only():
             backend.run_nothing()
         timestamps = "timestamps" in limits.features and not backend.compile_only
@@ -80,10 +82,13 @@ class Connection:
         pipeline, writable = self.kernel(stage.shader).pipeline, stage.shader.writable
         launches = zip(stage.launches, labels, strict=True)
         return [
-            Step(pipeline, x.windows, writable, x.params, x.groups, x.work, label) for x, label in launches
+            Step(pipeline, x.windows, writable, x.params, x.groups, x.work, label, x.yz)
+            for x, label in launches
         ]
 
     def _compile(self, shader: Shader) -> Pipeline:
+        if shader.module:
+            return self._compile_module(shader.module, shader.writable)
         backend, params_bytes = self.queue.backend, param_format(shader).size
         if params_bytes > MAX_PARAMS_BYTES:
             raise ShaderError(
@@ -103,6 +108,15 @@ class Connection:
             )
         except ShaderError as error:
             raise source.compiler_error(shader.template, str(error)) from None
+
+    def _compile_module(self, module: Module, writable: Sequence[bool]) -> Pipeline:
+        check_backend(module, self._spec)
+        try:
+            return self.queue.backend.compile(module.code, writable, True, module.layout)
+        except ShaderError as error:
+            raise ShaderError(f"{module.name} does not compile:\n{error}") from None
+        except LimitError as error:
+            raise LimitError(f"{module.name} {error}") from None
 
     def _probe_subgroups(self, limits: Limits) -> int:
         """The subgroup size that a shader sees, or 0 unless subgroups are runs of consecutive lanes."""

@@ -43,6 +43,7 @@ class Step(NamedTuple):
     groups: int
     work: float
     label: Label = Label("", "", 0, 0)
+    yz: tuple[int, int] = (1, 1)
 
 
 class Timing(NamedTuple):
@@ -126,7 +127,7 @@ class Queue:
             self.flush()
         recent, changed, batch = self._used, self._written, self._batch
         pace = self._pace
-        for pipeline, windows, writable, params, groups, work, label in steps:
+        for pipeline, windows, writable, params, groups, work, label, yz in steps:
             if batch and self._work + work > (pace.budget(work_limit) if pace else work_limit):
                 self.flush()
             used, bindings = [], []
@@ -134,7 +135,7 @@ class Queue:
                 used.append(buffer := buffers[slot][index])
                 bindings.append((buffer, offset, size))
             if listeners and label.op and self.profiled:
-                self._time(Dispatch(pipeline, tuple(bindings), params, groups, False), label)
+                self._time(Dispatch(pipeline, tuple(bindings), params, groups, False, yz), label)
                 continue
             written = [*compress(used, writable)]
             barrier = not (changed.isdisjoint(used) and recent.isdisjoint(written))
@@ -146,7 +147,7 @@ class Queue:
             changed.update(written)
             self._in_batch.update(used)
             # Skips the constructor, which is Python code.
-            batch.append(tuple.__new__(Dispatch, (pipeline, tuple(bindings), params, groups, barrier)))
+            batch.append(tuple.__new__(Dispatch, (pipeline, tuple(bindings), params, groups, barrier, yz)))
             self._work += work
             self._recording = len(batch) >= MAX_BATCH or (
                 self._work >= _EAGER_WORK and (not pace or pace.should_start(self._work))

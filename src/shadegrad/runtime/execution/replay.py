@@ -65,13 +65,13 @@ class Replay:
         buffers = {index: storage.buffers for index, storage in self.storages.items()}
         self._dispatches = []
         written = {index for index, each in own.items() if each.role == "kept"}
-        for pipeline, (shader, windows, params, groups, barrier, *_) in zip(
+        for pipeline, (shader, windows, params, groups, barrier, _, _, yz) in zip(
             pipelines, self._commands, strict=True
         ):
             bindings = tuple(
                 [(buffers[slot][buffer], offset, size) for slot, buffer, offset, size in windows]
             )
-            self._dispatches.append(Dispatch(pipeline, bindings, params, groups, barrier))
+            self._dispatches.append(Dispatch(pipeline, bindings, params, groups, barrier, yz))
             pairs = zip(windows, shader.writable, strict=True)
             written.update(window.slot for window, writes in pairs if writes and window.slot in externals)
         self.written = {self.storages[index] for index in written}

@@ -1,7 +1,8 @@
 """Gives each storage of a graph its allocation, or its offset in an arena, and writes the commands."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence, Set
+from itertools import compress
 from typing import NamedTuple
 
 from shadegrad.core.arenas import Arena, Lifetime, place
@@ -32,7 +33,7 @@ def lower(graph: Graph) -> Lowered:
     windows = [layout.windows(bound) for bound in launches]
     waits = barriers(placed_accesses(own, bound.shader) for own, bound in zip(windows, launches, strict=True))
     commands = [
-        Command(shader, own, launch.params, launch.groups, barrier, launch.work, label)
+        Command(shader, own, launch.params, launch.groups, barrier, launch.work, label, launch.yz)
         for (shader, launch, _, label), own, barrier in zip(launches, windows, waits, strict=True)
     ]
     return Lowered(Executable(tuple(layout.allocations), tuple(commands)), layout.indices)
@@ -63,7 +64,7 @@ class _Layout:
                 self.indices[storage] = self._index(constant, constant)
             elif type(storage) is not Virtual:
                 self._own(storage, Allocation("external", tuple(storage.sizes), storage.host))
-        self._place_temporaries(graph, uses, barriers(map(accesses_of, launches)))
+        self._place_temporaries(graph, uses, barriers(map(accesses_of, launches)), _exposed(launches))
 
     def _index(self, identity: Hashable, allocation: Allocation) -> int:
         if identity not in self._by_identity:
@@ -75,7 +76,7 @@ class _Layout:
         self.indices[storage] = self._index(storage, allocation)
 
     def _place_temporaries(
-        self, graph: Graph, uses: Mapping[Place, list[int]], waits: Sequence[bool]
+        self, graph: Graph, uses: Mapping[Place, list[int]], waits: Sequence[bool], exposed: Set[Place]
     ) -> None:
         lifetimes = {
             each: _lifetime(each, own, waits) for each, own in uses.items() if type(each[0]) is Virtual
@@ -92,10 +93,13 @@ class _Layout:
                 )
                 lent[Arena(size, storage.host, range(first, stop))] = self.indices[storage], buffer
         temporaries = {each: life for each, life in lifetimes.items() if each[0] not in self.indices}
+        for each in exposed & temporaries.keys():
+            # Temporaries of one size leave no gaps, so these have an arena to themselves while they live.
+            temporaries[each] = temporaries[each]._replace(kind=("alone", temporaries[each].size))
         alignment = max(BUFFER_GRAIN, graph.limits.binding_alignment)
         for each, (arena, offset) in place(temporaries, lent, alignment).items():
             if arena not in lent:
-                lent[arena] = self._index(arena, Allocation("arena", (arena.size,), bool(arena.kind))), 0
+                lent[arena] = self._index(arena, Allocation("arena", (arena.size,), each[0].host)), 0
             self._offsets[each] = *lent[arena], offset
 
     def windows(self, bound: BoundLaunch) -> tuple[Window, ...]:
@@ -104,6 +108,16 @@ class _Layout:
             index, buffer, base = self._offsets.get(each) or (self.indices[each[0]], each[1], 0)
             windows.append(Window(index, buffer, base + window.offset, window.size))
         return tuple(windows)
+
+
+def _exposed(launches: Sequence[BoundLaunch]) -> set[Place]:
+    """What users' own shaders write. A store out of range may land anywhere in the same buffer."""
+    return {
+        each
+        for bound in launches
+        if bound.shader.module
+        for each in compress(bound.places, bound.shader.writable)
+    }
 
 
 def _lifetime(where: Place, uses: Sequence[int], waits: Sequence[bool]) -> Lifetime:

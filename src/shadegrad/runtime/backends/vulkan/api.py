@@ -34,6 +34,7 @@ ffi = _declarations()
 NULL = ffi.NULL
 WHOLE_SIZE = (1 << 64) - 1
 VERSION_1_1 = 1 << 22 | 1 << 12
+VERSION_1_3 = 1 << 22 | 3 << 12
 
 
 class _Constants:
@@ -65,8 +66,8 @@ class Functions:
 @functools.cache
 def _structure_type(name: str) -> int:
     words = re.sub(r"(?<=[a-z])(?=[A-Z0-9])|(?<=[0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name)
-    # The one pair of type names that Vulkan keeps whole.
-    words = words.replace("Float_16_Int_8", "Float16_Int8")
+    # Vulkan keeps the names of types whole.
+    words = re.sub(r"(?:(?<=Float)|(?<=Int))_(?=\d)|(?<=\d)_(?=Bit)", "", words)
     value: int = getattr(VK, f"STRUCTURE_TYPE_{words.upper()}")
     return value
 

@@ -7,9 +7,10 @@ from itertools import takewhile
 
 from shadegrad.core.errors import DeviceError
 from shadegrad.core.limits import Limits
+from shadegrad.core.module import MAX_PARAMS_BYTES, ParamLayout
 from shadegrad.runtime.backends.base import (
     MAX_IN_FLIGHT,
-    MAX_PARAMS_BYTES,
+    ONE_UNIFORM,
     READ_BYTES,
     STAGING_BUFFERS,
     UPLOAD_BYTES,
@@ -60,7 +61,7 @@ class VulkanBackend(Backend):
         """For each part of that buffer, the count of submissions up to and including its last read."""
         # A region for each slot, so that no parameters wait for earlier dispatches to read theirs.
         self._params = self._allocator.allocate(SLOTS * PARAMS_BYTES, PARAMS_USAGE)
-        self._layouts: dict[int, Layout] = {}
+        self._layouts: dict[tuple[int, ParamLayout], Layout] = {}
         self._bindings = BindingCache(self._params)
         self._queries = NULL
         if "timestamps" in limits.features:
@@ -128,12 +129,18 @@ class VulkanBackend(Backend):
         self._instance.raise_complaints()
         return True
 
-    def compile(self, code: bytes | str, writable: Sequence[bool], robust: bool = True) -> Pipeline:
+    def compile(
+        self,
+        code: bytes | str,
+        writable: Sequence[bool],
+        robust: bool = True,
+        params: ParamLayout = ONE_UNIFORM,
+    ) -> Pipeline:
         self._device.raise_if_lost()
-        count = len(writable)
-        if count not in self._layouts:
-            self._layouts[count] = Layout(self._device, count)
-        return create_pipeline(self._device, code, self._layouts[count], writable, robust)
+        key = len(writable), params
+        if key not in self._layouts:
+            self._layouts[key] = Layout(self._device, *key)
+        return create_pipeline(self._device, code, self._layouts[key], writable, robust)
 
     def statistics(self, pipeline: Pipeline) -> Statistics | None:
         self._device.raise_if_lost()

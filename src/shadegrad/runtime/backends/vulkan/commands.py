@@ -72,12 +72,17 @@ def encode(
     vk, compute, bound = device.vk, VK.PIPELINE_BIND_POINT_COMPUTE, None
     barrier, bind_set, launch = vk.CmdPipelineBarrier, vk.CmdBindDescriptorSets, vk.CmdDispatch
     offsets, descriptor_set = ffi.new("uint32_t[]", params_offsets), sets.get
-    for index, (pipeline, bindings, _, groups, conflicts) in enumerate(dispatches):
+    for index, (pipeline, bindings, params, groups, conflicts, yz) in enumerate(dispatches):
         if conflicts:
             barrier(commands, *BETWEEN_DISPATCHES)
         if pipeline is not bound:
             vk.CmdBindPipeline(commands, compute, pipeline.handle)
             bound = pipeline
         layout = pipeline.layout
-        bind_set(commands, compute, layout.handle, 0, 1, descriptor_set(layout, bindings), 1, offsets + index)
-        launch(commands, groups, 1, 1)
+        blocks = len(layout.uniforms)
+        own = offsets + index if blocks == 1 else ffi.new("uint32_t[]", [params_offsets[index]] * blocks)
+        bind_set(commands, compute, layout.handle, 0, 1, descriptor_set(layout, bindings), blocks, own)
+        if push := layout.push:
+            values = ffi.from_buffer(params[push.start : push.stop])
+            vk.CmdPushConstants(commands, layout.handle, VK.SHADER_STAGE_COMPUTE_BIT, 0, len(push), values)
+        launch(commands, groups, *yz)

@@ -2,6 +2,7 @@
 
 from shadegrad.core.errors import DeviceLostError
 from shadegrad.core.limits import Limits
+from shadegrad.runtime.backends.vulkan.abilities import Abilities
 from shadegrad.runtime.backends.vulkan.api import NULL, Functions, Handle, Struct, check, ffi, strings, struct
 from shadegrad.runtime.backends.vulkan.physical import (
     FLOAT_CONTROLS,
@@ -33,16 +34,17 @@ class LogicalDevice:
             wanted.append((SIZE_CONTROL, ("SubgroupSizeControlFeatures", "subgroupSizeControl")))
         if self.subgroups.fillable:
             wanted.append((SIZE_CONTROL, ("SubgroupSizeControlFeatures", "computeFullSubgroups")))
-        extensions += dict(wanted)
+        self.abilities = Abilities(physical, limits.features)
+        wanted += self.abilities.switches
+        extensions = list(dict.fromkeys(filter(None, [*extensions, *dict(wanted)])))
         switches: dict[str, dict[str, bool]] = {}
         for _, (name, *names) in wanted:
             switches.setdefault(name, {}).update(dict.fromkeys(names, True))
-        chain = NULL
+        core, chain = switches.pop("Features", {}), NULL
         for name, fields in switches.items():
             chain = struct(f"PhysicalDevice{name}", pNext=chain, **fields)
         instance = physical.instance
-        offered = struct("PhysicalDeviceFeatures")
-        instance.vk.GetPhysicalDeviceFeatures(physical.handle, offered)
+        offered = physical.features("Features")
         info = struct(
             "DeviceCreateInfo",
             pNext=chain,
@@ -55,7 +57,9 @@ class LogicalDevice:
             ),
             enabledExtensionCount=len(extensions),
             ppEnabledExtensionNames=strings(extensions),
-            pEnabledFeatures=struct("PhysicalDeviceFeatures", robustBufferAccess=offered.robustBufferAccess),
+            pEnabledFeatures=struct(
+                "PhysicalDeviceFeatures", robustBufferAccess=offered.robustBufferAccess, **core
+            ),
         )
         handle = ffi.new("VkDevice *")
         check(instance.vk.CreateDevice(physical.handle, info, NULL, handle), "open the device")

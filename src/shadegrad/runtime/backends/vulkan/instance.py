@@ -9,7 +9,7 @@ from shadegrad.core.errors import DeviceError, NoDeviceError
 from shadegrad.runtime.backends.mesa import without_wayland_noise
 from shadegrad.runtime.backends.vulkan.api import (
     NULL,
-    VERSION_1_1,
+    VERSION_1_3,
     VK,
     Functions,
     Struct,
@@ -89,7 +89,8 @@ class Instance:
             "InstanceCreateInfo",
             pNext=chain,
             flags=flags,
-            pApplicationInfo=struct("ApplicationInfo", pEngineName=name, apiVersion=VERSION_1_1),
+            # The newest that may be used, for users' own SPIR-V. Devices with 1.1 open all the same.
+            pApplicationInfo=struct("ApplicationInfo", pEngineName=name, apiVersion=VERSION_1_3),
             enabledLayerCount=len(layers),
             ppEnabledLayerNames=strings(layers),
             enabledExtensionCount=len(extensions),

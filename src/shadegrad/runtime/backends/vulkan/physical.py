@@ -60,11 +60,11 @@ class Subgroups(NamedTuple):
     fillable: bool = False
     """It can ask that no lane of a subgroup is left out."""
 
-    def demands(self, workgroup: int) -> tuple[int, bool]:
-        """The size to ask for, or 0, and whether to ask for full subgroups."""
-        pinned = workgroup <= self.pinnable
+    def demands(self, x: int, y: int = 1, z: int = 1) -> tuple[int, bool]:
+        """For a workgroup, the size to ask for, or 0, and whether to ask for full subgroups."""
+        pinned = x * y * z <= self.pinnable
         # Unpinned, full subgroups have the size that the device reports, which may not be the one chosen.
-        full = self.fillable and (pinned or not self.pinnable) and workgroup % self.size == 0
+        full = self.fillable and (pinned or not self.pinnable) and x % self.size == 0
         return self.size * pinned, full
 
 
@@ -117,7 +117,10 @@ class PhysicalDevice:
             if dots.integerDotProduct4x8BitPackedSignedAccelerated or self.kind == "software":
                 features.add("packed_dots")
         return Limits(
-            invocations=min(reported.maxComputeWorkGroupInvocations, reported.maxComputeWorkGroupSize[0]),
+            invocations=min(reported.maxComputeWorkGroupInvocations, *reported.maxComputeWorkGroupSize[0:2]),
+            invocations_z=reported.maxComputeWorkGroupSize[2],
+            groups_yz=min(reported.maxComputeWorkGroupCount[1:3]),
+            push_bytes=reported.maxPushConstantsSize,
             shared_bytes=reported.maxComputeSharedMemorySize,
             groups=reported.maxComputeWorkGroupCount[0],
             binding_bytes=reported.maxStorageBufferRange,
@@ -167,7 +170,7 @@ class PhysicalDevice:
 
     def offers(self, feature: str) -> bool:
         return all(
-            extension in self.extensions and getattr(self._features(name), field)
+            extension in self.extensions and getattr(self.features(name), field)
             for extension, (name, *fields) in NEEDS[feature].items()
             for field in fields
         )
@@ -266,7 +269,7 @@ class PhysicalDevice:
         size: int = self._query("PhysicalDeviceSubgroupProperties").subgroupSize
         if SIZE_CONTROL not in self.extensions:
             return Subgroups(size)
-        offered = self._features("SubgroupSizeControlFeatures")
+        offered = self.features("SubgroupSizeControlFeatures")
         control = self._query("PhysicalDeviceSubgroupSizeControlProperties")
         fillable = bool(offered.computeFullSubgroups)
         if not (
@@ -280,11 +283,22 @@ class PhysicalDevice:
             size = control.minSubgroupSize
         return Subgroups(size, size * control.maxComputeWorkgroupSubgroups, fillable)
 
-    def _features(self, name: str) -> Struct:
-        features = struct(f"PhysicalDevice{name}")
-        self.instance.vk.GetPhysicalDeviceFeatures2(
-            self.handle, struct("PhysicalDeviceFeatures2", pNext=features)
+    def subgroup_operations(self) -> int:
+        """Vulkan's bits for those that compute shaders have."""
+        subgroups = self._query("PhysicalDeviceSubgroupProperties")
+        return (
+            int(subgroups.supportedOperations)
+            if subgroups.supportedStages & VK.SHADER_STAGE_COMPUTE_BIT
+            else 0
         )
+
+    def features(self, name: str) -> Struct:
+        features = struct(f"PhysicalDevice{name}")
+        if name == "Features":
+            self.instance.vk.GetPhysicalDeviceFeatures(self.handle, features)
+        else:
+            chain = struct("PhysicalDeviceFeatures2", pNext=features)
+            self.instance.vk.GetPhysicalDeviceFeatures2(self.handle, chain)
         return features
 
     def _query(self, name: str) -> Struct:

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from shadegrad.core.errors import DeviceError
-from shadegrad.runtime.backends.base import MAX_PARAMS_BYTES, Bindings
+from shadegrad.core.module import MAX_PARAMS_BYTES, ParamLayout
+from shadegrad.runtime.backends.base import Bindings
 from shadegrad.runtime.backends.failures import blaming_the_shader
 from shadegrad.runtime.backends.vulkan import spirv
 from shadegrad.runtime.backends.vulkan.api import NULL, VK, Handle, ffi, struct
@@ -15,12 +16,13 @@ SETS_PER_POOL = 128
 
 
 class Layout:
-    """What all pipelines with one number of storage bindings share."""
+    """What all pipelines with one number of storage bindings and one layout of parameters share."""
 
-    def __init__(self, device: LogicalDevice, storage_count: int) -> None:
+    def __init__(self, device: LogicalDevice, storage_count: int, params: ParamLayout) -> None:
         self._device = device
+        self.uniforms, self.push = params
         storage, uniform = VK.DESCRIPTOR_TYPE_STORAGE_BUFFER, VK.DESCRIPTOR_TYPE_UNIFORM_BUFFER_DYNAMIC
-        self._types = [storage] * storage_count + [uniform]
+        self._types = [storage] * storage_count + [uniform] * len(self.uniforms)
         count = len(self._types)
         bindings = [(index, kind, 1, VK.SHADER_STAGE_COMPUTE_BIT) for index, kind in enumerate(self._types)]
         self._set_layout = device.create(
@@ -37,6 +39,10 @@ class Layout:
                 "PipelineLayoutCreateInfo",
                 setLayoutCount=1,
                 pSetLayouts=ffi.new("VkDescriptorSetLayout *", self._set_layout),
+                pushConstantRangeCount=bool(self.push),
+                pPushConstantRanges=ffi.new(
+                    "VkPushConstantRange *", (VK.SHADER_STAGE_COMPUTE_BIT, 0, len(self.push))
+                ),
             ),
         )
         self._spare_sets: list[Handle] = []
@@ -58,7 +64,8 @@ class Layout:
         pointer = self._spare_sets.pop()
         for index, (buffer, offset, nbytes) in enumerate(bindings):
             self._ranges[index] = (buffer.handle, offset, nbytes)
-        self._ranges[len(bindings)] = (params.handle, 0, MAX_PARAMS_BYTES)
+        for index, offset in enumerate(self.uniforms, len(bindings)):
+            self._ranges[index] = (params.handle, offset, MAX_PARAMS_BYTES - offset)
         handle = pointer[0]
         for write in self._each_write:
             write.dstSet = handle
@@ -108,8 +115,9 @@ class Pipeline:
 def create_pipeline(
     device: LogicalDevice, code: bytes | str, layout: Layout, writable: Sequence[bool], robust: bool
 ) -> Pipeline:
-    spirv.needs(code)
+    needs = spirv.needs(code)
     assert isinstance(code, bytes)
+    device.abilities.check(needs)
     code = spirv.with_float_controls(code, device.float_controls)
     outputs = tuple(index for index, written in enumerate(writable) if written)
     return Pipeline(build(device, code, layout, robust), layout, outputs, code, robust)
@@ -118,11 +126,11 @@ def create_pipeline(
 def build(
     device: LogicalDevice, code: bytes, layout: Layout, robust: bool, flags: int = 0, cache: Handle = NULL
 ) -> Handle:
-    workgroup, subgroups = spirv.needs(code)
+    needs = spirv.needs(code)
     words = ffi.new("uint32_t[]", len(code) // 4)
     ffi.memmove(words, code, len(code))
     # Other shaders are left to the driver, which knows the width at which their registers fit.
-    size, full = device.subgroups.demands(workgroup) if subgroups else (0, False)
+    size, full = device.subgroups.demands(*needs.workgroup) if needs.subgroups else (0, False)
     pin = NULL
     if size:
         pin = struct("PipelineShaderStageRequiredSubgroupSizeCreateInfo", requiredSubgroupSize=size)

@@ -29,20 +29,26 @@ class FloatControls(NamedTuple):
 
 
 class Needs(NamedTuple):
-    workgroup: int
-    subgroups: bool
+    workgroup: tuple[int, ...]
+    capabilities: frozenset[int]
+    version: int
+    """The minor one, of SPIR-V 1."""
+
+    @property
+    def subgroups(self) -> bool:
+        return not self.capabilities.isdisjoint(_SUBGROUP_CAPABILITIES)
 
 
 def needs(code: bytes | str) -> Needs:
     # Drivers trust their input, and crash on a foreign file.
     if isinstance(code, bytes) and len(code) % 4 == 0:
-        words, at, subgroups = memoryview(code).cast("I"), _HEADER_WORDS, False
+        words, at, capabilities = memoryview(code).cast("I"), _HEADER_WORDS, set()
         while at + 3 < len(words) and words[0] == _MAGIC:
             length, opcode = divmod(words[at], 1 << 16)
             if opcode == _OP_CAPABILITY:
-                subgroups |= words[at + 1] in _SUBGROUP_CAPABILITIES
+                capabilities.add(words[at + 1])
             elif opcode == _OP_EXECUTION_MODE and words[at + 2] == _LOCAL_SIZE:
-                return Needs(words[at + 3], subgroups)
+                return Needs(tuple(words[at + 3 : at + 6]), frozenset(capabilities), words[1] >> 8 & 0xFF)
             at += length or len(words)
     raise ShaderError("The code given to the Vulkan backend is not a SPIR-V compute shader")
 

@@ -9,9 +9,10 @@ from typing import Any
 
 from shadegrad.core.errors import DeviceError
 from shadegrad.core.limits import Limits
+from shadegrad.core.module import MAX_PARAMS_BYTES, ParamLayout
 from shadegrad.runtime.backends.base import (
     MAX_IN_FLIGHT,
-    MAX_PARAMS_BYTES,
+    ONE_UNIFORM,
     READ_BYTES,
     STAGING_BUFFERS,
     UPLOAD_BYTES,
@@ -31,8 +32,8 @@ from shadegrad.runtime.backends.webgpu.staging import Staging
 SMALLEST_UPLOAD = 4096
 """What a write counts as at least, since each gets a staging buffer of its own until its submission ends."""
 
-Step = tuple[Pipeline, Handle, Any, int]
-"""A pipeline, its bind group, a pointer to the offset of its parameters, and its workgroups."""
+Step = tuple[Pipeline, Handle, Any, int, tuple[int, int]]
+"""A pipeline, its bind group, a pointer to the offsets of its uniform blocks, and its grid."""
 
 
 @dataclass(eq=False, slots=True)
@@ -52,12 +53,12 @@ class WebGPUBackend(Backend):
         self._limits = limits
         self._device = device = WgpuDevice(native, adapter, limits.features)
         self._close = close_with(self, device)
-        self._layouts: dict[tuple[bool, ...], Layout] = {}
+        self._layouts: dict[tuple[tuple[bool, ...], ParamLayout], Layout] = {}
         self._staged = 0
 
         self._params = Buffer(device.new_buffer(PARAMS_BYTES, "Uniform", "CopyDst"))
         self._bindings = BindingCache(self._params)
-        self._offset_type = ffi.typeof("uint32_t *")
+        self._offset_type = ffi.typeof("uint32_t[]")
 
         self._stagings = [Staging(device, READ_BYTES) for _ in range(STAGING_BUFFERS)]
 
@@ -116,11 +117,17 @@ class WebGPUBackend(Backend):
     def finish_read(self, staging: int, into: memoryview, timeout: float) -> bool:
         return self._stagings[staging].finish(into, timeout)
 
-    def compile(self, code: bytes | str, writable: Sequence[bool], robust: bool = True) -> Pipeline:
+    def compile(
+        self,
+        code: bytes | str,
+        writable: Sequence[bool],
+        robust: bool = True,
+        params: ParamLayout = ONE_UNIFORM,
+    ) -> Pipeline:
         self._device.check()
-        pattern = tuple(writable)
+        pattern = tuple(writable), params
         if pattern not in self._layouts:
-            self._layouts[pattern] = Layout(self._device, pattern)
+            self._layouts[pattern] = Layout(self._device, *pattern)
         unbounded_loops = "unbounded_loops" in self._limits.features
         return create_pipeline(self._device, code, self._layouts[pattern], unbounded_loops)
 
@@ -162,8 +169,14 @@ class WebGPUBackend(Backend):
     def _steps(self, dispatches: Sequence[Dispatch], offsets: list[int], cache: BindingCache) -> list[Step]:
         new, bind_group = self._ffi.new, cache.get
         return [
-            (pipeline, bind_group(pipeline.layout, bindings), new(self._offset_type, offset), groups)
-            for (pipeline, bindings, _, groups, _), offset in zip(dispatches, offsets, strict=True)
+            (
+                pipeline,
+                bind_group(pipeline.layout, bindings),
+                new(self._offset_type, [offset] * len(pipeline.layout.uniforms)),
+                groups,
+                yz,
+            )
+            for (pipeline, bindings, _, groups, _, yz), offset in zip(dispatches, offsets, strict=True)
         ]
 
     def _start(self, steps: list[Step], timed: bool) -> None:
@@ -184,12 +197,12 @@ class WebGPUBackend(Backend):
             lib.wgpuComputePassEncoderDispatchWorkgroups,
         )
         bound = None
-        for pipeline, group, offset, groups in steps:
+        for pipeline, group, offsets, groups, yz in steps:
             if pipeline is not bound:
                 lib.wgpuComputePassEncoderSetPipeline(compute, pipeline.handle)
                 bound = pipeline
-            set_group(compute, 0, group, 1, offset)
-            launch(compute, groups, 1, 1)
+            set_group(compute, 0, group, len(offsets), offsets)
+            launch(compute, groups, *yz)
         lib.wgpuComputePassEncoderEnd(compute)
         lib.wgpuComputePassEncoderRelease(compute)
 

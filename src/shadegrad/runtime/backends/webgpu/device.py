@@ -39,6 +39,8 @@ class WgpuDevice:
         self._owned: dict[Handle, str] = {}
         self._submitted = 0
         self._finished = 0
+        self.has_f16 = bool(lib.wgpuAdapterHasFeature(adapter, lib.WGPUFeatureName_ShaderF16) & 0xFF)
+        """Only users' own shaders need it."""
         self.handle = self._request(adapter, features)
         self.queue = lib.wgpuDeviceGetQueue(self.handle)
         self._commands = ffi.new("WGPUCommandBuffer *")
@@ -49,6 +51,7 @@ class WgpuDevice:
         limits = ffi.new("WGPULimits *")
         lib.wgpuAdapterGetLimits(adapter, limits)
         codes = [code for name, code in optional_features(self.native).items() if name in features]
+        codes += [lib.WGPUFeatureName_ShaderF16] * self.has_f16
         required = ffi.new("WGPUFeatureName[]", codes)
         descriptor = ffi.new("WGPUDeviceDescriptor *")
         descriptor.requiredFeatureCount = len(codes)

@@ -106,6 +106,8 @@ def _describe(native: Native, handle: Handle) -> Candidate:
         invocations=min(reported.maxComputeInvocationsPerWorkgroup, reported.maxComputeWorkgroupSizeX),
         shared_bytes=reported.maxComputeWorkgroupStorageSize,
         groups=reported.maxComputeWorkgroupsPerDimension,
+        groups_yz=reported.maxComputeWorkgroupsPerDimension,
+        invocations_z=reported.maxComputeWorkgroupSizeZ,
         binding_bytes=reported.maxStorageBufferBindingSize,
         binding_alignment=reported.minStorageBufferOffsetAlignment,
         buffer_bytes=reported.maxBufferSize,

@@ -1,13 +1,18 @@
 """Pipelines, their layouts and their bind groups."""
 
+import re
 from dataclasses import dataclass
+from functools import partial
 
-from shadegrad.runtime.backends.base import MAX_PARAMS_BYTES, Bindings
+from shadegrad.core.errors import LimitError
+from shadegrad.core.module import MAX_PARAMS_BYTES, ParamLayout
+from shadegrad.runtime.backends.base import Bindings
 from shadegrad.runtime.backends.failures import blaming_the_shader
 from shadegrad.runtime.backends.webgpu.device import WgpuDevice
 from shadegrad.runtime.backends.webgpu.native import Handle
 
 KEEP_BOUNDS_CHECKS = 1
+_ENABLE = re.compile(r"(?:^|(?<=;)|(?<=\*/))[ \t]*enable\s+([\w\s,]+);", re.MULTILINE)
 
 
 @dataclass(eq=False, slots=True)
@@ -18,22 +23,23 @@ class Buffer:
 
 
 class Layout:
-    """What all pipelines with one pattern of writable bindings share."""
+    """What all pipelines with one pattern of writable bindings and one layout of parameters share."""
 
-    def __init__(self, device: WgpuDevice, writable: tuple[bool, ...]) -> None:
-        self._device = device
+    def __init__(self, device: WgpuDevice, writable: tuple[bool, ...], params: ParamLayout) -> None:
+        self._device, self.uniforms = device, params.uniforms
         ffi, lib = device.native.ffi, device.native.lib
         kinds = [
             {"type": lib.WGPUBufferBindingType_Storage if item else lib.WGPUBufferBindingType_ReadOnlyStorage}
             for item in writable
         ]
-        kinds.append(
+        kinds += [
             {
                 "type": lib.WGPUBufferBindingType_Uniform,
                 "hasDynamicOffset": 1,
-                "minBindingSize": MAX_PARAMS_BYTES,
+                "minBindingSize": MAX_PARAMS_BYTES - offset,
             }
-        )
+            for offset in self.uniforms
+        ]
         entries = ffi.new(
             "WGPUBindGroupLayoutEntry[]",
             [
@@ -65,7 +71,8 @@ class Layout:
         device, null = self._device, self._device.native.ffi.NULL
         for index, (buffer, offset, nbytes) in enumerate(bindings):
             self._entries[index] = (null, index, buffer.handle, offset, nbytes)
-        self._entries[len(bindings)] = (null, len(bindings), params.handle, 0, MAX_PARAMS_BYTES)
+        for index, offset in enumerate(self.uniforms, len(bindings)):
+            self._entries[index] = (null, index, params.handle, offset, MAX_PARAMS_BYTES - offset)
         return device.checked(
             "BindGroup", device.native.lib.wgpuDeviceCreateBindGroup(device.handle, self._descriptor)
         )
@@ -80,9 +87,17 @@ class Pipeline:
     layout: Layout
 
 
+def _enabled(device: WgpuDevice, directive: re.Match[str]) -> str:
+    """Without `subgroups`, which browsers require there and wgpu refuses."""
+    names = [name for name in re.findall(r"\w+", directive[1]) if name != "subgroups"]
+    if "f16" in names and not device.has_f16:
+        raise LimitError("needs f16, which the device lacks")
+    return f"enable {', '.join(names)};" * bool(names) + "\n" * directive[0].count("\n")
+
+
 def create_pipeline(device: WgpuDevice, wgsl: bytes | str, layout: Layout, unbounded_loops: bool) -> Pipeline:
     ffi, lib = device.native.ffi, device.native.lib
-    encoded = wgsl.encode() if isinstance(wgsl, str) else wgsl
+    encoded = _ENABLE.sub(partial(_enabled, device), wgsl).encode() if isinstance(wgsl, str) else wgsl
     code, entry_point = ffi.new("char[]", encoded), ffi.new("char[]", b"main")
     source = ffi.new(
         "WGPUShaderSourceWGSL *",
