@@ -135,13 +135,13 @@ def _window(module: Module, buffer: Buffer, view: View) -> Window:
     size = round_up(nbytes, 4) or max(each.size for each in buffer.types)
     if buffer.measured and (not nbytes or ((size - nbytes) >= buffer.stride)):
         if module.backend == "webgpu" or not nbytes:
-            raise ArgumentError(
+            raise LimitError(
                 f"{buffer.name} has {nbytes} bytes, and a binding takes one or more words of 4, so the shader "
                 "would be told a wrong length; pad it, or pass the length as a member"
             )
         size = nbytes
     if not nbytes and size > BUFFER_GRAIN:
-        raise ArgumentError(f"{buffer.name} is empty, but the shader declares at least {size} bytes")
+        raise LimitError(f"{buffer.name} is empty, but the shader declares at least {size} bytes")
     index, start = divmod(view.offset, view.cut) if view.cut else (0, view.offset)
     return Window(view.slot, index, view.dtype.nbytes(start), size if nbytes else round_up(size, 4))
 

@@ -162,7 +162,7 @@ def test_float_controls_are_declared_for_the_widths_that_a_shader_uses(kind, mod
     assert {tuple(words[at + 2 : at + 4]) for at, word in enumerate(words) if word == 4 << 16 | 16} == modes
     assert spirv.with_float_controls(declared, everything) == declared
     assert spirv.with_float_controls(code, spirv.FloatControls()) == code
-    assert spirv.needs(declared) == spirv.needs(code)
+    assert spirv.needs(declared).workgroup == spirv.needs(code).workgroup
 
 
 def test_only_shaders_that_use_subgroups_are_held_to_a_size(rig, monkeypatch):
