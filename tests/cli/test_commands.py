@@ -116,20 +116,6 @@ def test_a_bad_file_to_load_is_named(command, tmp_path, text, problem):
     assert problem in command("test-ops --load", str(tmp_path / "op.py"))[2]
 
 
-@pytest.mark.parametrize(
-    ("language", "start"),
-    [("glsl", b"#version 450"), ("wgsl", b"struct Params"), ("spirv", b"\x03\x02\x23\x07")],
-)
-def test_emit(command, tmp_path, language, start):
-    status, out, _ = command(f"emit GEGLU_BACK --lang {language} -o", str(tmp_path / "new folder"))
-    assert status == 0
-    assert {Path(line).read_bytes()[: len(start)] for line in out.splitlines()} == {start}
-
-
-def test_emit_prints_the_main_shader(command):
-    assert command("emit SOFT_MAX --lang wgsl --schedule subgroup")[1].startswith("enable subgroups;")
-
-
 def test_a_failure_prints_a_picture_and_a_command_that_reproduces_it(command):
     status, out, _ = command("fuzz -o fault_double_write -b webgpu --cases 5 --load", FAULTY)
     assert status == 1

@@ -10,7 +10,7 @@ from shadegrad.core.launch import Binding, Shader, param_fields
 from shadegrad.shaders import audit as auditing
 from shadegrad.shaders.language.check import check
 from shadegrad.shaders.source import Source, join
-from shadegrad.shaders.templating import TEMPLATES, render_lines
+from shadegrad.shaders.templating import render_lines
 from shadegrad.shaders.tokens import Tokens
 from shadegrad.shaders.translate import glsl_name, glsl_type, to_glsl
 
@@ -44,7 +44,7 @@ def assemble(
     if not re.search(r"\bfn\s+compute\b", body.text):
         raise ShaderError(f"{shader.template} must define `fn compute(lane: u32, tile: Tile)`")
     # A built-in kernel is checked by the tests, which spares its first call the time.
-    if browser or audit or not is_built_in(shader):
+    if browser or audit or shader.guarded:
         words = {binding.name: _word_type(binding) for binding in shader.bindings}
         check(body, shader, words, browser=browser and language == "wgsl")
     if audit:
@@ -55,11 +55,6 @@ def assemble(
     prelude = render_lines(f"assembly/prelude.{language}.j2", variables)
     at = [text for text, _ in prelude].index("BODY")
     return join([*prelude[:at], *body.lines(), *prelude[at + 1 :]])
-
-
-def is_built_in(shader: Shader) -> bool:
-    path = (TEMPLATES / shader.template).resolve()
-    return path.is_relative_to(TEMPLATES.resolve()) and path.is_file()
 
 
 def _variables(shader: Shader) -> dict[str, Any]:
