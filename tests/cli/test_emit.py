@@ -28,6 +28,9 @@ class Scale(Op):
         planner.add(Kernel(body, Tiling(1, {"n": 1}), {"x": read(x, "n"), "y": write(y, "n")}))
         return y
 
+    def reference(self, x, label=""):
+        return 2 * x
+
 register(Scale())
 """
 

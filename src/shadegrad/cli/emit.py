@@ -40,7 +40,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--case",
         metavar="TEXT",
-        help="your own shapes, types and options, such as 'x=f32[8,4096],scale=0.5' (default: the op's cases)",
+        help="your own shapes, types and options, such as 'x=f32[8,4096],scale=0.5'",
     )
     parser.add_argument(
         "-o",
@@ -84,12 +84,12 @@ class _Emission:
 
     def _note(self, stage: Stage) -> Iterator[str]:
         schedule = f" and the {self.schedule} schedule" if self.schedule else ""
-        yield f"Made by shadegrad for {self.op.name}, with the limits of {self.profile}{schedule}, for the case"
+        yield f"Made by shadegrad for {self.op.name}, under {self.profile}{schedule}, for the case"
         yield str(self.case)
         if len(names := [each.kernel.name for each in self.planned.plan.stages]) > 1:
             yield f"This is {stage.kernel.name}, one of the kernels of that call: {', '.join(names)}."
         yield from fixed_in(stage)
-        yield "`shadegrad emit --case ... -o DIR` also writes a manifest of the buffers, parameters and launches."
+        yield "`shadegrad emit --case ... -o DIR` also writes a manifest of buffers and launches."
 
     def write(self, folder: Path) -> list[Path]:
         """The shaders and the manifest. An input that the op changes is among the outputs."""
@@ -166,9 +166,8 @@ def run(arguments: argparse.Namespace) -> bool:
 
     if arguments.lang == "spirv" and sys.stdout.isatty():
         raise ArgumentError("emit: SPIR-V is binary; give -o DIR, or redirect the output")
-    emission = next((each for each in emissions if each.stages), None)
-    if emission is None:
-        raise ArgumentError(f"emit: {cases[0][0].name} runs no shader for {cases[0][1]}; give another --case")
-    main = max(emission.planned.plan.stages, key=lambda stage: stage.kernel.flops)
-    sys.stdout.buffer.write(emission.code(main.shader))
-    return True
+    for emission in emissions:
+        if launched := [stage for stage in emission.planned.plan.stages if stage.launches]:
+            sys.stdout.buffer.write(emission.code(max(launched, key=lambda stage: stage.kernel.flops).shader))
+            return True
+    raise ArgumentError(f"emit: {cases[0][0].name} runs no shader for {cases[0][1]}; give another --case")
