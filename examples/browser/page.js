@@ -89,7 +89,7 @@ async function generate({ settings, tokenizer, plan }, prompt, most, temperature
     else if (position === settings.context) ending = "The context is full";
     else {
       logits = await feed(token);
-      speed = `, ${((1000 * count) / (performance.now() - started)).toFixed(1)} a second`;
+      speed = `, ${((1000 * count) / (performance.now() - started)).toPrecision(3)} a second`;
       if (stopping) ending = "Stopped";
     }
   }

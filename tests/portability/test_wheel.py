@@ -18,7 +18,9 @@ def test_the_wheel_works_on_its_own(python, tmp_path):
     with zipfile.ZipFile(wheel) as archive:
         names = set(archive.namelist())
     assert {name.partition("/")[0] for name in names if ".dist-info/" not in name} == {"shadegrad"}
-    sources = [path for pattern in ("*.j2", "*.js", "*.py", "py.typed") for path in (ROOT / "src").rglob(pattern)]
+    sources = [
+        path for pattern in ("*.j2", "*.js", "*.py", "py.typed") for path in (ROOT / "src").rglob(pattern)
+    ]
     assert any(path.suffix == ".j2" for path in sources)
     assert {path.relative_to(ROOT / "src").as_posix() for path in sources} <= names
 

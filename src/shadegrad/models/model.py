@@ -124,7 +124,7 @@ class Model:
         return logits
 
     def capture_step(self) -> CapturedPlan:
-        """A plan that takes a token and its position, each as i32 [1], and gives the next logits [vocabulary].
+        """A plan from a token and its position, each as i32 [1], to the next logits [vocabulary].
 
         It has a KV cache of its own. Give it positions in order; position 0 starts a new text.
         """
