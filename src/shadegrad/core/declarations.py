@@ -144,6 +144,8 @@ def _reduction(reduction: Reduction | None) -> Reduction | None:
             f"the reduction is {reduction!r}; give one axis, and a function from its length to a lane's "
             'loop iterations: Reduction("cols", steps=lambda cols: cols + 1)'
         )
+    if not isinstance(steps := reduction.steps(1), numbers.Real):
+        raise ShaderError(f"the Reduction's steps gives {steps!r}; it must give a number of loop iterations")
     _count(reduction.reach, "the Reduction's reach", least=0)
     _count(reduction.longest, "the Reduction's longest")
     return reduction

@@ -139,6 +139,10 @@ class View(NamedTuple):
             axis += 1
         return View(self.dtype, tuple(shape), tuple(strides), offset, self.cut, self.slot)
 
+    def __getitem__(self, key: Any) -> "View":  # type: ignore[override]
+        """Not the tuple's, with which `x[0]` would be the type."""
+        return self.index(key)
+
     def aligned(self, step: int) -> bool:
         """Whether the last axis is contiguous, and made of whole groups of `step` elements of the storage."""
         if self.strides[-1] != 1 or self.shape[-1] % step or self.offset % step or self.cut % step:

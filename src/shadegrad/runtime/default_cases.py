@@ -219,4 +219,10 @@ def _spread(op: Plannable, reference: Reference, case: Case) -> list[Case]:
     # The first input with a batch axis, and then all of them.
     batched = {name: each._replace(shape=(9, *each.shape)) for name, each in case.inputs.items()}
     more = (_with(case, dict(list(batched.items())[:count])) for count in (1, len(batched)))
-    return [case, *itertools.islice((each for each in more if not _objection(op, reference, each)), 1)]
+    cases = [case, *itertools.islice((each for each in more if not _objection(op, reference, each)), 1)]
+    # Axes that span several tiles, one at a time.
+    for length in sorted({n for each in case.inputs.values() for n in each.shape}, reverse=True)[:2]:
+        longer = _resized(case, {length: length * (1000 // length + 1)})
+        if _elements(longer) <= 2 * _MOST_ELEMENTS and not _objection(op, reference, longer):
+            cases.append(longer)
+    return cases

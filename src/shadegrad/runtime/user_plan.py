@@ -1,6 +1,7 @@
 """Runs the `plan` of an op from outside the package, with the checks that tests do for built-in ones."""
 
 import functools
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,6 +10,9 @@ from shadegrad.core.planner import OpPlan, Planner, Target
 from shadegrad.core.splitting import LayoutError
 from shadegrad.core.view import NeedsCopy, View, copies_on_demand
 from shadegrad.runtime.plannable import Plannable
+
+_WRONG_CALL = re.compile(r"((View|Planner|Kernel|Tiling|Reduction)\.\w+|read|write|update|scatter)\(\)")
+"""How Python starts to complain of the arguments of one of our functions."""
 
 
 class UserPlan(Plannable):
@@ -34,6 +38,10 @@ class UserPlan(Plannable):
                     f"{name}: a View has no {error.name}. In plan a tensor is only a View, with shape, "
                     "dtype, ndim, size, reshape, transpose, permute, insert and index. Kernels see its values"
                 ) from error
+            except TypeError as error:
+                if not _WRONG_CALL.match(str(error)):
+                    raise
+                raise ShaderError(f"{name}: {error}; the kernel reference has its arguments") from error
             finally:
                 copies_on_demand.reset(token)
 

@@ -51,7 +51,7 @@ def instrument(source: Source, arrays: Sequence[str]) -> Source:
             if tokens[at + 5] == "u32":
                 # A zero that compilers cannot see keeps them from unrolling the loop, and its checks with it.
                 tokens.output[at + 6], tokens.output[start] = "= (p.resume >> 1u) + (", ");"
-            tokens.output[start] += " audit_step("
+            tokens.output[start] += " audit_step(true" if tokens[start + 1] == ";" else " audit_step("
             tokens.output[tokens.words.index(";", start + 1)] = ");"
         elif word == "while":
             tokens.output[at + 1], tokens.output[tokens.closing(at + 1)] = "(audit_step(", "))"

@@ -60,7 +60,8 @@ def _refuse(problem: str) -> NoReturn:
 def _load(name: str) -> tuple[str, str, None]:
     path = TEMPLATES / name
     try:
-        return path.read_text(encoding="utf-8-sig"), str(path), None
+        # Only a line that ends gets its origin.
+        return path.read_text(encoding="utf-8-sig").removesuffix("\n") + "\n", str(path), None
     except (OSError, UnicodeDecodeError) as error:
         hint = "" if Path(name).is_absolute() else "; give your own file as a Path, or the template's text"
         raise ShaderError(f"cannot read the template {path} as UTF-8 text: {error}{hint}") from None
