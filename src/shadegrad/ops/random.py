@@ -19,12 +19,10 @@ from shadegrad.ops.copy import add_copy, reshaped
 from shadegrad.ops.fill import unwritten
 from shadegrad.ops.frames.elementwise import elementwise
 from shadegrad.ops.frames.threefry import KEY_INPUT, dropout_parameters, is_dropped, key_operand, random_bits
-from shadegrad.runtime.creation import tensor
 from shadegrad.runtime.device import Device
-from shadegrad.runtime.executors.current import current
 from shadegrad.runtime.generator import next_key
 from shadegrad.runtime.op import Op, register
-from shadegrad.runtime.tensor import Tensor
+from shadegrad.runtime.tensor import Tensor, as_tensor
 from shadegrad.runtime.tensor_base import value_of
 
 STRETCH = 1 << 30
@@ -51,7 +49,7 @@ def dropout(x: Any, p: float = 0.5, *, training: bool = True) -> Tensor:
 
     If `p` is 0 or `training` is false, it draws nothing and gives `x` itself.
     """
-    values = x if isinstance(x, Tensor) else tensor(x, None, current.executor.device)
+    values = as_tensor(x, "dropout: x")
     # A call that is refused must not count as a draw.
     checks.typed("dropout: x", value_of(values).view)
     probability = checks.number("dropout: p", p, 0, 1)
