@@ -9,6 +9,8 @@ import pytest
 from chromium import run_page
 
 import shadegrad as sg
+from shadegrad.custom import Op, Shader
+from shadegrad.ops.copy import add_copy
 from shadegrad.testing.compare import nmse
 
 pytestmark = pytest.mark.heavy
@@ -149,6 +151,61 @@ def table_past_a_buffer(device):
         table[row].copy_(normal(1000, seed=row))
     ids = sg.tensor(chosen, device=device)
     return sg.capture(lambda ids: (sg.embedding(ids, table), table[67070:67074, :3]), ids), [[chosen]]
+
+
+@scenario
+def no_kernels(device):
+    return sg.capture(lambda x: x.mT, sg.zeros((2, 3), device=device)), [[normal(2, 3)]]
+
+
+@scenario
+def dropout(device):
+    sg.seed(7)
+    plan = sg.capture(lambda x: sg.dropout(x, 0.5), sg.zeros((70,), device=device))
+    plan(normal(70))
+    return plan, [[normal(70)]] * 3
+
+
+OWN_SHADER = """
+struct Sizes { shape: vec3<u32>, gain: f32 }
+@group(1) @binding(4) var<uniform> sizes: Sizes;
+@group(0) @binding(7) var<uniform> shift: f32;
+@group(0) @binding(0) var<storage, read_write> x: array<f32>;
+@group(0) @binding(1) var<storage, read> unused: array<f32>;
+@group(0) @binding(2) var<storage, read_write> y: array<f32>;
+@compute @workgroup_size(2, 2, 2) fn add(@builtin(global_invocation_id) id: vec3<u32>) {
+    let at = (id.z * sizes.shape.y + id.y) * sizes.shape.x + id.x;
+    if (all(id < sizes.shape)) { y[at] += x[at] * sizes.gain + shift; }
+}"""
+
+
+@scenario
+def own_shader(_):
+    add, y = Shader(source=OWN_SHADER, language="wgsl"), sg.ones((3, 5, 7), device="webgpu")
+
+    def function(x):
+        add(x, x, y, groups=(4, 3, 2), shape=(7, 5, 3), gain=2.0, shift=0.5)
+        return y
+
+    return sg.capture(function, y), [[normal(3, 5, 7)]] * 2
+
+
+class Restless(Op):
+    """Its result is laid out differently under a browser's limits."""
+
+    name = "restless"
+
+    def plan(self, planner, x):
+        flipped = planner.limits.invocations == 256
+        y = planner.new(x.shape[::-1]).transpose(0, 1) if flipped else planner.new(x.shape)
+        add_copy(planner, x, y)
+        return y
+
+
+@scenario
+def layout_that_depends_on_limits(device):
+    plan = sg.capture(lambda x: Restless().run({"x": x}).reshape(-1)[1:], sg.zeros((2, 3), device=device))
+    return plan, [[normal(2, 3)]]
 
 
 def leaves(tree):

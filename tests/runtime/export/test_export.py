@@ -11,6 +11,7 @@ import pytest
 
 import shadegrad as sg
 from shadegrad.core.profiles import profile
+from shadegrad.custom import Shader
 from shadegrad.runtime.capture.tracing import trace
 from shadegrad.runtime.device import planning_device
 from shadegrad.runtime.executors.dry import dry_run
@@ -266,3 +267,32 @@ def test_a_gradient_that_python_carries_between_runs_is_refused(tmp_path):
     assert not (tmp_path / "plan").exists()
     sg.capture(lambda x: step(x, clear=True), np.zeros(6)).export(tmp_path / "plan")
     assert manifest_of(tmp_path / "plan")["outputs"][0]["shape"] == [6]
+
+
+def test_a_users_wgsl_keeps_its_grid_its_members_and_its_features(tmp_path):
+    source = """struct P { n: u32, shift: vec2<f32> }
+    @group(0) @binding(0) var<storage, read_write> y: array<f32>;
+    @group(0) @binding(1) var<uniform> p: P;
+    @compute @workgroup_size(4, 2) fn main() { y[p.n] = subgroupAdd(p.shift.y); }"""
+    shader, y = Shader(source=source, language="wgsl"), sg.zeros((4,), device="webgpu")
+    sg.capture(lambda: shader(y, groups=(1, 2, 3), n=3, shift=(0.5, np.inf))).export(tmp_path)
+    manifest = manifest_of(tmp_path)
+    (launch,), (described,) = manifest["launches"], manifest["shaders"]
+    assert (launch["groups"], described["workgroup_size"]) == ([1, 2, 3], [4, 2, 1])
+    assert launch["params"] == {"n": 3, "shift[0]": 0.5, "shift[1]": "Infinity"}
+    assert [each["offset"] for each in described["param_blocks"][0]["members"]] == [0, 8, 12]
+    assert manifest["features"] == ["subgroups"]
+
+
+@pytest.mark.parametrize(
+    ("lanes", "cause"), [(1, "browsers run only WGSL"), (512, "512 invocations.*export")]
+)
+def test_a_shader_that_browsers_cannot_run_is_refused(tmp_path, lanes, cause):
+    source = f"""#version 450
+    layout(local_size_x = {lanes}) in;
+    layout(binding = 0) buffer Y {{ float y[]; }};
+    void main() {{ y[0] = 1.0; }}"""
+    shader, y = Shader(source=source, language="glsl"), sg.zeros((4,), device="vulkan")
+    with pytest.raises(sg.Error, match=cause):
+        sg.capture(lambda: shader(y, groups=1)).export(tmp_path / "plan")
+    assert not (tmp_path / "plan").exists()

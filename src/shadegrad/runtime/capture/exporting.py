@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from shadegrad.core.errors import CaptureError
+from shadegrad.core.errors import CaptureError, LimitError
 from shadegrad.core.executable import Allocation
 from shadegrad.runtime.capture.tracing import Input, Made, Trace
 from shadegrad.runtime.executors.current import current
@@ -27,7 +27,10 @@ def export(traced: Trace, folder: str | os.PathLike[str], profile: str) -> None:
     arguments = {f"input{index}": _value(each) for index, each in enumerate(traced.inputs)}
     results = [] if traced.result is None else [(n, _value(v)) for n, v in _leaves("result", traced.result)]
     given, wanted = ([v for _, v in named if isinstance(v, Value)] for named in (arguments.items(), results))
-    planned = Replanning(limits, traced.unfused, traced.graph.constants, given, wanted)
+    try:
+        planned = Replanning(limits, traced.unfused, traced.graph.constants, given, wanted)
+    except LimitError as error:
+        raise LimitError(f"{error} (the export is planned for the limits of {profile})") from None
 
     executable, indices = planned.lowered.executable, dict(planned.lowered.indices)
     for storage, _ in planned.results:

@@ -17,7 +17,7 @@ from pathlib import Path, PurePath
 import numpy as np
 
 from shadegrad.core.dtypes import Array
-from shadegrad.core.errors import ArgumentError
+from shadegrad.core.errors import ArgumentError, ShaderError
 from shadegrad.core.executable import Executable
 from shadegrad.core.files import as_path, replacing
 from shadegrad.core.launch import Shader
@@ -40,7 +40,14 @@ _HASHED = re.compile(rf"\w+\.[0-9a-f]{{{_DIGITS}}}\.(bin|{'|'.join(SUFFIXES.valu
 
 
 def browser_wgsl(shader: Shader) -> bytes:
-    return assemble(shader, "wgsl", browser=True).text.encode()
+    if not shader.module:
+        return assemble(shader, "wgsl", browser=True).text.encode()
+    if isinstance(shader.module.code, bytes):
+        raise ShaderError(
+            f"export: {shader.module.name} is GLSL or SPIR-V, and browsers run only WGSL; capture the plan "
+            "on webgpu, with that shader in WGSL"
+        )
+    return shader.module.code.encode()
 
 
 def write_folder(

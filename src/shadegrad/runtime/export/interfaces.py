@@ -1,18 +1,21 @@
 """A shader's entry in the manifest, and a launch's parameters by name. Ours and users' shaders look alike."""
 
 import math
-import struct
+import re
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from shadegrad.core.integers import round_up
 from shadegrad.core.kernel import Tiling
 from shadegrad.core.launch import Shader, param_fields, param_format
+from shadegrad.core.members import scalar_value
+from shadegrad.core.module import Module, Type
 
 Json = dict[str, Any]
 
-_CODES = {
-    **{"f16": "e", "f32": "f", "f64": "d", "bool": "I"},
-    **{"i8": "b", "i16": "h", "i32": "i", "i64": "q", "u8": "B", "u16": "H", "u32": "I", "u64": "Q"},
-}
+
+_F16 = re.compile(rb"^[^/\n]*\benable\s[\w\s,]*\bf16\b", re.MULTILINE)
+_PACKED_DOTS = re.compile(rb"dot4[IU]8Packed|integer_dot_product")
 
 
 class Code(NamedTuple):
@@ -30,17 +33,18 @@ def json_number(value: int | float) -> int | float | str:
 
 
 def describe_shader(shader: Shader, code: Code, subgroup_size: int) -> Json:
+    module, shared = shader.module, Tiling(shader.workgroup, {}, dict(shader.shared)).shared_bytes
     needs = {
         "subgroups": shader.subgroups,
-        "cooperative-matrix": shader.matrices,
-        "packed_4x8_integer_dot_product": b"dot4I8Packed" in code.content
-        or b"integer_dot_product" in code.content,
+        "shader-f16": _F16.search(code.content),
+        "cooperative-matrix": shader.matrices or (module and "matrices" in module.features),
+        "packed_4x8_integer_dot_product": _PACKED_DOTS.search(code.content),
     }
     described: Json = {
         "file": code.file,
         "entry_point": "main",
-        "workgroup_size": [shader.workgroup, 1, 1],
-        "shared_bytes": Tiling(shader.workgroup, {}, dict(shader.shared)).shared_bytes,
+        "workgroup_size": list(module.workgroup) if module else [shader.workgroup, 1, 1],
+        "shared_bytes": module.shared_bytes if module else shared,
         "features": [name for name, needed in needs.items() if needed],
         "constants": {name: x if isinstance(x, str) else json_number(x) for name, x in shader.constants},
         "bindings": [
@@ -53,7 +57,7 @@ def describe_shader(shader: Shader, code: Code, subgroup_size: int) -> Json:
             }
             for index, each in enumerate(shader.bindings)
         ],
-        "param_blocks": _blocks(shader),
+        "param_blocks": list(_own_blocks(module)) if module else _blocks(shader),
     }
     if shader.matrices:
         described["subgroup_size"] = shader.matrices.lanes
@@ -69,11 +73,35 @@ def _blocks(shader: Shader) -> list[Json]:
     return [{"name": "p", **place, "offset": 0, "size": param_format(shader).size, "members": members}]
 
 
+def _own_blocks(module: Module) -> Iterator[Json]:
+    """With several blocks, a member's name starts with its block's."""
+    for index, (block, offset) in enumerate(zip(module.blocks, module.offsets, strict=False)):
+        uniform = {"kind": "uniform", "group": 0, "binding": len(module.buffers) + index}
+        alone = len(module.blocks) == 1 and block.type.members
+        yield {
+            "name": block.name,
+            **({"kind": "push_constant"} if block.push else uniform),
+            "offset": offset,
+            "size": round_up(block.type.size, 4 if block.push else 16),
+            "members": list(_scalars("" if alone else block.name, block.type, 0)),
+        }
+
+
+def _scalars(name: str, kind: Type, offset: int) -> Iterator[Json]:
+    if kind.members:
+        for member in kind.members:
+            yield from _scalars(f"{name}.{member.name}".lstrip("."), member.type, offset + member.offset)
+    elif kind.item:
+        for index in range(kind.length):
+            yield from _scalars(f"{name}[{index}]", kind.item, offset + index * kind.stride)
+    else:
+        yield {"name": name, "type": kind.name, "offset": offset}
+
+
 def named_params(described: Json, data: bytes) -> Json:
     """A launch's values, for a shader as `describe_shader` gives it."""
-    values = {}
-    for block in described["param_blocks"]:
-        for each in block["members"]:
-            (value,) = struct.unpack_from(f"<{_CODES[each['type']]}", data, block["offset"] + each["offset"])
-            values[each["name"]] = json_number(value)
-    return values
+    return {
+        each["name"]: json_number(scalar_value(each["type"], data, block["offset"] + each["offset"]))
+        for block in described["param_blocks"]
+        for each in block["members"]
+    }

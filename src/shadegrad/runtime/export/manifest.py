@@ -124,7 +124,7 @@ def _launch(command: Command, shader: int, shaders: Sequence[Json], buffers: Buf
     return {
         "op": command.label.op,
         "shader": shader,
-        "groups": [command.groups, 1, 1],
+        "groups": list(command.grid),
         "barrier": command.barrier,
         "work": round(command.work),
         "bindings": [

@@ -94,7 +94,11 @@ class Replanning:
 
     def _add(self, call: Call) -> None:
         # Tuning and a forced schedule belong to the other device.
-        target = Target(self._limits, call.target.precision, training=call.target.training)
+        modules = [stage.shader.module for stage in call.plan.stages if stage.shader.module]
+        # A user's own shader cannot do without its features, so the player will ask for them.
+        features = self._limits.features.union(*(module.features for module in modules))
+        limits = replace(self._limits, features=features) if modules else self._limits
+        target = Target(limits, call.target.precision, training=call.target.training)
         self._overwritten.update(each for each in _replaced_by(call) if each not in self._homes)
         inputs = {name: self._moved(value) for name, value in call.inputs.items()}
         again = self._planner.call(target, call.op, inputs, **call.options)
