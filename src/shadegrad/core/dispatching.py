@@ -40,8 +40,8 @@ def check_backend(module: Module, spec: str) -> None:
     if spec.partition(":")[0] != module.backend:
         language = "WGSL" if module.backend == "webgpu" else "GLSL or SPIR-V"
         raise ShaderError(
-            f"{module.name} is {language}, which runs on {module.backend}, but its tensors are on {spec}; make "
-            f"them with device={module.backend!r}, or set SHADEGRAD_DEVICE={module.backend}"
+            f"{module.name} is {language}, which runs on {module.backend}, but its tensors are on "
+            f"{spec}; make them with device={module.backend!r}, or set SHADEGRAD_DEVICE={module.backend}"
         )
 
 
@@ -83,6 +83,11 @@ def check_type(index: int, buffer: Buffer, view: View) -> None:
     nbytes, least = view.dtype.nbytes(view.size), min(each.size for each in buffer.types)
     if nbytes and round_up(nbytes, 4) < least:
         raise ArgumentError(f"{given}, which is {nbytes} bytes, but the shader declares at least {least}")
+    row = view.dtype.nbytes(view.shape[-1] if view.ndim > 1 else 0)
+    if all(each.name.startswith("vec3") and row == each.size < stride for each, stride in fitting):
+        raise ArgumentError(
+            f"{given}, but the shader's {fitting[0][0].name} takes the room of 4; pad its rows"
+        )
     arrays = [each.tail for each in buffer.types]
     # The shader could not reach the last values, unless they fill a word of packed ones.
     if nbytes and all(
@@ -133,11 +138,12 @@ def _window(module: Module, buffer: Buffer, view: View) -> Window:
     nbytes = view.dtype.nbytes(view.size)
     # Nothing can bind 0 bytes, and WebGPU binds whole words and at least what each declaration takes.
     size = round_up(nbytes, 4) or max(each.size for each in buffer.types)
-    if buffer.measured and (not nbytes or ((size - nbytes) >= buffer.stride)):
+    finest = min((each.tail[1].stride for each in buffer.types if each.tail), default=4)
+    if buffer.measured and (not nbytes or size - nbytes >= finest):
         if module.backend == "webgpu" or not nbytes:
             raise LimitError(
-                f"{buffer.name} has {nbytes} bytes, and a binding takes one or more words of 4, so the shader "
-                "would be told a wrong length; pad it, or pass the length as a member"
+                f"{buffer.name} has {nbytes} bytes, and a binding takes one or more words of 4, so the "
+                "shader would be told a wrong length; pad it, or pass the length as a member"
             )
         size = nbytes
     if not nbytes and size > BUFFER_GRAIN:

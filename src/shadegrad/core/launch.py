@@ -62,7 +62,7 @@ class Shader(NamedTuple):
     inline: str = ""
     """The text of a template that has no file. `template` is then only a name for messages."""
     guarded: bool = False
-    """It is a user's kernel, whose accessors keep every index in range."""
+    """It is a user's kernel, whose accesses are checked where it is cut into launches."""
     seams: Seams = Seams()
     module: Module | None = None
     """A whole shader of the user's, which has no template, no axes and its own grid."""

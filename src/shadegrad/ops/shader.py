@@ -31,7 +31,9 @@ def _blaming(name: str) -> Iterator[None]:
     try:
         yield
     except (ArgumentError, ArgumentTypeError, LimitError, ShaderError) as error:
-        raise type(error)(str(error) if str(error).startswith(name) else f"{name}: {error}") from None
+        raise type(error)(
+            str(error) if str(error).startswith((f"{name}:", f"{name} is ")) else f"{name}: {error}"
+        ) from None
 
 
 class ShaderDispatch(NamedTuple):
@@ -142,13 +144,15 @@ class Shader:
             else file and LANGUAGES.get(file.suffix.lower())
         )
         if chosen not in LANGUAGES.values():
+            suffixes = " or ".join(LANGUAGES)
             raise ArgumentError(
-                f"Shader: give language= as glsl, spirv or wgsl, or a file that ends in {', '.join(LANGUAGES)}"
+                f"Shader: give language= as glsl, spirv or wgsl, or a file that is {suffixes}"
             )
         for keyword, given in (("defines", defines), ("constants", constants)):
             if not isinstance(given, Mapping | None):
                 raise ArgumentTypeError(f"Shader: {keyword} is {given!r}; give a dict")
-        label, code = name or (file.name if file else "shader"), read_bytes(file) if file else source or ""
+                label, code = name or (file.name if file else "shader"), read_bytes(file) if file else source
+        assert code is not None
         folders = [include_dirs] if isinstance(include_dirs, str | os.PathLike) else include_dirs
         with _blaming(label):
             self._module = load(
@@ -241,8 +245,9 @@ class Shader:
         values: Mapping[str, Any],
     ) -> tuple[Grid, bytes]:
         if len(buffers) != len(self._module.buffers):
+            names = ", ".join(self.buffers)
             raise ArgumentError(
-                f"got {len(buffers)} buffers, but the shader has {len(self.buffers)}: {', '.join(self.buffers)}"
+                f"got {len(buffers)} buffers, but its bindings are {len(self.buffers)}: {names}"
             )
         if not isinstance(members, Mapping | None):
             raise ArgumentTypeError(f"members is {members!r}; give a dict of values by their names")

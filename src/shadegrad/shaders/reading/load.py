@@ -8,11 +8,11 @@ from typing import Any
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError, LimitError, ShaderError
 from shadegrad.core.module import MAX_PARAMS_BYTES, Module
 from shadegrad.shaders.glslang import compile_glsl
+from shadegrad.shaders.reading.directives import preprocess
 from shadegrad.shaders.reading.spirv import read_spirv
 from shadegrad.shaders.reading.text import decode, expand
-from shadegrad.shaders.reading.wgsl import edited, read_wgsl
-from shadegrad.shaders.reading.wgsl_syntax import tokenize
-from shadegrad.shaders.reading.words import instructions, validate
+from shadegrad.shaders.reading.wgsl import read_wgsl
+from shadegrad.shaders.reading.words import assemble, instructions, validate
 from shadegrad.shaders.source import Source, join
 
 LANGUAGES = {".comp": "glsl", ".glsl": "glsl", ".spv": "spirv", ".wgsl": "wgsl"}
@@ -35,15 +35,13 @@ def load(
     if language == "spirv":
         if isinstance(code, str) or macros:
             raise ArgumentError("SPIR-V is given as bytes, and has no defines; set its constants= instead")
-        instructions(code)
-        validate(code)
+        validate(assemble(*instructions(code)))
         module = read_spirv(name, code, entry, constants)
     else:
         text = code if isinstance(code, str) else decode(code)
         source = expand(text, name, beside, include_dirs, language == "wgsl")
         if language == "wgsl":
-            edits = [(t.start, t.end, macros[t.text]) for t in tokenize(source.text) if t.text in macros]
-            module = read_wgsl(name, edited(source.text, edits), entry, constants)
+            module = read_wgsl(name, preprocess(source, macros), entry, constants)
         else:
             module = read_spirv(name, _compile(name, source, macros), entry, constants)
     if module.offsets[-1] > MAX_PARAMS_BYTES:

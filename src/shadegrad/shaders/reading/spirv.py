@@ -7,6 +7,7 @@ from typing import Any
 from shadegrad.core.errors import Error, ShaderError
 from shadegrad.core.integers import round_up
 from shadegrad.core.module import Block, Grid, Module
+from shadegrad.shaders.reading.clamping import clamped
 from shadegrad.shaders.reading.interface import (
     ONLY_BUFFERS,
     Declared,
@@ -23,13 +24,12 @@ from shadegrad.shaders.reading.spirv_types import (
     NON_WRITABLE,
     Declarations,
 )
-from shadegrad.shaders.reading.words import Instruction, Opcode, assemble, instructions, literal
+from shadegrad.shaders.reading.words import Instruction, Opcode, assemble, instructions, literal, string
 
 _OPAQUE, _UNIFORM, _WORKGROUP, _PUSH, _STORAGE = 0, 2, 4, 9, 12
 """Storage classes."""
 _GL_COMPUTE, _LOCAL_SIZE, _LOCAL_SIZE_ID = 5, 17, 38
 _NUM_WORKGROUPS, _WORKGROUP_SIZE = 24, 25
-_MAIN = [int.from_bytes(b"main", "little"), 0]
 _DEVICE_ADDRESSES = 5347
 _FEATURES = {**dict.fromkeys(range(61, 69), "subgroups"), 6022: "matrices", 6019: "packed_dots"}
 """By capability."""
@@ -110,6 +110,7 @@ def _read(name: str, code: bytes, entry: str | None, constants: Mapping[str | in
         blocks.append(max((block for _, block in aliases), key=lambda block: (block.used, block.type.size)))
     blocks += sorted(pushed, key=lambda block: not block.used)[:1]
     workgroup = _workgroup(module, main)
+    body, header[3] = clamped(module, header[3])
     return Module(
         name,
         assemble(header, _rewritten(body, main, workgroup, numbers)),
@@ -166,7 +167,9 @@ def _rewritten(
     for opcode, operands in body:
         if opcode == Opcode.ENTRY_POINT:
             if operands[:2] == [_GL_COMPUTE, main]:
-                result.append(Instruction(opcode, [*operands[:2], *_MAIN, *literal(operands[2:])[1]]))
+                result.append(
+                    Instruction(opcode, [*operands[:2], *string("main"), *literal(operands[2:])[1]])
+                )
                 result.append(Instruction(Opcode.EXECUTION_MODE, [main, _LOCAL_SIZE, *workgroup]))
         elif opcode in (Opcode.EXECUTION_MODE, Opcode.EXECUTION_MODE_ID):
             if operands[0] == main and operands[1] not in (_LOCAL_SIZE, _LOCAL_SIZE_ID):

@@ -74,6 +74,9 @@ class Declarations:
     def __getitem__(self, id: int) -> Instruction:
         return self.body[self._places[id]]
 
+    def __contains__(self, id: int) -> bool:
+        return id in self._places
+
     def specialise(self, constants: Mapping[str | int, Any]) -> None:
         """Makes these values the defaults, by name or by constant_id."""
         numbers = {
@@ -98,6 +101,11 @@ class Declarations:
                         Opcode.SPEC_CONSTANT, [type_id, id, *np.frombuffer(padded, "<u4").tolist()]
                     )
                 self.body[self._places[id]] = changed
+        for opcode, operands in self.body:
+            if opcode == Opcode.ARRAY and (length := self.value(operands[2])) < 1:
+                raise ShaderError(
+                    f"an array has the length {length}; set its constant with constants={{...}}"
+                )
 
     def value(self, id: int) -> Any:
         if id not in self._values:
@@ -138,8 +146,6 @@ class Declarations:
         if opcode == Opcode.RUNTIME_ARRAY:
             return Type(f"array<{item.name}>", stride, item, 0, stride)
         length = self.value(operands[1]) if opcode == Opcode.ARRAY else operands[1]
-        if length < 1:
-            raise ShaderError(f"an array has the length {length}; set its constant with constants={{...}}")
         name = f"vec{length}<{item.name}>" if opcode == Opcode.VECTOR else f"array<{item.name}, {length}>"
         if opcode == Opcode.MATRIX:
             stride = around.get(MATRIX_STRIDE, stride)

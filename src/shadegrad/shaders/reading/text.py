@@ -48,10 +48,10 @@ def without_comments(text: str, nested: bool) -> str:
 def expand(text: str, name: str, beside: Path | None, folders: Sequence[Path], wgsl: bool) -> Source:
     """With each include in its place, so that the text alone says what is compiled.
 
-    In GLSL one that cannot be had becomes an `#error`, which counts only where no `#if` leaves it out.
+    One that cannot be had becomes an `#error`, which counts only where no `#if` leaves it out.
     """
     lines: list[tuple[str, str]] = []
-    once: set[Path] = set()
+    guards: dict[Path, str] = {}
 
     def add(text: str, name: str, beside: Path | None, within: tuple[Path, ...]) -> None:
         text = re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
@@ -64,21 +64,19 @@ def expand(text: str, name: str, beside: Path | None, folders: Sequence[Path], w
                 continue
             places = [folder / wanted[1] for folder in (beside, *folders) if folder]
             path = next((place.resolve() for place in places if place.is_file()), None)
-            if path in once:
-                continue
             # A guarded file may include itself once, by way of another.
             if path is None or within.count(path) > 1:
                 problem = "includes itself" if path else "was not found; name its folder in include_dirs"
-                if wgsl:
-                    raise ShaderError(f"{origin}: {wanted[1]} {problem}")
                 lines.append((f'#error "{wanted[1]} {problem}"', origin))
             elif len(lines) > _MOST_LINES:
                 raise ShaderError(f"{origin}: with its includes the shader has over {_MOST_LINES:,} lines")
             else:
                 included = decode(read_bytes(path))
-                if wgsl or _ONCE.search(included.removeprefix("\ufeff")):
-                    once.add(path)
+                once = bool(_ONCE.search(included.removeprefix("\ufeff")))
+                guard = guards.setdefault(path, f"SHADEGRAD_ONCE_{len(guards)}")
+                lines.extend([(f"#ifndef {guard}", origin), (f"#define {guard}", origin)] * once)
                 add(included, wanted[1], path.parent, (*within, path))
+                lines.extend([("#endif", origin)] * once)
 
     add(text, name, beside, ())
     return join(lines)

@@ -14,7 +14,7 @@ HEADER_WORDS = 5
 
 
 class Opcode(IntEnum):
-    NAME, MEMBER_NAME, EXT_INST, MEMORY_MODEL = 5, 6, 12, 14
+    UNDEF, NAME, MEMBER_NAME, EXT_INST_IMPORT, EXT_INST, MEMORY_MODEL = 1, 5, 6, 11, 12, 14
     ENTRY_POINT, EXECUTION_MODE, CAPABILITY = 15, 16, 17
     BOOL, INT, FLOAT, VECTOR, MATRIX = 20, 21, 22, 23, 24
     ARRAY, RUNTIME_ARRAY, STRUCT, POINTER = 28, 29, 30, 32
@@ -57,6 +57,11 @@ def literal(operands: Sequence[int]) -> tuple[str, Sequence[int]]:
     """The string that they start with, and the operands after it."""
     text = array("I", operands).tobytes().partition(b"\0")[0]
     return text.decode(errors="replace"), operands[len(text) // 4 + 1 :]
+
+
+def string(text: str) -> list[int]:
+    data = text.encode()
+    return list(array("I", data + bytes(4 - len(data) % 4)))
 
 
 def validate(code: bytes) -> None:
