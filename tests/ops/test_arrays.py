@@ -105,6 +105,7 @@ def test_triangles_choose_and_do_not_multiply():
     assert sg.tril([2**24 + 1, 3]).tolist() == [[2**24 + 1, 0], [2**24 + 1, 3]]
 
 
+@pytest.mark.heavy
 def test_a_long_cumulative_sum_does_not_drift():
     count = 2048 * 2049 + 5
     want = np.arange(1, count + 1) * np.float64(np.float32(0.1))

@@ -34,7 +34,7 @@ def test_against_numbers(relation, dtype):
 
 
 def test_logical_and_bitwise_operators():
-    for a, b in ((WHOLE, WHOLE[::-1]), (WHOLE > 0, WHOLE < 9)):
+    for a, b in ((WHOLE[2:], WHOLE[:-2]), (WHOLE[2:] > 0, WHOLE[2:] < 9)):
         x = sg.tensor(a)
         for function in (operator.and_, operator.or_, operator.xor):
             assert_array_equal(function(x, sg.tensor(b)).numpy(), function(a, b), strict=True)

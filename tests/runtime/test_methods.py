@@ -72,7 +72,7 @@ def test_text_of_narrow_types_and_sparse_views():
     assert "[0., 0.]" in repr(sg.zeros((2, 1 << 17), "q8_0")[:, 33])
 
 
-def test_text_without_values(python):
+def test_text_without_values():
     x, inside = sg.ones(4), []
     heading = f"<shadegrad tensor f32[4] on {x.device.spec}>"
 
@@ -85,4 +85,9 @@ def test_text_without_values(python):
     with dry_run():
         assert repr(placeholder := x + x) == heading
     assert repr(inside[0]) == repr(placeholder) == heading
-    assert python("print(sg.ones(4))", SHADEGRAD_COMPILE_ONLY="1").stdout.strip() == heading
+
+
+@pytest.mark.heavy
+def test_text_on_a_device_that_only_compiles(python):
+    shown = python("print(sg.ones(4))", SHADEGRAD_COMPILE_ONLY="1").stdout
+    assert shown.strip() == f"<shadegrad tensor f32[4] on {sg.device().spec}>"

@@ -17,7 +17,9 @@ from shadegrad.ops.promotion import combine, common_type
 from shadegrad.runtime.op import Op, register
 from shadegrad.runtime.tensor import Tensor
 
-RELATIONS = ("eq", "ne", "lt", "le", "gt", "ge")
+_OUTCOMES = {"eq": 0b0010, "ne": 0b1101, "lt": 0b0001, "le": 0b0011, "gt": 0b0100, "ge": 0b0110}
+"""From the lowest bit, whether each holds for less, equal, greater and NaN. So all share one shader."""
+RELATIONS = tuple(_OUTCOMES)
 _I32_MIN = -checks.I32_MAX - 1
 _BEYOND_F32 = 1e300
 """It stands for the Python integers that no float holds."""
@@ -78,7 +80,15 @@ class Compare(Op):
         else:
             relation, b = _among_integers(relation, b)
         dtype = F32 if dtype in FLOATS else I32
-        return combine(planner, "compare.wgsl.j2", relation, {"a": a, "b": b}, dtype, result_type=BOOL)
+        return combine(
+            planner,
+            "compare.wgsl.j2",
+            self.name,
+            {"a": a, "b": b},
+            dtype,
+            result_type=BOOL,
+            outcomes=_OUTCOMES[relation],
+        )
 
     def reference(self, a: Array, b: Any, relation: str, exact: bool = False) -> Array:
         return np.asarray(getattr(operator, relation)(a, b))

@@ -146,10 +146,8 @@ class GatherBackward(Op):
         return result
 
     def reference(self, grad: Array, ids: Array, axis: int, entries: int) -> Array:
-        sums, places = (
-            np.zeros(_with_length(ids.shape, axis % ids.ndim, entries)),
-            list(np.indices(ids.shape)),
-        )
+        sums = np.zeros(_with_length(ids.shape, axis % ids.ndim, entries))
+        places: list[Any] = [*np.indices(ids.shape)]
         places[axis] = ids
         np.add.at(sums, tuple(places), grad)
         return sums

@@ -44,10 +44,12 @@ def combine(
     *,
     result_type: DType | None = None,
     rounded_to: DType = F32,
+    **more_params: int,
 ) -> View:
     """An elementwise `operation`, computed in `dtype`, of numbers and of views that broadcast together."""
     views = {name: value for name, value in values.items() if isinstance(value, View)}
     params = {name: scalar(name, values[name], dtype, rounded_to) for name in values if name not in views}
+    params |= more_params
     result = planner.new(checks.common_shape(**views) if views else (), result_type or dtype)
     constants: dict[str, str | bool] = {"operation": operation, "floats": dtype in FLOATS}
     planner.add(elementwise(template, planner.limits, views, {"result": result}, constants, params, flops=1))

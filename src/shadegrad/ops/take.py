@@ -209,7 +209,8 @@ class TakeBackward(Op):
 
     def reference(self, grad: Array, shape: Shape, at: int = 0, **indices: Array) -> Array:
         sums = np.zeros(shape)
-        np.add.at(sums, (*[slice(None)] * at, *_in_order(indices)), grad)
+        places: Any = (*[slice(None)] * at, *_in_order(indices))
+        np.add.at(sums, places, grad)
         return sums
 
     def cases(self) -> Iterator[Case]:
