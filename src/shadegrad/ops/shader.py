@@ -151,7 +151,8 @@ class Shader:
         for keyword, given in (("defines", defines), ("constants", constants)):
             if not isinstance(given, Mapping | None):
                 raise ArgumentTypeError(f"Shader: {keyword} is {given!r}; give a dict")
-                label, code = name or (file.name if file else "shader"), read_bytes(file) if file else source
+        label = name or (file.name if file else "shader")
+        code = read_bytes(file) if file else source
         assert code is not None
         folders = [include_dirs] if isinstance(include_dirs, str | os.PathLike) else include_dirs
         with _blaming(label):

@@ -33,7 +33,7 @@ def blank(text: str) -> str:
 
 def without_comments(text: str, nested: bool) -> str:
     """Block comments are `nested` in WGSL, and not in GLSL."""
-    parts, at = [], 0
+    parts, at = list[str](), 0
     while start := re.compile(r"//[^\n]*|/\*").search(text, at):
         end, depth = start.end(), int(start[0] == "/*")
         while depth and (mark := re.compile(r"/\*|\*/" if nested else r"\*/").search(text, end)):

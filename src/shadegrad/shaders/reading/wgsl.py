@@ -44,7 +44,7 @@ def read_wgsl(name: str, text: str, entry: str | None, constants: Mapping[str | 
 
 
 def edited(text: str, edits: Iterable[Edit]) -> str:
-    parts, at = [], 0
+    parts, at = list[str](), 0
     for start, end, new in sorted(edits):
         parts += text[at:start], new, "\n" * text.count("\n", start, end)
         at = end

@@ -84,15 +84,15 @@ class Scope:
             case ast.Name(name):
                 if name not in self._values:
                     declared = self.declared[name[1:]]
-                    convert = _FUNCTIONS.get(spelled(declared.type), lambda value: value)
-                    self._values[name] = convert(self.value(declared.value))
+                    found, convert = self.value(declared.value), _FUNCTIONS.get(spelled(declared.type))
+                    self._values[name] = convert(found) if convert else found
                 return self._values[name]
             case ast.UnaryOp(op, operand):
                 return _OPERATORS[type(op)](self._evaluate(operand))
             case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
                 return _OPERATORS[type(op)](self._evaluate(left), self._evaluate(right))
-            case ast.BoolOp(op, values):
-                return (all if isinstance(op, ast.And) else any)(map(self._evaluate, values))
+            case ast.BoolOp(op, operands):
+                return (all if isinstance(op, ast.And) else any)(map(self._evaluate, operands))
             case ast.Call(ast.Name(name), arguments):
                 values = tuple(map(self._evaluate, arguments))
                 if name.startswith("_vec"):
