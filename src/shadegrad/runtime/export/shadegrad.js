@@ -183,7 +183,9 @@ class Plan {
       if (!this.#ended) result = await work();
     } catch (error) {
       // A mapping is rejected a moment before the loss is announced.
-      if (error instanceof DOMException) await Promise.race([this.device.lost, new Promise((go) => setTimeout(go, 200))]);
+      if (error instanceof DOMException) {
+        await Promise.race([this.device.lost, new Promise((go) => setTimeout(go, 200))]);
+      }
       if (!this.#ended) throw error;
     }
     if (this.#ended) throw failure(this.#ended);
