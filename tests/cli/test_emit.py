@@ -33,22 +33,45 @@ class Scale(Op):
 
 register(Scale())
 """
+WHOLE_SHADERS = {
+    "wgsl": """@group(0) @binding(0) var<storage> x: array<f32>;
+        @group(0) @binding(1) var<storage, read_write> y: array<f32>;
+        struct Sizes { n: u32 }
+        @group(0) @binding(2) var<uniform> sizes: Sizes;
+        @compute @workgroup_size(64) fn main(@builtin(global_invocation_id) id: vec3<u32>) {
+            if (id.x < sizes.n) { y[id.x] = 2.0 * x[id.x]; }
+        }""",
+    "glsl": """#version 450
+        layout(local_size_x = 64) in;
+        layout(binding = 0) readonly buffer X { float x[]; };
+        layout(binding = 1) writeonly buffer Y { float y[]; };
+        layout(push_constant) uniform Sizes { uint n; };
+        void main() { uint i = gl_GlobalInvocationID.x; if (i < n) y[i] = 2.0 * x[i]; }""",
+}
+
+
+def op_with_a_whole_shader(folder, language):
+    text = USERS_OP.replace("import Kernel,", "import Shader,")
+    text = text.replace(
+        "\nclass", f"scale = Shader(source={WHOLE_SHADERS[language]!r}, language={language!r})\nclass"
+    )
+    dispatch = "planner.add(scale.dispatch(x, y, groups=(x.size + 63) // 64, n=x.size))"
+    (folder / "op.py").write_text(re.sub(r"planner\.add.*", dispatch, text))
+    return ["users_scale", "--load", folder / "op.py", "--case", "x=f32[130]"]
 
 
 @pytest.fixture
 def emit(capsysbinary, monkeypatch):
     """Gives the status, the output as bytes, and the errors."""
-    before = dict(OPS)
     monkeypatch.setattr(sys, "path", list(sys.path))
 
     def run(*arguments):
         status = main(["emit", *map(str, arguments)])
         out, err = capsysbinary.readouterr()
+        OPS.pop("users_scale", None)
         return status, out, err.decode()
 
-    yield run
-    OPS.clear()
-    OPS.update(before)
+    return run
 
 
 def split(code):
@@ -120,7 +143,6 @@ def test_a_type_error_is_never_emitted(emit, tmp_path, language):
         assert status
         assert not out
         assert re.search(r":2: .*write f32\(tile\.n\)", err)
-        OPS.pop("users_scale")
     assert not (tmp_path / "out").exists()
 
 
@@ -133,6 +155,16 @@ def test_text_in_a_case_stays_in_the_comment(emit, tmp_path):
     assert "oops" in note
     assert rest.startswith("#version 450")
     assert compile_glsl(code.decode())
+
+
+@pytest.mark.parametrize(("written", "emitted"), [("wgsl", "wgsl"), ("glsl", "spirv")])
+def test_a_whole_shader_is_emitted_as_it_runs(emit, tmp_path, written, emitted):
+    arguments = op_with_a_whole_shader(tmp_path, written)
+    assert f"give --lang {emitted}" in emit(*arguments, "--lang", "glsl")[2]
+    assert b"x=f32[130]" in emit(*arguments, "--lang", emitted)[1]
+    assert emit(*arguments, "--lang", emitted, "-o", tmp_path / "out")[0] == 0
+    (launch,) = json.loads((tmp_path / "out" / "manifest.json").read_text())["launches"][-1:]
+    assert (launch["groups"], launch["params"]) == ([3, 1, 1], {"n": 130})
 
 
 @pytest.mark.heavy
@@ -149,6 +181,8 @@ def test_the_player_runs_emitted_cases_in_chromium(emit, tmp_path):
         arguments = Arguments(OPS[name], parse_case(OPS[name], text))
         job[name] = [("Float32Array", array.ravel().tolist()) for array in arguments.arrays.values()]
         expected[name] = arguments.expected()[0]
+    assert emit(*op_with_a_whole_shader(tmp_path, "wgsl"), "-o", tmp_path / "own")[0] == 0
+    job["own"], expected["own"] = [("Float32Array", list(range(130)))], 2.0 * np.arange(130)
     outputs = run_page(tmp_path, "player.html", job)
     for name, want in expected.items():
-        assert nmse(np.reshape(outputs[name][0], want.shape), want) <= OPS[name].tolerance("f32"), name
+        assert nmse(np.reshape(outputs[name][0], want.shape), want) <= 1e-7, name

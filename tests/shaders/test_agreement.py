@@ -2,6 +2,7 @@
 
 import random
 import re
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from chromium import run_page
 
 import shadegrad as sg
 from shadegrad.core.profiles import profile
+from shadegrad.custom import Kernel, Op, Tiling, read, write
 from shadegrad.runtime.registry import BUILT_IN
 from shadegrad.shaders import assemble as assembly
 from shadegrad.shaders.assemble import assemble
@@ -130,3 +132,52 @@ def test_built_in_kernels_pass():
     assert len(shaders) > 50
     for shader in shaders.values():
         assert assemble(shader, "glsl" if shader.matrices else "wgsl", browser=True).text
+
+
+def expression(generator, kind, depth):
+    """Mostly of this type. Literals without a suffix meet values that are known only at run time."""
+    leaves = {
+        "u32": "lane 3u 0xfffffff0u 7 2147483648 4000000000",
+        "i32": "i 7 (-7) 2147483647 1073741824",
+        "f32": "f 0.5 7 (-3) 16777216 3000000000",
+    }
+    if not depth or generator.random() < 0.15:
+        return generator.choice(leaves[kind].split())
+    a, b = (expression(generator, kind, depth - 1) for _ in range(2))
+    other = generator.choice(list(leaves))
+    c, d = (expression(generator, other, depth - 1) for _ in range(2))
+    forms = [f"({a} + {b})", f"({a} - {b})", f"({a} / 2)", f"min({a}, {b})", f"max({a}, {b})"]
+    forms += [f"select({a}, {b}, ({c}) < ({d}))", f"{kind}({c})" if other != "f32" else a]
+    if kind != "f32":
+        forms += [f"({a} * {b})", f"({a} >> 3)", f"({a} << 1u)", f"({a} & {b})", f"(~{a})", f"({a} % 5)"]
+    return generator.choice(forms)
+
+
+def test_expressions_that_pass_have_one_value_on_both_backends(shader_of):
+    start = "fn compute(lane: u32, tile: Tile) { let f: f32 = load_x(lane); let i: i32 = i32(f);\n"
+    generator, passed = random.Random(0), []
+    for _ in range(100):
+        kind = generator.choice(["u32", "i32", "f32"])
+        line = f"let value: {kind} = {expression(generator, kind, 3)};"
+        with suppress(sg.ShaderError):
+            assemble(shader_of(f"{start}{line} }}"), "wgsl")
+            passed.append((line, "value" if kind == "i32" else "bitcast<i32>(value)"))
+    assert len(passed) > 30
+    stores = "".join(
+        f"{{ {line} store_y({at}u, lane, {bits}); }}\n" for at, (line, bits) in enumerate(passed)
+    )
+
+    class Evaluate(Op):
+        name = "evaluate"
+
+        def plan(self, planner, x):
+            y = planner.new((len(passed), x.size), "i32")
+            operands = {"x": read(x, "cols"), "y": write(y, "rows cols")}
+            planner.add(Kernel(f"{start}{stores}}}", Tiling(x.size, {}), operands))
+            return y
+
+    vulkan, webgpu = (
+        Evaluate().run({"x": sg.tensor([-9.0, -1.0, 2.0, 5.0], device=name)}).numpy()
+        for name in ("vulkan", "webgpu")
+    )
+    assert [line for (line, _), a, b in zip(passed, vulkan, webgpu, strict=True) if (a != b).any()] == []

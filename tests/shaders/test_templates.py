@@ -138,6 +138,7 @@ const int: u32 = 2u;
 const fract: f32 = sign(-2.0) + step(1.0, 2.0) + round(2.5) + dot(vec2<f32>(1.0), vec2<f32>(2.0, 3.0));
 const chosen: f32 = select(1.0, inverseSqrt(0.25), any(vec2<bool>(false, true))) + exp2(log2(4.0));
 fn pow(a: f32, b: f32) -> f32 { return a - b; };
+fn tanh(a: f32) -> u32 { return u32(a); }
 fn compute(lane: u32, tile: Tile) {
     let out: f32 = load_x(lane);
     let out_: f32 = 3.0f;
@@ -147,7 +148,7 @@ fn compute(lane: u32, tile: Tile) {
         array<f32, 3>(1, 2, 3), array<f32, 3>(4, 5, 6),);
     var sum: f32 = 0.0;  // a backslash \\
     sum = pow(out, out_);
-    let pair: uvec2 = uvec2(mix, (atomic_mask) & ((lane + 5) % 4));
+    let pair: uvec2 = uvec2(mix, (atomic_mask) & ((lane + tanh(5.0)) % 4));
     let all_at_once: array<f32, 8> = array<f32, 8>(
         sum, pair.length, f32(pair.sampler2D), grid[lane % 2][2],
         7 / 2, f32(4000000000 + lane >= 5), fract, chosen);

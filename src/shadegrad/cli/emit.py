@@ -10,8 +10,9 @@ from pathlib import Path
 from shadegrad.cli import selection
 from shadegrad.core.cases import Case
 from shadegrad.core.errors import ArgumentError, ShaderError
-from shadegrad.core.launch import Shader, Stage
+from shadegrad.core.launch import Shader
 from shadegrad.core.limits import Limits
+from shadegrad.core.module import Module
 from shadegrad.core.planner import Target
 from shadegrad.core.profiles import profile
 from shadegrad.core.view import buffer_sizes, fresh_view
@@ -75,14 +76,29 @@ class _Emission:
         return limits.without("matrices") if self.language == "wgsl" else limits
 
     def code(self, shader: Shader) -> bytes:
+        return with_note(
+            self._own(shader.module) if shader.module else self._made(shader), self._note(shader)
+        )
+
+    def _own(self, module: Module) -> str | bytes:
+        """A user's whole shader, with its includes, defines and constants filled in."""
+        language = "wgsl" if isinstance(module.code, str) else "spirv"
+        if language != self.language:
+            raise ArgumentError(
+                f"emit: {self.op.name} runs {module.name}, a shader of your own, which cannot be translated "
+                f"to {self.language}; give --lang {language}"
+            )
+        return module.code
+
+    def _made(self, shader: Shader) -> str | bytes:
         source = assemble(shader, "wgsl" if self.language == "wgsl" else "glsl", browser=True)
         try:
-            code = compile_glsl(source.text) if self.language == "spirv" else source.text
+            return compile_glsl(source.text) if self.language == "spirv" else source.text
         except ShaderError as error:
             raise source.compiler_error(shader.template, str(error)) from None
-        return with_note(code, self._note(self.stages[shader]))
 
-    def _note(self, stage: Stage) -> Iterator[str]:
+    def _note(self, shader: Shader) -> Iterator[str]:
+        stage = self.stages[shader]
         schedule = f" and the {self.schedule} schedule" if self.schedule else ""
         yield f"Made by shadegrad for {self.op.name}, under {self.profile}{schedule}, for the case"
         yield str(self.case)

@@ -10,13 +10,19 @@ from shadegrad.core.launch import Binding, Stage
 _WIDTH = 110
 # OpExtension, OpExtInstImport, OpMemoryModel, OpEntryPoint, OpExecutionMode, OpCapability, OpExecutionModeId.
 _BEFORE_DEBUG = frozenset({10, 11, 14, 15, 16, 17, 331})
-_OP_STRING, _OP_SOURCE_EXTENSION, _HEADER_BYTES = 7, 4, 20
+_OP_SOURCE_EXTENSION, _HEADER_BYTES = 4, 20
 _LONGEST_LINE = 2000
 
 
 def fixed_in(stage: Stage) -> Iterator[str]:
     """Sentences on what a launch cannot change."""
     shader = stage.shader
+    if module := shader.module:
+        yield (
+            f"This is your own {module.name}. Fixed: its includes, defines and constants, and a workgroup of "
+            f"{module.workgroup}. Its bindings count from 0 in group 0, and its entry point is main."
+        )
+        return
     tile = ", ".join(f"{length} of {axis}" for axis, length in zip(shader.axes, shader.tile, strict=False))
     yield f"Fixed: a workgroup of {shader.workgroup} lanes" + (f", whose tile is {tile}." if tile else ".")
     yield f"Fixed operands: {'; '.join(map(_operand, shader.bindings))}."
@@ -49,7 +55,7 @@ def with_note(code: str | bytes, sentences: Iterable[str]) -> bytes:
     if isinstance(code, str):
         return "".join([*(f"// {line}\n" for line in _lines(sentences)), code]).encode()
     at = _HEADER_BYTES
-    while (instruction := struct.unpack_from("<HH", code, at))[0] in _BEFORE_DEBUG | {_OP_STRING}:
+    while (instruction := struct.unpack_from("<HH", code, at))[0] in _BEFORE_DEBUG:
         at += 4 * instruction[1]
     note = b""
     for line in _lines(sentences):

@@ -29,7 +29,12 @@ _BUILTINS = {name: name for name in _SAME.split()} | {
 _GLSL_WORDS = """atomic_uint barrier buffer centroid double fixed flat float half in inout input int invariant
     length long main out output sample short superp uint uniform unsigned void as_float as_int as_uint equal
     lessThan bitfieldExtract coopmat devicecoherent queuefamilycoherent workgroupcoherent subgroupcoherent
-    shadercallcoherent nonprivate nonuniformEXT pervertexEXT pervertexNV"""
+    shadercallcoherent nonprivate nonuniformEXT pervertexEXT pervertexNV VULKAN"""
+# A function of the user's may not differ in its qualifiers from a built-in one of GLSL's.
+_GLSL_WORDS += """ a?(sin|cos|tan)h? radians degrees pow exp2? log2? sqrt abs sign floor trunc round ceil
+    fract modf min max clamp step smoothstep isnan isinf fma frexp ldexp distance dot cross normalize
+    faceforward reflect refract transpose determinant inverse outerProduct any all not notEqual bitCount
+    (subgroup|atomic|find|pack|unpack)[A-Z]\\w*"""
 _GLSL_NAMES = "|".join([*_GLSL_WORDS.split(), *(new for old, new in _BUILTINS.items() if new != old)])
 _GLSL_TYPES = (
     r"([bdfhiu]|[fiu]\d+)?(vec[234]|mat[234](x[234])?)|(u?int|float)\d+_t|Binding\d+|Audit|sampler(Shadow)?"

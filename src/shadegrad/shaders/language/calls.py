@@ -85,8 +85,8 @@ ATOMICS = {
 }
 _COUNTS = {"select": 3, "dot": 2, "all": 1, "any": 1, "extractBits": 3} | SUBGROUP_CALLS
 BUILTINS = frozenset({*_COMPONENTWISE, *_FIXED, *ATOMICS, *_COUNTS})
-NOT_IN_CONSTANTS = frozenset({"bitcast", "fma", "mix", "extractBits", *_FIXED})
-"""wgpu or glslang cannot compute these in a declaration of a constant."""
+NOT_IN_CONSTANTS = frozenset({"bitcast", "mix", "extractBits", *_FIXED} - {"dot4I8Packed"})
+"""wgpu cannot compute these in the declaration of a constant."""
 _LARGEST_SUBGROUP, _F16_MAX = 128, 65504
 
 
@@ -109,7 +109,7 @@ def builtin(name: str, arguments: Sequence[Value]) -> Value:
         result = call(name, function, arguments)
         if name == "pack2x16float" and max(map(abs, arguments[0].numbers or (0,))) > _F16_MAX:
             raise RuleError(f"pack2x16float takes constants up to {_F16_MAX}; f16_bits takes any")
-        return result
+        return fold(result.type, None, *arguments) if name == "dot4I8Packed" else result
     _count(name, arguments, _COUNTS.get(name) or _COMPONENTWISE[name][0])
     for argument in arguments:
         if not argument.type.scalar:
@@ -176,6 +176,9 @@ def _extract_bits(value: Value, *field: Value) -> Value:
 def _subgroup(name: str, arguments: Sequence[Value]) -> Value:
     value = concrete(_alike(name, arguments[:1], NUMBERS)[0])
     for argument in arguments[1:]:
+        if argument.type.name == INT:
+            # wgpu would make it an i32, and refuse that.
+            raise RuleError(f"the second argument of {name} must be u32{cure(argument, U32)}")
         lane = convert(argument, U32, f"the second argument of {name}")
         if name == "subgroupBroadcast" and not lane.constant:
             raise RuleError("subgroupBroadcast takes a constant lane; subgroupShuffle takes any")

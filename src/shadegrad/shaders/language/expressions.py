@@ -13,6 +13,7 @@ from shadegrad.shaders.language.names import GENERICS, SCALARS
 from shadegrad.shaders.language.values import (
     BOOL,
     FLOAT,
+    FLOATS,
     INT,
     INTEGERS,
     MATRIX,
@@ -59,7 +60,8 @@ class Expressions:
         self.symbols: dict[int, Symbol] = {}
         """What each `Name` and `Declaration` stands for, by the node's `id`."""
         self.builtins_called: set[str] = set()
-        self.in_constant = False
+        self.constant_kind = ""
+        """const or private, while the value of such a declaration is checked."""
         self.skipped = False
         """A constant left side of && or || keeps this from being computed."""
 
@@ -104,9 +106,7 @@ class Expressions:
                 raise RuleError(f"{self.tokens.text(node.at, node.end)} returns no value")
         except RuleError as error:
             raise self.tokens.error(node.at, str(error)) from None
-        return Value(
-            kind, constant, None if self.skipped else numbers, partial(self.tokens.text, node.at, node.end)
-        )
+        return Value(kind, constant, numbers, partial(self.tokens.text, node.at, node.end))
 
     def evaluate(self, node: syntax.Expression) -> Value:
         match node:
@@ -149,6 +149,9 @@ class Expressions:
         for operator, operand in node.rest:
             self.skipped |= operator in ("&&", "||") and left.numbers == (operator == "||",)
             right = self.value(operand)
+            if skipped and not left.constant:
+                # `N > 0u && i / N > 1u` divides by nothing.
+                right = right._replace(numbers=None)
             try:
                 left = operators.binary(operator, left, right)
             except RuleError as error:
@@ -167,7 +170,7 @@ class Expressions:
             raise RuleError(f"cannot call {name}: the variable from {symbol.origin} hides it; rename that")
         if symbol and isinstance(symbol.meaning, Signature):
             return calls.call(name, symbol.meaning, arguments)
-        if self.in_constant and name in calls.NOT_IN_CONSTANTS:
+        if self.constant_kind and not self.is_folded(name, arguments):
             raise RuleError(f"not every compiler computes {name} in a constant; use let, inside a function")
         if name == "bitcast" and node.callee.item:
             return calls.bitcast(self.type(node.callee.item), arguments)
@@ -177,6 +180,15 @@ class Expressions:
             raise RuleError(f"cannot call {name}: give the Kernel subgroups=True")
         self.builtins_called.add(name)
         return calls.builtin(name, arguments)
+
+    def is_folded(self, name: str, arguments: list[Value]) -> bool:
+        """Whether both compilers can compute this call in the declaration that is being checked."""
+        if self.constant_kind == "const" and len(self.scopes) == 1:
+            # glslang needs the value only here.
+            floats = any(argument.type.scalar in FLOATS for argument in arguments)
+            if name == "fma" or (name == "select" and not floats):
+                return False
+        return name not in calls.NOT_IN_CONSTANTS
 
 
 def _suggestion(name: str, known: Iterable[str]) -> str:

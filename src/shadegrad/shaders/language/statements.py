@@ -107,13 +107,13 @@ class Statements(Expressions):
         if node.kind == "private" and len(self.scopes) > 1:
             raise RuleError("var<private> belongs outside functions; write var")
         if node.value:
-            self.in_constant = node.kind in ("const", "private")
+            self.constant_kind = node.kind if node.kind in ("const", "private") else ""
             given = convert(self.value(node.value), value.type, f"the value of {node.name}")
-            if self.in_constant and not given.constant:
+            if self.constant_kind and not given.constant:
                 raise RuleError(
                     f"the value of {node.name} is not constant; use let or var, inside a function"
                 )
-            self.in_constant = False
+            self.constant_kind = ""
             value = given if node.kind == "const" else value
         self.declare(node, node.name, node.kind, value)
 
@@ -169,10 +169,10 @@ class Statements(Expressions):
             self.loops += 1
             inner = self.sequence(node.body.statements)
             self.loops -= 1
-        exits = inner & {"return"} | (NEXT if node.condition or "break" in inner else frozenset())
-        if not exits:
+        if not (node.condition or inner & {"break", "return"}):
             raise RuleError("this loop never ends; give it a condition or a break")
-        return exits
+        # wgpu wants a return after any loop, even one that only a return can leave.
+        return inner & {"return"} | NEXT
 
     def definition(self, node: syntax.Function) -> None:
         self.function, self.result = node, self.type(node.result) if node.result else NOTHING
