@@ -118,7 +118,7 @@ def test_chromium_refuses_the_same_mutants(judged, tmp_path):
 
 
 def built_in_variants():
-    for op in BUILT_IN.values():
+    for op in [op for op in BUILT_IN.values() if type(op).__module__.startswith("shadegrad.")]:
         for schedule in op.schedules:
             limits = profile("nvidia" if schedule == "matrix" else "webgpu-default")
             limits = replace(limits, subgroup_size=4) if schedule == "subgroup" else limits
