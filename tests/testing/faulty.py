@@ -4,13 +4,7 @@ from pathlib import Path
 
 from shadegrad.custom import Case, Input, Kernel, Op, Reduction, Tiling, read, register, update, write
 
-GRIDS = {
-    "missing_brackets": lambda n: n + 7 // 8,
-    "host_denominator": lambda n: (n + 63) // 64,
-    "floor": lambda n: n // 8,
-    "surplus_group": lambda n: (n + 7) // 8 + 1,
-}
-OTHERS = """none wrong_output wrong_tensor load_guard store_guard double_write value long_loop
+FAULTS = """none wrong_output wrong_tensor load_guard store_guard double_write value long_loop
     neighbours_state barrier barrier_before_reuse barrier_after_broadcast"""
 
 
@@ -20,13 +14,6 @@ class Transpose(Op):
 
     def plan(self, planner, x, gains):
         fault = self.fault
-
-        class Grid(Tiling):
-            def count(self, axis, length):
-                return (
-                    GRIDS[fault](length) if fault in GRIDS and axis == "rows" else super().count(axis, length)
-                )
-
         y = stored = planner.new(x.shape[::-1])
         if fault == "wrong_output":
             x, stored = x.index(slice(gains.size)), y.index((..., slice(gains.size)))
@@ -34,7 +21,7 @@ class Transpose(Op):
         planner.add(
             Kernel(
                 Path(__file__).with_suffix(".wgsl.j2"),
-                Grid(64, {"rows": 8, "cols": 8}, {"square": ("f32", 64)}),
+                Tiling(64, {"rows": 8, "cols": 8}, {"square": ("f32", 64)}),
                 {"x": read(x, "rows cols"), "gains": read(gains, "cols"), "y": store(stored, "cols rows")},
                 Reduction("cols", lambda cols: 5) if fault == "long_loop" else None,
                 constants={"fault": fault},
@@ -56,5 +43,5 @@ class Transpose(Op):
         return self._case(draw.length("rows", 100), draw.length("cols", 100))
 
 
-for each in (*GRIDS, *OTHERS.split()):
+for each in FAULTS.split():
     register(Transpose(each))

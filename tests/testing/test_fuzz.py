@@ -2,9 +2,11 @@ import numpy as np
 import pytest
 
 import shadegrad as sg
+from shadegrad.core.kernel import Tiling
+from shadegrad.core.profiles import PROFILES
 from shadegrad.core.splitting import Splitter
 from shadegrad.runtime.registry import OPS
-from shadegrad.testing.fuzz import trials
+from shadegrad.testing.fuzz import checks
 from shadegrad.testing.fuzz.choices import Chooser, from_text, shrink, to_text
 from shadegrad.testing.fuzz.picture import coverage
 from shadegrad.testing.fuzz.trials import Trial, campaign
@@ -19,10 +21,6 @@ def failures(tally):
 @pytest.mark.parametrize(
     ("fault", "layer", "problem", "shape", "mark"),
     [
-        ("missing_brackets", "plan", "2 tiles of 8 for 2 rows", "2,1", "+"),
-        ("host_denominator", "plan", "1 tiles of 8 for 9 rows", "9,1", "_"),
-        ("floor", "plan", "0 tiles of 8 for 1 rows", "1,1", "_"),
-        ("surplus_group", "plan", "2 tiles of 8 for 1 rows", "1,1", "+"),
         ("wrong_output", "plan", "store 4 bytes never", "2,1", "_"),
         ("wrong_tensor", "audit", "1 are never stored", "2,1", "/"),
         ("load_guard", "audit", "a load from x and gains is out of range", "1,1", ""),
@@ -46,13 +44,23 @@ def test_a_planted_fault_is_caught_shrunk_and_drawn(device, faulty, fault, layer
 
 
 @pytest.mark.parametrize(
-    ("fault", "problem"), [("surplus_group", "store nothing"), ("host_denominator", "never stored")]
+    ("tiles", "in_plan", "in_audit"),
+    [
+        (lambda n: (n + 7) // 8 + 1, "2 tiles of 8 for 1 ", "store nothing"),
+        (lambda n: (n + 63) // 64, "1 tiles of 8 for 9 ", "never stored"),
+    ],
 )
-def test_the_audit_catches_a_wrong_grid_by_itself(device, faulty, monkeypatch, fault, problem):
-    monkeypatch.setattr(trials, "check_plan", lambda *_: None)
-    (failure,) = failures(campaign(Trial(faulty[fault], "portable", device), 20))
-    assert failure.layer == "audit"
-    assert problem in failure.problem
+def test_two_layers_each_catch_a_planner_that_miscounts(
+    device, faulty, monkeypatch, tiles, in_plan, in_audit
+):
+    count = Tiling.count
+    monkeypatch.setattr(
+        Tiling, "count", lambda self, axis, n: tiles(n) if axis == "rows" else count(self, axis, n)
+    )
+    trial = Trial(faulty["none"], "portable", device, PROFILES["lavapipe"])
+    assert in_plan in failures(campaign(trial, 20))[0].problem
+    monkeypatch.setattr(checks, "check_plan", lambda *_: None)
+    assert in_audit in failures(campaign(trial, 20))[0].problem
 
 
 def test_the_sound_op_passes(device, faulty):
@@ -111,6 +119,10 @@ def test_kernels(op, schedule, backend, seed):
 
 def test_shrinking_finds_the_boundary():
     assert shrink({"a": 1000, "b": 77, "c": 5}, lambda c: c["a"] > 64 and c["b"] > 2) == {"a": 65, "b": 3}
+
+
+def test_shrinking_finds_the_first_edge_of_a_tile():
+    assert shrink({"n": 832}, lambda c: c["n"] > 0 and c["n"] % 64 == 0) == {"n": 64}
 
 
 def test_the_picture():

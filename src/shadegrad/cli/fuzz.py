@@ -88,6 +88,7 @@ def _report(
 def _trials(arguments: argparse.Namespace, ops: Sequence[Op], device: Device | None) -> list[Trial]:
     limits = profile(arguments.limits) if arguments.limits else None
     schedules = [arguments.schedule] if arguments.schedule else list(ALL_SCHEDULES)
+    schedules = [name for name in schedules if any(name in op.schedules for op in ops)]
     for holder, held in ((arguments.limits, limits), (device and device.spec, device and device.limits)):
         for name, feature in SCHEDULE_FEATURES.items():
             if held and feature not in held.features and name in schedules:
@@ -109,6 +110,11 @@ def _trials(arguments: argparse.Namespace, ops: Sequence[Op], device: Device | N
 def _shares(cases: int, trials: int, seed: int) -> list[int]:
     """How many cases each trial gets: round robin, starting at a trial that the seed picks."""
     return [len(range((index - seed) % trials, cases, trials)) for index in range(trials)]
+
+
+def _device_shares(arguments: argparse.Namespace, trials: int) -> list[int]:
+    """No op of a user's file goes without a case."""
+    return _shares(max(arguments.cases, trials * bool(arguments.load)), trials, arguments.seed)
 
 
 def _start_worker(files: Sequence[Path]) -> None:
@@ -139,7 +145,7 @@ def _fuzz_devices(arguments: argparse.Namespace, trials: dict[Device, list[Trial
         streams = [
             zip(
                 each,
-                worker.map(campaign, each, _shares(arguments.cases, len(each), arguments.seed)),
+                worker.map(campaign, each, _device_shares(arguments, len(each))),
                 strict=True,
             )
             for worker, each in zip(workers, trials.values(), strict=True)
@@ -160,10 +166,10 @@ def _replay(arguments: argparse.Namespace, trials: list[Trial]) -> bool:
 
 def run(arguments: argparse.Namespace) -> bool:
     ops = selection.ops(arguments.ops, arguments.load)
-    devices = [] if arguments.plans_only else selection.devices(arguments.backend, None)
+    devices = {} if arguments.plans_only else selection.devices_for(ops, arguments.backend, None)
     plans, on_devices = (
         _trials(arguments, ops, None),
-        {each: _trials(arguments, ops, each) for each in devices},
+        {device: _trials(arguments, own, device) for device, own in devices.items()},
     )
     if arguments.replay is not None:
         return _replay(arguments, [trial for each in on_devices.values() for trial in each] or plans)

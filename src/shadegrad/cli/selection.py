@@ -16,6 +16,7 @@ from shadegrad.runtime import discovery
 from shadegrad.runtime.device import Device
 from shadegrad.runtime.op import Op
 from shadegrad.runtime.registry import OPS
+from shadegrad.testing.dispatches.backends import is_built_in, runs_on, shader_backends
 
 
 def add_kernel_options(parser: argparse.ArgumentParser) -> None:
@@ -69,7 +70,9 @@ def ops(names: Sequence[str] | None, files: Sequence[Path]) -> list[Op]:
         found = {op.name: op for op in OPS.values() if name.lower() in map(str.lower, (op.name, *op.aliases))}
         if not found:
             raise ArgumentError(f"there is no op named {name!r}; choose from {', '.join(OPS)}")
-        chosen |= found
+        # A user's own name hides our aliases, so that a printed command runs only the op that failed.
+        own = {key: op for key, op in found.items() if key.lower() == name.lower() and not is_built_in(op)}
+        chosen |= own or found
     return list(chosen.values())
 
 
@@ -104,6 +107,24 @@ def devices(backend: str | None, limits: str | None) -> list[Device]:
             print(f"shadegrad: leaving out {name}: {reason}", file=sys.stderr)
     best = {each.backend: each for each in reversed(found)}
     return [discovery.device(best[name], limits=limits) for name in discovery.BACKENDS if name in best]
+
+
+def devices_for(ops: Sequence[Op], backend: str | None, limits: str | None) -> dict[Device, list[Op]]:
+    """Each device with the ops that it can run. One that can run none is left out."""
+    found = devices(backend, limits)
+    shares = {each: [op for op in ops if runs_on(op, each.backend)] for each in found}
+    if not backend:
+        # SHADEGRAD_DEVICE says where kernels run, but a whole shader has no choice.
+        for name in sorted(set().union(*map(shader_backends, ops)) - {each.backend for each in found}):
+            shares[discovery.device(name, limits=limits)] = [op for op in ops if name in shader_backends(op)]
+    for op in ops:
+        if not any(op in each for each in shares.values()):
+            needed = " and ".join(sorted(shader_backends(op)))
+            problem = f"{op.name} has a shader that runs only on {needed}"
+            if not any(shares.values()):
+                raise ArgumentError(f"{problem}; give -b {needed}")
+            print(f"shadegrad: {problem}, so it is left out", file=sys.stderr)
+    return {device: each for device, each in shares.items() if each}
 
 
 @contextmanager

@@ -71,14 +71,16 @@ def run(arguments: argparse.Namespace) -> bool:
         raise ArgumentError(
             f"no {arguments.mode} case of {', '.join(op.name for op in ops)} matches the filters"
         )
-    devices = selection.devices(arguments.backend, arguments.limits)
+    devices = selection.devices_for(
+        list(dict.fromkeys(job.op for job in jobs)), arguments.backend, arguments.limits
+    )
 
     report = reports.FORMATS[arguments.output](arguments.mode)
     run_job = _perf if arguments.mode == "perf" else partial(runner.run, arguments.mode)
     passed = 0
     with selection.side_by_side(1 if arguments.mode == "perf" else len(devices)) as workers:
         streams = [
-            worker.map(partial(run_job, device=device), jobs)
+            worker.map(partial(run_job, device=device), [job for job in jobs if job.op in devices[device]])
             for worker, device in zip(cycle(workers), devices)
         ]
         for number, (device, stream) in enumerate(zip(devices, streams, strict=True), 1):

@@ -15,7 +15,7 @@ from shadegrad.core.planner import SCHEDULES, Planner
 from shadegrad.core.view import View
 from shadegrad.ops import checks
 from shadegrad.ops import cross_entropy as plain
-from shadegrad.ops.arithmetic import COMPARE
+from shadegrad.ops.compare import COMPARE
 from shadegrad.ops.copy import reshaped
 from shadegrad.ops.fill import add_fill
 from shadegrad.ops.frames.grouping import sort_by_key, tile_groups
@@ -261,7 +261,7 @@ class LinearCrossEntropy(Op):
         single = options.get("reduction") != "none"
         if wanted != {"x"} or not single or 4 * x.size > _KEPT_BYTES[x.dtype]:
             return self.run(inputs, **options), {}
-        loss, d_x = self.run(inputs, with_gradient=True, **options)
+        loss, d_x = self.run(inputs, **options | {"with_gradient": True})
         return loss, {"d_x": d_x}
 
     def gradient(
@@ -272,6 +272,7 @@ class LinearCrossEntropy(Op):
         weight: Any,
         target: Any,
         d_x: Any = None,
+        with_gradient: bool = False,
         **options: Any,
     ) -> dict[str, Tensor]:
         if d_x is not None:

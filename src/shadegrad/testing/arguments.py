@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -132,6 +133,13 @@ class Arguments:
 
     def expected(self, changed: Mapping[str, Array] | None = None) -> list[Any]:
         """The reference's results, with some inputs changed."""
+        return self._reference(changed) if changed else self._expected
+
+    @cached_property
+    def _expected(self) -> list[Any]:
+        return self._reference({})
+
+    def _reference(self, changed: Mapping[str, Array]) -> list[Any]:
         with np.errstate(all="ignore"):
-            results = self.op.reference(**{**self.arrays, **(changed or {})}, **self.options)
+            results = self.op.reference(**{**self.arrays, **changed}, **self.options)
         return list(results) if isinstance(results, tuple | list) else [results]

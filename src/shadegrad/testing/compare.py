@@ -8,7 +8,8 @@ import numpy as np
 
 from shadegrad.core.dtypes import Array
 
-_HUGE = 1e30
+HUGE = 1e30
+"""From here on a float stands for an infinity, as in a mask."""
 ROUNDING_TOLERANCE = {"matrix": 2e-5, "packed": 5e-4}
 """The NMSE that a schedule may add by rounding its operands, under fast precision."""
 
@@ -35,7 +36,7 @@ def error_energy(got: Array, want: Array) -> tuple[float, float]:
     got = (got.view(np.uint8) if got.dtype == np.bool_ else got).astype(np.float64)
     if got.shape != want.shape:
         return math.inf, 1.0
-    usual = np.abs(want) < _HUGE
+    usual = np.abs(want) < HUGE
     if (
         not np.allclose(got[~usual], want[~usual], rtol=1e-6, equal_nan=True)
         or not np.isfinite(got[usual]).all()

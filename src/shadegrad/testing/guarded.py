@@ -106,8 +106,11 @@ def deviations(device: Device, plan: OpPlan, arguments: Arguments, rounding: flo
 
 
 def _map_windows(plan: OpPlan, change: Callable[[Window], Window]) -> OpPlan:
+    """A whole shader keeps its windows, since it may ask for their lengths."""
     stages = [
-        stage._replace(
+        stage
+        if stage.shader.module
+        else stage._replace(
             launches=tuple(x._replace(windows=tuple(map(change, x.windows))) for x in stage.launches)
         )
         for stage in plan.stages

@@ -2,33 +2,30 @@
 
 import re
 import statistics
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Literal
 
-import numpy as np
-
 from shadegrad.core.cases import Case
-from shadegrad.core.dtypes import FLOATS, Array
-from shadegrad.core.errors import Error, LimitError
+from shadegrad.core.dispatching import check_backend
+from shadegrad.core.errors import DispatchLimitError, Error, LimitError
 from shadegrad.core.planner import OpPlan
-from shadegrad.core.view import View
 from shadegrad.runtime import settings
-from shadegrad.runtime.creation import tensor
 from shadegrad.runtime.device import Device
 from shadegrad.runtime.inspection import Inspector
-from shadegrad.runtime.op import TOLERANCE, Op
+from shadegrad.runtime.op import Op
 from shadegrad.runtime.registry import OPS
-from shadegrad.runtime.tape.nodes import rule_of
-from shadegrad.runtime.tensor import Tensor
 from shadegrad.runtime.tensor_base import value_of
-from shadegrad.testing.arguments import Arguments, as_stored, plan_case, precision_for
-from shadegrad.testing.compare import ROUNDING_TOLERANCE, Deviation, complaint, nmse
+from shadegrad.testing.arguments import Arguments, plan_case, precision_for
+from shadegrad.testing.compare import ROUNDING_TOLERANCE, Deviation, complaint
+from shadegrad.testing.directions import DirectionalCheck
+from shadegrad.testing.dispatches.runs import dispatches
+from shadegrad.testing.dispatches.verdict import judge
+from shadegrad.testing.gradients import elements, elementwise_deviations, gradient_cases
 from shadegrad.testing.guarded import Fault, deviations
 
-GRADIENT_TOLERANCE = 1e-8
-_STEP = 1e-5
+_MOST_DIFFERENCES = 1 << 14
 _TIMING_SECONDS = 0.3
 
 
@@ -72,7 +69,8 @@ def jobs(
     for op in ops:
         if schedule not in (None, *op.schedules):
             continue
-        for index, case in enumerate({"grad": op.grad_cases, "perf": op.perf_cases}.get(mode, op.cases)()):
+        own = gradient_cases(op) if mode == "grad" else op.perf_cases() if mode == "perf" else op.cases()
+        for index, case in enumerate(own):
             on_each = len(op.schedules) > 1 and not schedule and (index == 0 or mode == "support")
             for each in op.schedules if on_each else [schedule]:
                 job = Job(op, case, each)
@@ -84,80 +82,54 @@ def run(mode: str, job: Job, device: Device) -> Result:
     result = Result(device.spec, job.op.name, job.schedule or "auto", job.params)
     try:
         plan = plan_case(job.op, job.case, device.limits, job.schedule)
+        for stage in plan.stages:
+            if stage.shader.module:
+                check_backend(stage.shader.module, device.spec)
         forced = settings.schedule(job.schedule) if job.schedule else nullcontext()
         with forced, settings.precision(precision_for(job.schedule)):
             return MODES[mode](job, device, plan, result)
     except LimitError as error:
-        return replace(result, status="unsupported", reason=str(error))
+        passed = isinstance(error, DispatchLimitError) and mode != "support"
+        return replace(result, status="fail" if passed else "unsupported", reason=str(error))
     except (Error, Fault) as error:
         return replace(result, status="fail", reason=str(error))
 
 
-def _judge(result: Result, errors: Sequence[Deviation]) -> Result:
+def _graded(result: Result, errors: Sequence[Deviation]) -> Result:
     result = replace(result, nmse=max(each.nmse for each in errors))
     problem = complaint(errors)
     return replace(result, status="fail", reason=problem) if problem else result
 
 
 def _test(job: Job, device: Device, plan: OpPlan, result: Result) -> Result:
-    return _judge(result, deviations(device, plan, Arguments(job.op, job.case), job.rounding))
+    arguments = Arguments(job.op, job.case)
+    errors: list[Deviation] = []
 
+    def check_values(variant: OpPlan) -> None:
+        found = deviations(device, variant, arguments, job.rounding)
+        errors.extend(found if variant is plan else ())
+        if problem := complaint(found):
+            raise Fault(problem)
 
-def results_with_gradients(op: Op, plan: OpPlan) -> dict[int, View]:
-    views = plan.outputs if op.gradients else plan.outputs[:1]
-    return {index: view for index, view in enumerate(views) if view and view.dtype in FLOATS}
-
-
-def run_both_ways(
-    job: Job, plan: OpPlan, tensors: Mapping[str, Tensor], grads: Mapping[int, Tensor]
-) -> dict[str, Tensor]:
-    """Calls the op, and goes back from each result in `grads`. Gives the inputs that then have a `.grad`."""
-    op, options = job.op, job.case.options
-    if (rule := rule_of(op)) is None:
-        raise Fault("the op has grad_cases but no gradient")
-    covered: Container[str] | None = op.saves
-    if covered is None:
-        # A rule without `saves` shows which inputs it covers only by being called.
-        given = tuple(map(grads.get, range(len(plan.outputs)))) if op.gradients else grads[0]
-        covered = rule(given, **tensors, **options)
-    leaves = {
-        n: each.requires_grad_() for n, each in tensors.items() if n in covered and each.dtype in FLOATS
-    }
-    if not leaves:
-        raise Fault("the case has no float input that the op gives a gradient for")
-    outputs = op.run(tensors, **options)
-    for index, grad in grads.items():
-        (outputs[index] if isinstance(outputs, tuple) else outputs).backward(grad, retain_graph=True)
-    return leaves
+    try:
+        judge(device, plan, arguments, check_values)
+    except Fault as fault:
+        return replace(_graded(result, errors) if errors else result, status="fail", reason=str(fault))
+    return _graded(result, errors)
 
 
 def _grad(job: Job, device: Device, plan: OpPlan, result: Result) -> Result:
     """The gradients that the tape gives, against central differences of its float64 reference."""
-    arguments, rng = Arguments(job.op, job.case), np.random.default_rng(1)
-    results = results_with_gradients(job.op, plan)
-    upstream = {i: as_stored(rng.normal(size=view.shape), view.dtype) for i, view in results.items()}
-    grads = {i: tensor(upstream[i], view.dtype, device) for i, view in results.items()}
-    leaves = run_both_ways(job, plan, arguments.tensors(device), grads)
-    errors = []
-    for name, leaf in leaves.items():
-        values = arguments.arrays[name]
-        differences = np.empty(values.shape)
-        for place in np.ndindex(values.shape):
-            step = np.zeros(values.shape)
-            step[place] = _STEP
-            above, below = (arguments.expected({name: values + sign * step}) for sign in (1, -1))
-            change = sum((_change(above[i], below[i]) * upstream[i]).sum() for i in results)
-            differences[place] = change / (2 * _STEP)
-        dtypes = [leaf.dtype, *(view.dtype for view in results.values())]
-        most = max(GRADIENT_TOLERANCE, *(TOLERANCE[dtype] for dtype in dtypes)) + job.rounding
-        errors.append(Deviation(f"the gradient of {name}", nmse(np.asarray(leaf.grad), differences), most))
-    return _judge(result, errors)
-
-
-def _change(above: Array, below: Array) -> Array:
-    """An infinity that stays, such as the log-sum-exp of a hidden row, has not changed."""
-    change: Array = np.subtract(above, below, out=np.zeros(np.shape(above)), where=above != below)
-    return change
+    arguments, listed = Arguments(job.op, job.case), str(job.case) in map(str, job.op.grad_cases())
+    # A case that was not written for differences may be large, or lie on a kink.
+    if listed and elements(job.case) <= _MOST_DIFFERENCES:
+        errors = elementwise_deviations(device, plan, arguments, job.rounding)
+    else:
+        errors = DirectionalCheck(plan, arguments, job.rounding).deviations(device)
+    if not errors:
+        reason = "the case has no float input that the op gives a gradient for"
+        return replace(result, status="fail" if listed else "unsupported", reason=reason)
+    return _graded(result, errors)
 
 
 def _perf(job: Job, device: Device, plan: OpPlan, result: Result) -> Result:
@@ -182,7 +154,7 @@ def _perf(job: Job, device: Device, plan: OpPlan, result: Result) -> Result:
     return replace(
         result,
         microseconds=seconds * 1e6,
-        gflops=sum(stage.kernel.flops for stage in plan.stages) / seconds / 1e9,
+        gflops=None if dispatches(plan) else sum(x.kernel.flops for x in plan.stages) / seconds / 1e9,
         gbps=sum(view.dtype.nbytes(view.size) for view in views) / seconds / 1e9,
         clock=inspector.clock,
     )

@@ -4,10 +4,9 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property, partial
 from statistics import median
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from shadegrad.core.cases import Case
-from shadegrad.core.dtypes import Array
 from shadegrad.core.errors import DeviceLostError, LimitError
 from shadegrad.core.planner import OpPlan, Target
 from shadegrad.runtime.device import Device
@@ -60,17 +59,6 @@ def seconds_taken(device: Device, plan: OpPlan, inputs: list[Storage]) -> Timer:
     return lambda calls: Inspector(device).seconds(partial(burst, calls))
 
 
-class _Remembering(Arguments):
-    """At a model's sizes the reference takes longer than all the timing."""
-
-    @cached_property
-    def _results(self) -> list[Any]:
-        return super().expected()
-
-    def expected(self, changed: Mapping[str, Array] | None = None) -> list[Any]:
-        return super().expected(changed) if changed else self._results
-
-
 class _Call:
     """A case on a device. Its data is made only when a choice needs it."""
 
@@ -79,7 +67,7 @@ class _Call:
 
     @cached_property
     def arguments(self) -> Arguments:
-        return _Remembering(self.op, self.case)
+        return Arguments(self.op, self.case)
 
     @cached_property
     def inputs(self) -> list[Storage]:

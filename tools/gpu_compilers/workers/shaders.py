@@ -13,6 +13,7 @@ from shadegrad.runtime.device import Device
 from shadegrad.runtime.op import Op
 from shadegrad.testing import runner
 from shadegrad.testing.arguments import Arguments, plan_case, precision_for
+from shadegrad.testing.gradients import results_with_gradients, run_both_ways
 
 from ..children import Json
 from .serving import Items, serve
@@ -52,9 +53,9 @@ def _gradient_stages(device: Device, job: runner.Job) -> list[Stage]:
     plan = plan_case(job.op, job.case, device.limits, job.schedule)
 
     def both_ways() -> None:
-        results = runner.results_with_gradients(job.op, plan)
+        results = results_with_gradients(job.op, plan)
         grads = {index: sg.zeros(view.shape, view.dtype) for index, view in results.items()}
-        runner.run_both_ways(job, plan, Arguments(job.op, job.case).tensors(device), grads)
+        run_both_ways(job.op, job.case.options, plan, Arguments(job.op, job.case).tensors(device), grads)
 
     forced = sg.schedule(job.schedule) if job.schedule else nullcontext()
     with forced, sg.precision(precision_for(job.schedule)):

@@ -62,6 +62,9 @@ def audit(device: Device, plan: OpPlan, arguments: Arguments) -> None:
     inputs, slots, stages = len(storages), list(plan.slots), []
     records: dict[int, tuple[Stage, Launch]] = {}
     for stage in plan.stages:
+        if stage.shader.module:
+            stages.append(stage)
+            continue
         launches = []
         for launch in stage.launches:
             view = View(I32, (_words(stage, launch),), (1,), slot=inputs + len(slots))

@@ -16,14 +16,21 @@ T = TypeVar("T")
 Choices = Mapping[str, int]
 """A choice that is left out is 0, the simplest."""
 
+_ROUND_LENGTHS = sorted(
+    {*range(1, 10), *((1 << bits) + step for bits in range(4, 31) for step in (-1, 0, 1))}
+)
+_SMALL = 9
 _PRIMES = (2, 3, 5, 7, 13, 31, 37, 61, 67, 127, 131, 257, 509, 1021, 4099, 8191, 32771, 65537, 1000003)
 
 
 class Chooser(Draw):
-    """Draws from `rng` if there is one, else replays `given`; either way `made` is the record."""
+    """Draws from `rng` if there is one, else replays `given`; either way `made` is the record.
 
-    def __init__(self, rng: random.Random | None = None, given: Choices | None = None) -> None:
-        self._rng, self._given = rng, given or {}
+    No length is below `least`, unless its own range ends there.
+    """
+
+    def __init__(self, rng: random.Random | None = None, given: Choices | None = None, least: int = 0):
+        self._rng, self._given, self.least = rng, given or {}, least
         self.made: dict[str, int] = {}
         self.huge = False
 
@@ -39,6 +46,7 @@ class Chooser(Draw):
     def length(self, name: str, most: int, *, huge: int = 0, least: int = 0) -> int:
         ceiling = max(most, huge if self.huge else 0)
         wanted = _awkward(self._rng, most, ceiling) if self._rng else self._given.get(name, 0)
+        least = max(least, min(most, self.least))
         return self._record(name, max(least, min(wanted, ceiling)))
 
 
@@ -104,4 +112,8 @@ def shrink(choices: Choices, fails: Callable[[Choices], bool]) -> Choices:
         attempt.hypothesis.fuzz_one_input(b"\xff" * 16 * (len(choices) + 1))  # type: ignore[attr-defined]
     with suppress(_StillFails):
         attempt()
+    # Hypothesis searches by halving, which passes over a mistake that shows only at the edge of a tile.
+    for name, value in simplest.items():
+        shorter = (length for length in _ROUND_LENGTHS if length < value > _SMALL)
+        simplest[name] = next((length for length in shorter if fails({**simplest, name: length})), value)
     return {name: value for name, value in simplest.items() if value}

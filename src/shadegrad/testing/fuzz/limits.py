@@ -2,20 +2,21 @@
 
 from dataclasses import replace
 
-from shadegrad.core.cases import Draw
 from shadegrad.core.limits import FEW_REGISTERS, MANY_REGISTERS, UNLIMITED, Limits
 from shadegrad.core.profiles import KIB, PROFILES
+from shadegrad.testing.fuzz.choices import Chooser
 
 _ROOMY = PROFILES["nvidia"]
 _PROFILES = tuple(PROFILES.values())
 
 
-def draw_limits(draw: Draw, runs: bool) -> tuple[Limits, bool]:
+def draw_limits(draw: Chooser, runs: bool) -> tuple[Limits, bool]:
     """Limits, and whether they are made up.
 
     A case that `runs` is too small to reach a real limit, so it gets made-up ones more often.
+    One whose lengths were raised gets none, as they might refuse it.
     """
-    if not draw.choice("tiny_limits", (False, True, True) if runs else (False, True, False)):
+    if draw.least or not draw.choice("tiny_limits", (False, True, True) if runs else (False, True, False)):
         return draw.choice("profile", _PROFILES), False
     features = _ROOMY.features
     for feature in ("vector_loads", "mask_skipping", "f16_unpacking"):

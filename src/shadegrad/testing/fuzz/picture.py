@@ -33,3 +33,21 @@ def coverage(counts: Array, axes: Sequence[str], tile: Sequence[int], surplus: i
     return "\n".join(
         [*rows, f"{scale or 'one element'}   # once   _ missed   / partly missed   2 doubled   + surplus"]
     )
+
+
+def workgroups(launched: Sequence[int], needed: Sequence[int]) -> str:
+    """Two grids over each other: X across, and down the other axis on which they differ."""
+    down = 2 if launched[2] != needed[2] else 1
+    steps, lines = [], []
+    for axis, most in ((down, _MOST_ROWS), (0, _MOST_COLS)):
+        longest = max(launched[axis], needed[axis])
+        steps.append(ceil_div(longest, most))
+        lines.append([min(start + steps[-1], longest) for start in range(0, longest, steps[-1])])
+
+    def mark(row: int, col: int) -> str:
+        runs, wanted = (row <= grid[down] and col <= grid[0] for grid in (launched, needed))
+        return "#" if runs and wanted else "+" if runs else "_"
+
+    scale = f"down: {'XYZ'[down]} by {steps[0]}, " * (len(lines[0]) > 1) + f"across: X by {steps[1]}"
+    rows = [" ".join(mark(row, col) for col in lines[1]) for row in lines[0]]
+    return "\n".join([*rows, f"workgroups, {scale}   # needed   _ missed   + surplus"])

@@ -21,8 +21,12 @@ def check_plan(plan: OpPlan, inputs: Sequence[View], limits: Limits) -> None:
     """`inputs` are the fresh views of the inputs' whole storages."""
     storages = dict(enumerate(inputs)) | {slot.view.slot: slot.view for slot in plan.slots}
     unwritten = {slot.view.slot: _nbytes(slot.view) for slot in plan.slots if not slot.error_flag}
+    _check_empty_grids(plan, len(inputs))
+    if any(stage.shader.module for stage in plan.stages):
+        # Only running a whole shader shows what it stores, and its planning has checked the limits.
+        unwritten.clear()
     for stage in plan.stages:
-        if not stage.launches:
+        if not stage.launches or stage.shader.module:
             continue
         name = stage.shader.template
         try:
@@ -50,6 +54,22 @@ def check_plan(plan: OpPlan, inputs: Sequence[View], limits: Limits) -> None:
                 f"kernels store {problem} in a new {storage.dtype}{list(storage.shape)}",
                 _stores(plan, storage),
             )
+
+
+def _check_empty_grids(plan: OpPlan, inputs: int) -> None:
+    """A new result that only a dispatch of no workgroups would store."""
+    stored = {slot for stage in plan.stages if stage.launches for slot in stage.written_slots}
+    for stage in plan.stages:
+        for index, view in enumerate(plan.outputs if stage.shader.module else ()):
+            if view and view.size and view.slot >= inputs and view.slot in stage.written_slots - stored:
+                axes = [f"axis {axis}" for axis in range(view.ndim)]
+                raise Fault(
+                    f"{stage.shader.template}: a grid of 0 missed {view.size} of {view.size} elements of "
+                    f"result {index}: they are never stored",
+                    coverage(np.broadcast_to(np.int8(0), view.shape), axes, [1] * view.ndim)
+                    if view.size <= _LARGEST_PICTURE
+                    else "",
+                )
 
 
 def _nbytes(view: View) -> int:

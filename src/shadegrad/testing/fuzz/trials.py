@@ -4,33 +4,46 @@ import random
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
-from shadegrad.core.dtypes import as_dtype
-from shadegrad.core.errors import ArgumentError, ArgumentTypeError, LimitError, ShaderError
+from shadegrad.core.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    DispatchLimitError,
+    GradientError,
+    LimitError,
+    ShaderError,
+)
 from shadegrad.core.limits import Limits, MatrixUnit
-from shadegrad.core.planner import OpPlan
-from shadegrad.core.view import fresh_view
+from shadegrad.core.profiles import PROFILES
 from shadegrad.runtime.device import Device
-from shadegrad.runtime.inspection import Inspector
 from shadegrad.runtime.op import Op
-from shadegrad.testing.arguments import Arguments, plan_case
-from shadegrad.testing.compare import ROUNDING_TOLERANCE
-from shadegrad.testing.fuzz.audited import audit
+from shadegrad.testing.dispatches.backends import is_built_in, shader_backends
+from shadegrad.testing.fuzz.checks import Checks
 from shadegrad.testing.fuzz.choices import Choices, Chooser, shrink
 from shadegrad.testing.fuzz.limits import draw_limits
-from shadegrad.testing.fuzz.plans import check_plan
-from shadegrad.testing.fuzz.values import check_values
 from shadegrad.testing.guarded import Fault
 
 _MOST_LAUNCHES = 512
 """Larger plans are refused, as larger ones still are in real use; checking them finds nothing new."""
 _HUGE = (False,) * 99 + (True,)
+_MOSTLY = (False, True, True)
+_ROOMY_LENGTH = 67
+"""The least length in a trial's first case, so that each axis is cut with elements on both sides."""
+_USUAL_WORKGROUP = 256
+"""Nearly every device takes this many invocations, so only --limits holds a whole shader to fewer."""
+_AT_SEAMS = (
+    "It fails only when the planner cuts its axes, as it does for large tensors. Indices count from the\n"
+    "start of a launch: declare how far a read reaches with reach=, and get an axis's start with positions=."
+)
 _MATRIX_UNITS = tuple(
     map(MatrixUnit._make, [(16, 16, 16, 32), (16, 8, 16, 32), (16, 16, 16, 64), (8, 16, 16, 16)])
 )
 
 
+Status = Literal["passed", "refused", "failed"]
+
+
 class Outcome(NamedTuple):
-    status: Literal["passed", "refused", "failed"]
+    status: Status
     choices: Choices
     case: str
     layer: str = ""
@@ -55,39 +68,46 @@ class Trial:
     seed: int = 0
 
     def run(self, chooser: Chooser) -> Outcome:
-        chooser.huge = self.device is None and chooser.choice("huge", _HUGE)
-        limits, made_up = (
-            (self.limits, False) if self.limits else draw_limits(chooser, runs=bool(self.device))
-        )
-        limits = replace(
-            self._held(limits, chooser),
-            launches=_MOST_LAUNCHES if self.device or chooser.huge else _MOST_LAUNCHES // 8,
-        )
+        # The planner cuts a kernel to fit, but a whole shader's grid is as large as its host makes it.
+        whole = bool(shader_backends(self.op))
+        chooser.huge = self.device is None and chooser.choice("huge", (False, True) if whole else _HUGE)
+        limits, made_up = (self.limits, False) if self.limits else draw_limits(chooser, bool(self.device))
+        name = next((name for name, each in PROFILES.items() if each == limits), "")
+        if whole and not self.limits and not made_up:
+            limits = replace(limits, invocations=max(limits.invocations, _USUAL_WORKGROUP))
+        limits = self._held(limits, chooser)
         case = self.op.draw(chooser)
-        layer = "plan"
-        try:
-            plan = plan_case(self.op, case, limits, self.schedule)
-            storages = [
-                fresh_view(each.placement()[0], as_dtype(each.dtype), limits) for each in case.inputs.values()
-            ]
-            check_plan(plan, storages, limits)
-            if self.device:
-                device = Inspector(self.device).held_to("fuzz", limits)
-                arguments = Arguments(self.op, case, self.seed)
-                layer = "audit"
-                _require_spare_binding(self.device, plan)
-                audit(device, plan, arguments)
-                layer = "values"
-                check_values(device, plan, arguments, ROUNDING_TOLERANCE.get(self.schedule, 0.0))
-        except LimitError as error:
-            # A real device must take every case of a usual size.
-            excused = chooser.huge or made_up or layer == "audit"
-            return Outcome("refused" if excused else "failed", chooser.made, str(case), layer, str(error))
-        except Fault as fault:
-            return Outcome("failed", chooser.made, str(case), layer, str(fault), fault.picture)
-        except (ArgumentError, ArgumentTypeError, ShaderError) as error:
-            return Outcome("failed", chooser.made, str(case), layer, str(error))
-        return Outcome("passed", chooser.made, "")
+        checks = Checks(self.op, case, self.schedule, self.device, self.seed)
+        # Backward kernels are slow to compile, and the built-in ones are ops with trials of their own.
+        gradients = bool(chooser.least) or not (
+            is_built_in(self.op) and chooser.choice("no_gradient", _MOSTLY)
+        )
+        # The cut plan has the same shaders, so running it as well costs little.
+        cuts = (False, True) if self.device else (chooser.flag("cut"),)
+        launches = _MOST_LAUNCHES if self.device or chooser.huge else _MOST_LAUNCHES // 8
+
+        def attempt(limits: Limits, made_up: bool, holder: str) -> Outcome:
+            def stopped(status: Status, layer: str, problem: str, picture: str = "") -> Outcome:
+                return Outcome(status, chooser.made, str(case), layer, problem, picture)
+
+            for cut in cuts:
+                try:
+                    checks.run(replace(limits, launches=launches, cuts_every_axis=cut), gradients)
+                except LimitError as error:
+                    if isinstance(error, DispatchLimitError) and not made_up:
+                        return stopped("failed", "limits", f"{error}, {holder}")
+                    # A real device must take every case of a usual size.
+                    excused = chooser.huge or made_up or whole or checks.layer == "audit"
+                    return stopped("refused" if excused else "failed", checks.layer, str(error))
+                except (Fault, ArgumentError, ArgumentTypeError, GradientError, ShaderError) as error:
+                    problem = f"{error}\n{_AT_SEAMS}" if cut and self.device else str(error)
+                    return stopped("failed", checks.layer, problem, getattr(error, "picture", ""))
+            return Outcome("passed", chooser.made, "")
+
+        outcome = attempt(limits, made_up, f"under the profile {name}")
+        if whole and self.device and not self.limits and outcome.status == "refused":
+            return attempt(self.device.limits, False, f"on {self.device.spec}")
+        return outcome
 
     def _held(self, limits: Limits, chooser: Chooser) -> Limits:
         if self.schedule == "matrix" and not self.limits:
@@ -103,21 +123,15 @@ class Trial:
         return limits
 
     def shrunk(self, failure: Outcome) -> Outcome:
-        """The simplest failure in the same layer that shrinking finds."""
+        """The simplest failure that shrinking finds, in the same layer or in the plan."""
 
         def fails(choices: Choices) -> bool:
             outcome = self.run(Chooser(given=choices))
-            return outcome.status == "failed" and outcome.layer == failure.layer
+            return outcome.status == "failed" and outcome.layer in (failure.layer, "plan")
 
         simplest = self.run(Chooser(given=shrink(failure.choices, fails)))
         # A race need not show again.
         return simplest if simplest.status == "failed" else failure
-
-
-def _require_spare_binding(device: Device, plan: OpPlan) -> None:
-    most = Inspector(device).real_limits.storage_buffers
-    if any(len(stage.shader.bindings) >= most for stage in plan.stages):
-        raise LimitError(f"the audit needs one storage buffer more than the device's {most}")
 
 
 def campaign(trial: Trial, count: int) -> Tally:
@@ -125,8 +139,10 @@ def campaign(trial: Trial, count: int) -> Tally:
     rng = random.Random(f"{trial.seed} {trial.op.name} {trial.schedule} {bool(trial.device)}")
     passed = 0
     others: list[Outcome] = []
-    for _ in range(count):
-        outcome = trial.run(Chooser(rng))
+    # Built-in ops get a case each by default, and between them those must have short axes too.
+    opens_roomy = bool(trial.device) and (count > 1 or not is_built_in(trial.op))
+    for index in range(count):
+        outcome = trial.run(Chooser(rng, least=_ROOMY_LENGTH * (opens_roomy and index == 0)))
         if outcome.status == "failed":
             return Tally(passed, [*others, trial.shrunk(outcome)])
         passed += outcome.status == "passed"
