@@ -14,7 +14,7 @@ from shadegrad.shaders.templating import TEMPLATES
 ROOT = Path(__file__).parents[2]
 REFERENCE = (ROOT / "docs/kernel-reference.md").read_text()
 LISTS = {
-    "exports": [name for name in custom.__all__ if name != "Shader"],
+    "exports": custom.__all__,
     "draw": [name for name in vars(custom.Draw) if not name.startswith("_")],
     "layouts": LAYOUTS,
     "view": ["shape", "dtype", "ndim", "size", "reshape", "transpose", "permute", "insert", "index"],

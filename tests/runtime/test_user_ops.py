@@ -100,7 +100,7 @@ def reaching(reach):
         (lambda x, y: scaling(x, y, reduction=Reduction("cols", 5)), "steps=lambda"),
         (lambda x, y: scaling(x, y, params={"times": x}), "the parameter times is a tensor"),
         (lambda x, y: scaling(x, y, constants={"TAPS": [1, 2]}), "the constant TAPS"),
-        (lambda x, y: [scaling(x, y)], "list for a kernel"),
+        (lambda x, y: [scaling(x, y)], "planner.add: got .*; give a Kernel"),
         (lambda x, y: scaling(y, x), "reads x, which no earlier kernel stores"),
         (lambda x, y: x.T, "a View has no T"),
         (lambda x, y: x.reshape((-1, 4)), "must hold 6 elements"),

@@ -17,8 +17,6 @@ from shadegrad.core.view import MAX_AXES, View
 
 def checked(kernel: Kernel) -> Kernel:
     """The kernel, with NumPy's numbers as Python's and lists as tuples."""
-    if not isinstance(kernel, Kernel):
-        raise ShaderError(f"got {_kind(kernel)} for a kernel; write planner.add(Kernel(...), ...)")
     if not isinstance(kernel.template, str | Path):
         raise ShaderError(f"a Kernel's template is {_kind(kernel.template)}; give its text, or its Path")
     try:
