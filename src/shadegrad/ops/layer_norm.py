@@ -81,7 +81,7 @@ def _normalised(x: Array, eps: float) -> tuple[Array, Array]:
 
 
 def _first_is_an_outlier(rng: np.random.Generator, shape: Shape) -> Array:
-    return rng.normal(size=shape) + 1e4 * (np.arange(shape[-1]) == 0)
+    return rng.normal(1e4 * (np.arange(shape[-1]) == 0), 1, shape)
 
 
 class _Pass(Op):
