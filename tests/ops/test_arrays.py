@@ -118,9 +118,10 @@ def test_a_cumulative_sum_is_not_spoiled_by_what_follows():
     assert_array_equal(sg.cumsum(x, 1), x.cumsum(1))
 
 
-def test_blocks_of_a_cumulative_sum_across_buffers(held):
+@pytest.mark.parametrize(("shape", "axis"), [((3, 5001), 1), ((70, 200), 0)])
+def test_blocks_of_a_cumulative_sum_across_buffers(held, shape, axis):
     device = held(sg.device("vulkan"), buffer_bytes=20_000)
-    case = Case(x=Input((3, 5001), fill=normal(1, 1)), axis=-1)
+    case = Case(x=Input(shape, fill=normal(1, 1)), axis=axis)
     result = runner.run("test", runner.Job(OPS["cumsum"], case, None), device)
     assert result.status == "ok", result.reason
 

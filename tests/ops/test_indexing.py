@@ -93,6 +93,14 @@ def test_a_table_cut_between_launches_and_more_indices_than_one_sort_takes(held)
     assert_array_equal(x.grad, np.bincount(ids % 5000, minlength=5000))
 
 
+@pytest.mark.parametrize("count", [1, 5, 300])
+def test_the_gradient_of_a_few_among_many(count):
+    ids = np.random.default_rng(0).choice([0, 7, 4999, -1, 2500], count)
+    x = sg.zeros(5000, requires_grad=True)
+    x[ids].backward(np.arange(count) + 1.0)
+    assert_array_equal(x.grad, np.bincount(ids % 5000, np.arange(count) + 1, 5000))
+
+
 def test_a_plan_follows_new_indices():
     x = sg.tensor(VALUES)
     plan = sg.capture(lambda ids: x[ids] + sg.arange(8), sg.tensor(IDS))

@@ -70,11 +70,11 @@ def _scan_blocks(planner: Planner, x: View, result: View, carry: View | None, ax
     try:
         planner.add(_kernel(x, result, carry, axis))
     except LayoutError:
-        # A block is never cut, so one that lies across two buffers passes through storage of whole blocks.
+        # A block is never cut, so one that no binding holds passes through storage in which it is contiguous.
+        x, result = x.transpose(axis, -1), result.transpose(axis, -1)
+        source = COPY.plan(planner, x, dtype=F32 if x.dtype.quantized else None)
         scanned = planner.new(result.shape, result.dtype)
-        planner.add(
-            _kernel(COPY.plan(planner, x, dtype=F32 if x.dtype.quantized else None), scanned, carry, axis)
-        )
+        planner.add(_kernel(source, scanned, carry.transpose(axis, -1) if carry else None, x.ndim - 1))
         add_copy(planner, scanned, result)
 
 

@@ -93,7 +93,8 @@ def _indices(shape: Shape, entries: int) -> Input:
 def _draw_call(draw: Draw) -> tuple[Shape, Shape, dict[str, Any]]:
     """The shapes of x and of the result, and the other arguments."""
     lengths = [
-        draw.length(f"entries{i}", 30, huge=1 << 12, least=1) for i in range(draw.choice("axes", (1, 1, 2)))
+        draw.length(f"entries{i}", 30 if i else 100, huge=1 << 12, least=1)
+        for i in range(draw.choice("axes", (1, 1, 2)))
     ]
     before = (draw.length("before", 5, huge=64),) * draw.flag("has_before")
     after = (draw.length("after", 600, huge=1 << 12),) * (not draw.flag("no_after"))
@@ -215,6 +216,7 @@ class TakeBackward(Op):
 
     def cases(self) -> Iterator[Case]:
         yield Case(grad=Input((3, 23, 256)), ids0=_indices((3, 23), 50), shape=(50, 256))
+        yield Case(grad=Input((9, 256)), ids0=_indices((9,), 4), shape=(80, 256))
 
     def draw(self, draw: Draw) -> Case:
         shape, result, arguments = _draw_call(draw)

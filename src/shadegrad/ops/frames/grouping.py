@@ -44,6 +44,28 @@ def most_keys(limits: Limits) -> int:
 
 def sort_by_key(planner: Planner, keys: View, count: int) -> Groups:
     """Sorts i32 keys [N], of which those outside 0 to count - 1 go last. Up to 32 take two dispatches."""
+    order, runs = _sort(planner, keys, count)
+    bounds = planner.new((count + 1,), I32)
+    operands = {"runs": read(runs, "places"), "bounds": write(bounds, "items")}
+    planner.add(_searches("bounds", operands, keys.size.bit_length() + 1, count + 1, count=count))
+    return Groups(order, bounds)
+
+
+def sort_sparse_keys(planner: Planner, keys: View, count: int) -> tuple[Groups, View]:
+    """For N keys, at least one, among many more: N groups, and the key of each, or -1 for an empty one."""
+    order, runs = _sort(planner, keys, count)
+    bounds, distinct = (planner.new((keys.size + 1,), I32) for _ in range(2))
+    operands = {
+        "runs": read(runs, "places"),
+        "bounds": write(bounds, "items"),
+        "distinct": write(distinct, "items"),
+    }
+    planner.add(_searches("distinct", operands, keys.size.bit_length() + 1, keys.size + 1, count=count))
+    return Groups(order, bounds), distinct.index(slice(-1))
+
+
+def _sort(planner: Planner, keys: View, count: int) -> tuple[View, View]:
+    """The order of the keys, and the sorted keys."""
     (length,) = keys.shape
     if length > most_keys(planner.limits):
         raise LimitError(f"has {length} ids; the device sorts {most_keys(planner.limits)}; call it on slices")
@@ -67,10 +89,7 @@ def sort_by_key(planner: Planner, keys: View, count: int) -> Groups:
         steps = ways * (run.bit_length() + 2) + 1
         planner.add(_searches("merge", operands, steps, length, count=count, run=run, ways=ways))
         runs, ranks, run = merged, new_ranks, run * ways
-    bounds = planner.new((count + 1,), I32)
-    operands = {"runs": read(runs, "places"), "bounds": write(bounds, "items")}
-    planner.add(_searches("bounds", operands, length.bit_length() + 1, count + 1, count=count))
-    return Groups(order, bounds)
+    return order, runs
 
 
 def tile_groups(planner: Planner, groups: Groups, height: int, share: int = 1) -> Tiles:

@@ -9,8 +9,14 @@ from shadegrad.core.kernel import LOOKED_UP, Kernel, Tiling, read, scatter, writ
 from shadegrad.core.planner import Planner
 from shadegrad.core.view import Shape, View, merge_axes
 from shadegrad.ops import checks
+from shadegrad.ops.copy import COPY
+from shadegrad.ops.fill import add_fill
 from shadegrad.ops.frames.elementwise import elementwise, row_tiling, vectors_per_lane
-from shadegrad.ops.frames.grouping import add_group_sums, most_keys, sort_by_key
+from shadegrad.ops.frames.grouping import add_group_sums, most_keys, sort_by_key, sort_sparse_keys
+from shadegrad.ops.frames.lookup import add_scatter
+
+_SPARSE = 8
+"""With this many entries for each key, filling them with zeros is cheaper than a search for each."""
 
 
 def bad_index(op: str, length: int) -> str:
@@ -87,12 +93,24 @@ def add_sums_by_key(planner: Planner, rows: View, keys: View, result: View) -> N
     for start in range(0, max(1, keys.size), most):
         piece = slice(start, start + most)
         sums = planner.new(result.shape) if start else result
-        add_group_sums(
-            planner, rows.index(piece), sort_by_key(planner, keys.index(piece), result.shape[0]), sums
-        )
+        # A sort binds all its keys at once, so they must lie in one buffer.
+        own = COPY.plan(planner, keys.index(piece)) if keys.cut else keys.index(piece)
+        _add_piece(planner, rows.index(piece), own, sums)
         if start:
             planner.add(
                 elementwise(
                     "accumulate.wgsl.j2", planner.limits, {"source": sums}, {"into": result}, in_place=True
                 )
             )
+
+
+def _add_piece(planner: Planner, rows: View, keys: View, result: View) -> None:
+    count = result.shape[0]
+    if not 0 < _SPARSE * keys.size < count:
+        add_group_sums(planner, rows, sort_by_key(planner, keys, count), result)
+        return
+    groups, distinct = sort_sparse_keys(planner, keys, count)
+    sums = planner.new(rows.shape)
+    add_group_sums(planner, rows, groups, sums)
+    add_fill(planner, result, 0)
+    add_scatter(planner, sums, distinct, result)
