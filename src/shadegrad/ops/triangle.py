@@ -31,6 +31,7 @@ def triu(x: Any, k: int = 0) -> Tensor:
 
 
 class Triangle(Op):
+    aliases = ("TRI",)
     saves = {"x": ()}
 
     def __init__(self, name: str) -> None:
