@@ -29,7 +29,7 @@ WHOLE = np.ones((2, 3), int)
         (lambda: sg.attention(Q, KV[..., :4], KV), ValueError, "k has shape"),
         (lambda: sg.attention(Q, KV, KV[:, :, :4]), ValueError, "v has shape"),
         (lambda: sg.attention(Q[:, :3], KV, KV), ValueError, "3 heads and k has 2"),
-        (lambda: sg.attention(Q, KV, np.ones((1, 2, 5, 257))), ValueError, "257; the limit is 256"),
+        (lambda: sg.attention(Q, KV, np.ones((1, 2, 5, 577))), ValueError, "577; the limit is 576"),
         (lambda: sg.attention(Q, KV, KV, sinks=np.ones(2)), ValueError, "one per head"),
         (lambda: sg.attention(Q, KV, KV, window=0), ValueError, "window is 0"),
         (lambda: sg.attention(Q, KV, KV, window=2.0), TypeError, "window is 2.0"),

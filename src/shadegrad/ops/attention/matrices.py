@@ -9,7 +9,7 @@ from shadegrad.core.kernel import Constant, Operand
 from shadegrad.core.limits import Limits, MatrixUnit
 from shadegrad.core.view import View
 from shadegrad.ops.attention.problem import Problem
-from shadegrad.ops.attention.scheme import Role, Scheme
+from shadegrad.ops.attention.scheme import USUAL_HEAD_SIZE, Role, Scheme
 from shadegrad.ops.frames.matmul_schedules import loads_eight
 
 _BAND = 16
@@ -31,15 +31,17 @@ class _Registers(NamedTuple):
     forward: int
     backward: int
     """The most that kept rows and sums may take, beyond which GPUs spill or run few subgroups."""
+    large: int
+    """The same for a large head. Shared memory leaves a core few subgroups then, so each may have more."""
 
 
-_REGISTERS = {64: _Registers(8, 48, 80), 32: _Registers(4, 48, 96), 16: _Registers(8, 48, 48)}
+_REGISTERS = {64: _Registers(8, 48, 80, 120), 32: _Registers(4, 48, 96, 120), 16: _Registers(8, 48, 48, 56)}
 """By the lanes of a subgroup: AMD's, NVIDIA's and Intel's. Only lavapipe has 8, and it spills cheaply."""
 
 
-def _slices(lanes: int, role: Role, sizes: dict[str, int]) -> int:
-    """How many subgroups must share a band for their parts of it to fit the registers."""
-    registers = _REGISTERS.get(lanes, _Registers(128 // lanes, 192, 192))
+def _slices(lanes: int, role: Role, sizes: dict[str, int]) -> int | None:
+    """How many subgroups must share a band for their parts of it to fit the registers, if any do."""
+    registers = _REGISTERS.get(lanes, _Registers(128 // lanes, 192, 192, 480))
 
     def needed(slices: int) -> int:
         kept, summed = (sum(ceil_div(sizes[side], 16 * slices) for side in sides) for sides in _SIDES[role])
@@ -50,9 +52,11 @@ def _slices(lanes: int, role: Role, sizes: dict[str, int]) -> int:
     if needed(1) <= registers.backward and lanes >= _BAND:
         return 1
     most = registers.forward if role == "forward" else registers.backward
+    if max(sizes.values()) > USUAL_HEAD_SIZE:
+        most = registers.large
     # Intel's lanes have room for four scores each, and that takes four subgroups to a band.
     fewest = 4 if lanes == 16 and max(sizes.values()) > 32 else 2
-    return next(slices for slices in (2, 4, 8, 16) if slices >= fewest and needed(slices) <= most)
+    return next((slices for slices in (2, 4, 8, 16) if slices >= fewest and needed(slices) <= most), None)
 
 
 class Matrices(Scheme):
@@ -60,7 +64,7 @@ class Matrices(Scheme):
     longest = 32768
 
     def __init__(
-        self, limits: Limits, problem: Problem, role: Role, grad: View | None, bands: int, block: int
+        self, limits: Limits, problem: Problem, role: Role, grad: View | None, slices: int, bands: int, block: int
     ) -> None:
         super().__init__(limits, problem, role)
         assert limits.matrix_unit
@@ -68,7 +72,7 @@ class Matrices(Scheme):
         self.inputs = {"q": problem.q, "k": problem.k, "v": problem.v, "grad": grad or problem.v}
         self.words = {name for name, view in self.inputs.items() if loads_eight(limits, view)}
         self.sizes = {"k": problem.q.shape[4], "v": problem.v.shape[3]}
-        self.bands, self.block, self.slices = bands, block, _slices(self.lanes, role, self.sizes)
+        self.bands, self.block, self.slices = bands, block, slices
         self.workgroup, self.rows = bands * self.slices * self.lanes, bands * _BAND
         self.dims = {side: round_up(size, 16 * self.slices) for side, size in self.sizes.items()}
         pieces = ceil_pow2(max(self.dims.values()) // 8)
@@ -84,8 +88,13 @@ class Matrices(Scheme):
         heads = 1 if role == "backward_keys" else min(max(1, group & -group), bands)
         self.tile = {"heads": heads, self.kept: self.rows // heads}
         self.sections = len(_SIDES[role][0])
+        large = self.head_size > USUAL_HEAD_SIZE
+        self.overlaid = large and role == "forward"
         if self.shared_bytes > limits.shared_bytes:
             self.sections = 1
+        if large and self.shared_bytes > limits.shared_bytes:
+            # Bank conflicts in the products cost less than doing without matrix units.
+            self.pitch -= 1
 
     def fits(self, limits: Limits) -> bool:
         # An NVIDIA core has 65,536 registers, which leaves the lanes of a larger workgroup 128 each.
@@ -105,9 +114,8 @@ class Matrices(Scheme):
 
     def shared(self) -> dict[str, tuple[str, int]]:
         kept, summed = _SIDES[self.role]
-        stepping = (
-            self.block * sum(self.pitches.values()) + self.sections * self.slices * self.rows * self.pitch
-        )
+        staged = max(self.pitches.values()) if self.overlaid else sum(self.pitches.values())
+        stepping = self.block * staged + self.sections * self.slices * self.rows * self.pitch
         arrays = {
             # The kept rows pass through it first.
             "tiles": ("vec4<u32>", max(stepping, *(self.rows * self.pitches[side] for side in kept))),
@@ -134,6 +142,7 @@ class Matrices(Scheme):
             "ACROSS": self.across,
             "rolled": self.rolled,
             "tight": self.tight,
+            "overlaid": self.overlaid,
             "SECTIONS": self.sections,
         }
         for side, size in self.sizes.items():
@@ -161,7 +170,12 @@ def matrix_schemes(
     limits: Limits, problem: Problem, role: Role, grad: View | None
 ) -> Iterator[tuple[str, Scheme]]:
     """The tilings that fit, the likeliest first. A CPU gets only the one that compiles soonest."""
+    assert limits.matrix_unit
+    slices = _slices(limits.matrix_unit.lanes, role, {"k": problem.q.shape[4], "v": problem.v.shape[3]})
+    if slices is None:
+        return
     tiles = ((4, 16), (2, 16), (1, 16)) if limits.software else _TILES
-    fitting = [each for tile in tiles if (each := Matrices(limits, problem, role, grad, *tile)).fits(limits)]
+    schemes = (Matrices(limits, problem, role, grad, slices, *tile) for tile in tiles)
+    fitting = [each for each in schemes if each.fits(limits)]
     for scheme in fitting[:1] if limits.software else sorted(fitting, key=lambda each: not each.is_lean):
         yield f"matrix {scheme.rows}x{scheme.block}", scheme

@@ -11,7 +11,7 @@ from shadegrad.ops import checks
 from shadegrad.ops.attention.mask_tiles import classify
 from shadegrad.ops.scores import check_extras
 
-MAX_HEAD_SIZE = 256
+MAX_HEAD_SIZE = 576
 MAX_LENGTH = (1 << 29) - 1
 """Kernels add up to four lengths in an i32."""
 

@@ -15,6 +15,8 @@ ROWS = "batch kv_heads heads queries"
 Role = Literal["forward", "backward_queries", "backward_keys"]
 
 FEW_QUERIES = 4
+USUAL_HEAD_SIZE = 256
+"""Larger heads are spread over more lanes, and leave a workgroup few rows."""
 _MATMULS = {"forward": (1, 1), "backward_queries": (2, 1), "backward_keys": (2, 2)}
 """Matmuls over Dk and over Dv."""
 
@@ -38,6 +40,7 @@ class Scheme(ABC):
         self.problem, self.role = problem, role
         self.skips = "mask_skipping" in limits.features
         self.kept, self.streamed = ("keys", "queries") if role == "backward_keys" else ("queries", "keys")
+        self.head_size = max(problem.q.shape[4], problem.v.shape[3])
         self._lengths = {"queries": problem.q.shape[3], "keys": problem.length}
 
     @abstractmethod
@@ -136,8 +139,9 @@ class Scheme(ABC):
 
 def merge_kernel(template: str, operands: dict[str, Operand], team: int = 1) -> Kernel:
     """A kernel that joins each row's parts. A row has 16 teams of lanes, which share out its parts."""
-    # It goes through the parts once for the row, and once for each 64 of up to 512 dimensions.
-    reduction = Reduction("parts", lambda parts: 9 * (ceil_div(parts, team) + 2))
+    # It goes through the parts once for the row, and once for each 64 dimensions of up to two results.
+    passes = 2 + ceil_div(operands["sums"].view.shape[-1], 64)
+    reduction = Reduction("parts", lambda parts: passes * (ceil_div(parts, team) + 2))
     tiling = Tiling(64, {"rows": 4})
     if team > 1:
         tiling = Tiling(16 * team, {"rows": 1}, {"exchange": ("vec4<f32>", 16 * team)})

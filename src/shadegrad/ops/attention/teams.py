@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from shadegrad.core.integers import ceil_div, ceil_pow2, floor_pow2
+from shadegrad.core.integers import ceil_div, ceil_pow2, floor_pow2, round_up
 from shadegrad.core.kernel import Constant
 from shadegrad.core.limits import Limits
 from shadegrad.ops.attention.mask_tiles import MASK_TILE
 from shadegrad.ops.attention.problem import Problem
-from shadegrad.ops.attention.scheme import FEW_QUERIES, Role, Scheme
+from shadegrad.ops.attention.scheme import FEW_QUERIES, USUAL_HEAD_SIZE, Role, Scheme
 
 _FEW_KEYS = 32
 """Splitting so few saves less than the dispatch that merges them costs."""
@@ -20,6 +20,18 @@ def _spares_registers(limits: Limits, problem: Problem, role: Role) -> bool:
     )
 
 
+def _team(limits: Limits, size: int, subgroups: bool, tight: bool) -> int:
+    """The lanes that share a row. Each takes about eight dimensions, or four to spare registers."""
+    each = 4 if tight else 8
+    if size <= USUAL_HEAD_SIZE:
+        widest = 32 if not subgroups else limits.subgroup_size if limits.software else 64
+        return min(max(ceil_pow2(size) // each, 8), widest)
+    if limits.software:
+        return 32
+    # Whole subgroups of any GPU.
+    return min(round_up(ceil_div(size, each), 64), floor_pow2(limits.invocations))
+
+
 class Teams(Scheme):
     """attention/teams.wgsl.j2 explains the scheme."""
 
@@ -30,17 +42,18 @@ class Teams(Scheme):
     ) -> None:
         """`registers` is how many vectors of one operand a lane keeps."""
         super().__init__(limits, problem, role)
-        self.subgroups, self.workgroup = subgroups, workgroup
         _, _, group, queries, dk = problem.q.shape
         dv = problem.v.shape[3]
 
-        # A lane takes about eight dimensions of a row, or four to spare registers.
         tight = _spares_registers(limits, problem, role)
-        widest = 32 if not subgroups else limits.subgroup_size if limits.software else 64
-        self.team = min(max(ceil_pow2(max(dk, dv)) // (4 if tight else 8), 8), widest)
-        self.shuffled = min(self.team, limits.subgroup_size, 32) if subgroups else self.team
+        self.subgroups, self.team = subgroups, _team(limits, self.head_size, subgroups, tight)
+        self.workgroup = workgroup = self.team * max(1, workgroup // self.team)
+        if subgroups:
+            self.shuffled = min(self.team, limits.subgroup_size, 32)
+        else:
+            self.shuffled = self.team if self.team <= 32 else 16
         self.vectors = ceil_div(dk, 4 * self.team), ceil_div(dv, 4 * self.team)
-        self.rows = min(self.shuffled, floor_pow2(registers // max(2 - tight, *self.vectors)))
+        self.rows = min(self.shuffled, floor_pow2(max(1, registers // max(2 - tight, *self.vectors))))
         if limits.is_tight and (role != "forward" or queries <= FEW_QUERIES):
             self.rows = max(1, self.rows // 2)
         elif role == "backward_keys":
@@ -67,6 +80,8 @@ class Teams(Scheme):
             # One vector of padding per row puts the rows that a team reads on different banks.
             arrays["slices"] = ("vec4<f32>", products * self.rows * (self.workgroup + 1))
             arrays["handouts"] = ("vec4<f32>", 2 * self.workgroup)
+            if self.team > self.shuffled:
+                arrays["subtotals"] = ("vec4<f32>", products * self.rows * self.workgroup // self.shuffled)
         elif self.team > self.shuffled:
             arrays["slices"] = ("vec4<f32>", products * self.workgroup)
         if self.key_teams > 1:
@@ -88,8 +103,8 @@ class Teams(Scheme):
         }
 
     def _steps(self, blocks: int) -> int:
-        exchanged = self.team // self.shuffled if self.subgroups else self.team
-        per_step = 1 + (2 * (exchanged + 1) if exchanged > 1 else 0)
+        exchanges = (self.team // self.shuffled, 1 if self.subgroups else self.shuffled)
+        per_step = 1 + sum(2 * (length + 1) for length in exchanges if length > 1)
         joining = (self.rows + 1) * (self.key_teams + 1)
         return blocks * (2 + self.block // (4 * self.key_teams) * per_step) + joining
 
@@ -109,5 +124,5 @@ def team_schemes(limits: Limits, problem: Problem, role: Role, schedule: str) ->
     }
     for name, sizes in others.items() if subgroups or "subgroups" not in limits.features else ():
         other = Teams(limits, problem, role, subgroups, *sizes)
-        if other.fits(limits) and (other.workgroup, other.rows) != (workgroup, default.rows):
+        if other.fits(limits) and (other.workgroup, other.rows) != (default.workgroup, default.rows):
             yield f"{schedule}, {name}", other
