@@ -5,7 +5,6 @@ from typing import Any
 
 from shadegrad.core.cases import Case, Draw, Input
 from shadegrad.core.dtypes import F32, Array
-from shadegrad.core.errors import LimitError
 from shadegrad.core.integers import ceil_div
 from shadegrad.core.kernel import Operand, read, update, write
 from shadegrad.core.planner import Planner
@@ -13,6 +12,7 @@ from shadegrad.core.view import View
 from shadegrad.ops import checks
 from shadegrad.ops.attention import cases, reference
 from shadegrad.ops.attention.choice import ATTENTION_SCHEDULES, choose_scheme
+from shadegrad.ops.attention.dropout import add_seeds
 from shadegrad.ops.attention.problem import Problem, describe, new_like
 from shadegrad.ops.attention.scheme import ROWS, merge_kernel
 from shadegrad.ops.copy import reshaped
@@ -23,8 +23,6 @@ from shadegrad.ops.frames.sums import add_row_sums
 from shadegrad.ops.scores import as_mask
 from shadegrad.runtime.op import Op, register
 from shadegrad.runtime.tensor import Tensor
-
-_EXACT_IN_F32 = 1 << 24
 
 
 def attention_backward(
@@ -45,12 +43,16 @@ def attention_backward(
     kv_length: Any = None,
     bounds: Any = None,
     grad_lse: Any = None,
+    dropout: float = 0.0,
+    dropout_key: Any = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """dq, dk and dv in the type of `q`, and dsinks in f32 or None. `out` and `lse` are the forward's.
 
     `grad` is the gradient of `out`, and `grad_lse`, if the loss also depends on `lse`, is that of `lse`.
+    With `dropout`, both passes must be given the same `dropout_key`.
     """
     tensors = {"grad": grad, "q": q, "k": k, "v": v, "out": out, "lse": lse, "grad_lse": grad_lse}
+    tensors["dropout_key"] = dropout_key
     gradients: tuple[Tensor, Tensor, Tensor, Tensor | None] = BACKWARD.run(
         tensors | {"mask": as_mask(mask), "sinks": sinks, "kv_length": kv_length, "bounds": bounds},
         scale=scale,
@@ -58,6 +60,7 @@ def attention_backward(
         window=window,
         softcap=softcap,
         alibi_max_bias=alibi_max_bias,
+        dropout=dropout,
     )
     return gradients
 
@@ -66,11 +69,22 @@ def _padded(dims: int) -> int:
     return ceil_div(dims, 4) * 4
 
 
+def _new_facts(planner: Planner, problem: Problem) -> View:
+    """Four numbers per query, and then dropout's seeds. They keep the large kernels within eight bindings."""
+    facts = planner.new((*problem.q.shape[:-1], 8 if problem.dropout_key else 4))
+    if problem.dropout_key:
+        add_seeds(planner, problem, facts)
+    return facts
+
+
+def _unseeded(facts: View) -> View:
+    return facts.index((..., slice(4)))
+
+
 def _row_facts(
     planner: Planner, problem: Problem, grad: View, out: View, lse: View, grad_lse: View | None
 ) -> View:
-    """Four numbers per query, so that the large kernels stay within eight bindings."""
-    facts = planner.new((*lse.shape, 4))
+    facts = _new_facts(planner, problem)
     row_inputs = {"lse": lse.insert(-1)}
     if grad_lse:
         row_inputs["grad_lse"] = problem.by_group(grad_lse).insert(-1)
@@ -79,9 +93,8 @@ def _row_facts(
     if problem.lengths:
         row_inputs["lengths"] = problem.lengths.pad(5).transpose(0, -1)
     inputs = {"grad": grad, "result": out}
-    Rows("attention/backward_rows.wgsl.j2", out.shape, inputs, {}, row_inputs, {"facts": facts}).add_to(
-        planner
-    )
+    row_outputs = {"facts": _unseeded(facts)}
+    Rows("attention/backward_rows.wgsl.j2", out.shape, inputs, {}, row_inputs, row_outputs).add_to(planner)
     return facts
 
 
@@ -95,12 +108,12 @@ def _add_queries(
     """Computes dq and each row's part of dsinks; gives the facts again, with each row's true sum."""
     scheme, slots = choose_scheme(planner, problem, "backward_queries", grad), _padded(dq.shape[-1]) + 4
     parts = scheme.parts(planner, 4 * slots)
-    sums, settled = planner.new((*dq.shape[:-1], parts, slots)), planner.new(facts.shape)
+    sums, settled = planner.new((*dq.shape[:-1], parts, slots)), _new_facts(planner, problem)
     partial = _inputs(grad, facts) | {"sums": update(sums, f"{ROWS} parts slots", vector=True)}
     merge = {
         "sums": read(sums, "... rows parts slots", vector=True),
-        "facts": read(facts, "... rows fact", vector=True),
-        "settled": write(settled, "... rows fact", vector=True),
+        "facts": read(_unseeded(facts), "... rows fact", vector=True),
+        "settled": write(_unseeded(settled), "... rows fact", vector=True),
         "dq": write(dq, "... rows dk", vector=True),
     }
     if d_sinks:
@@ -162,10 +175,7 @@ class AttentionBackward(Op):
         if grad_lse:
             checks.typed("grad_lse", grad_lse)
             checks.shaped("grad_lse", grad_lse, lse.shape, "the shape of lse")
-        if problem.lengths and problem.length > _EXACT_IN_F32:
-            raise LimitError(
-                f"has {problem.length} keys; with kv_length as a tensor the limit is {_EXACT_IN_F32}"
-            )
+        problem.check_lengths_as_facts()
         if problem.lengths:
             check_range(planner, problem.lengths, problem.length, problem.complaint)
 

@@ -125,6 +125,8 @@ class WriteCache(Op):
             position=Input((2,), "i32", integers(0, 99)),
             wrap=True,
         )
+        for dtype in ("f16", "q8_0"):
+            yield Case(cache=Input((2, 1, 9, 576), dtype), rows=Input((2, 1, 5, 576)), position=3)
 
     def perf_cases(self) -> Iterator[Case]:
         for dtype in ("f16", "q8_0"):
@@ -138,7 +140,7 @@ class WriteCache(Op):
         )
         spare = draw.length("spare", 200, huge=1 << 22)
         dtype = draw.choice("cache_type", (*FLOATS, *CACHE_TYPES))
-        size = draw.choice("size", (32, 64, 96) if dtype.quantized else (64, 1, 7, 80))
+        size = draw.choice("size", (32, 64, 96, 576) if dtype.quantized else (64, 1, 7, 80, 576))
         layout = draw.choice("cache_layout", ("dense", "swapped") if dtype.quantized else LAYOUTS)
         on_device, wrap = draw.flag("on_device"), draw.flag("wrap")
         most = spare + 1000 * wrap

@@ -10,6 +10,7 @@ from shadegrad.core.cases import LAYOUTS, Case, Draw, Input, integers, normal
 from shadegrad.core.dtypes import CACHE_TYPES, FLOATS, I32, Array
 from shadegrad.core.view import Shape
 from shadegrad.ops.attention.reference import lengths_of
+from shadegrad.ops.frames.threefry import KEY_INPUT
 from shadegrad.ops.scores import draw_extras, mask_input
 
 
@@ -47,13 +48,17 @@ def _bounds(shape: Shape, mean: int, layout: str = "dense") -> Input:
     return Input((*shape, 2), "i32", fill, layout, f"examples_of_{mean}")
 
 
+def _dropout(p: float) -> dict[str, Any]:
+    return {"dropout": p, "dropout_key": KEY_INPUT} if p else {}
+
+
 def _gpt_oss(queries: int, keys: int) -> Case:
     return _case(
         (64, 8), queries, keys, types="f32 f16 f16", window=128, sinks=Input((64,), fill=normal(1, 2))
     )
 
 
-def _everything(queries: int, keys: int, size: int) -> Case:
+def _everything(queries: int, keys: int, size: int, **options: Any) -> Case:
     return _case(
         (6, 2),
         queries,
@@ -66,6 +71,7 @@ def _everything(queries: int, keys: int, size: int) -> Case:
         window=keys // 2,
         softcap=2.0,
         alibi_max_bias=8.0,
+        **options,
     )
 
 
@@ -80,6 +86,8 @@ def backward() -> Iterator[Case]:
     packed: dict[str, Any] = {"batch": 2, "layout": "swapped", "softcap": 2.0, "sinks": Input((4,))}
     yield _case((4, 2), 150, 150, 32, **packed, bounds=_bounds((2, 150), 60, "transposed"))
     yield _case((4, 2), 131, 131, 32, **packed, bounds=_bounds((131,), 20), window=25)
+    yield _everything(37, 75, 32, **_dropout(0.3))
+    yield _case((2, 1), 21, 37, 576, dv=512, types="f32 f16 f16", causal=True)
 
 
 def forward() -> Iterator[Case]:
@@ -111,6 +119,8 @@ def forward() -> Iterator[Case]:
         sinks=Input((2,)),
     )
     yield _gpt_oss(1, 1000)
+    yield _case((2, 1), 19, 40, 320, types="f16 f16 f16", **_dropout(0.1))
+    yield _case((8, 1), 1, 600, 512, types="f32 q8_0 q4_0")
 
 
 def gradients() -> Iterator[Case]:
@@ -127,6 +137,7 @@ def gradients() -> Iterator[Case]:
         return_lse=True,
     )
     yield _case((4, 2), 7, 7, 8, causal=True, bounds=_bounds((1, 7), 3))
+    yield _case((4, 2), 5, 7, 8, sinks=Input((4,)), return_lse=True, **_dropout(0.4))
 
 
 def prefill_timings() -> Iterator[Case]:
@@ -136,12 +147,17 @@ def prefill_timings() -> Iterator[Case]:
     yield _gpt_oss(512, 512)
     for size, types in ((64, "f32 f32 f32"), (128, "f32 f32 f32"), (128, "f16 f16 f16")):
         yield _case((8, 2), 512, 512, size, types=types, causal=True, bounds=_bounds((1, 512), 128))
+    yield _case((8, 2), 512, 512, causal=True, **_dropout(0.1))
+    for dk in (512, 576):
+        yield _case((8, 1), 512, 512, dk, dv=512, types="f32 f16 f16", causal=True)
 
 
 def decode_timings() -> Iterator[Case]:
     for cache in ("f16", "q8_0", "q4_0"):
         yield _case((8, 2), 1, 4096, types=f"f32 {cache} {cache}")
     yield _gpt_oss(1, 4096)
+    for dk in (512, 576):
+        yield _case((8, 1), 1, 4096, dk, dv=512, types="f32 f16 f16")
 
 
 def prefill_tunings() -> Iterator[Case]:
@@ -168,8 +184,8 @@ def draw(draw: Draw) -> Case:
         queries, keys = draw.length("queries", 6), draw.length("keys", 1500, huge=1 << 22)
     else:
         queries, keys = draw.length("queries", 100, huge=1 << 14), draw.length("keys", 150, huge=1 << 14)
-    dk = draw.choice("dk", (32, 64, 64, 1, 7, 20, 80, 128, 256))
-    dv = draw.choice("dv", (dk, dk, dk, 3, 32, 100))
+    dk = draw.choice("dk", (32, 64, 64, 1, 7, 20, 80, 128, 256, 64, 32, 257, 320, 512, 576))
+    dv = draw.choice("dv", (dk, dk, dk, dk, 3, 32, 100, 512))
     lengths = draw.choice("kv_length", (None, None, "number", "tensor", "bounds"))
     if lengths == "bounds":
         keys = queries = max(queries, min(keys, 300))
@@ -192,4 +208,5 @@ def draw(draw: Draw) -> Case:
         causal=draw.choice("causal", (None, True)),
         window=draw.length("window", 200, least=1) if draw.flag("windowed") else None,
         softcap=draw.choice("softcap", (None, 2.0)),
+        **_dropout(draw.choice("dropout", (0, 0, 0, 0, 0.1, 0.5, 0.9, 1))),
     )

@@ -12,11 +12,15 @@ from shadegrad.ops import checks
 from shadegrad.ops.attention import cases, reference
 from shadegrad.ops.attention.backward import attention_backward
 from shadegrad.ops.attention.choice import ATTENTION_SCHEDULES, choose_scheme
+from shadegrad.ops.attention.dropout import add_seeds
 from shadegrad.ops.attention.problem import Problem, describe, new_like
 from shadegrad.ops.attention.scheme import FEW_QUERIES, ROWS, merge_kernel
 from shadegrad.ops.fill import zeros
 from shadegrad.ops.frames.lookup import check_range
 from shadegrad.ops.scores import as_mask
+from shadegrad.runtime import discovery
+from shadegrad.runtime.executors.current import current
+from shadegrad.runtime.generator import next_key
 from shadegrad.runtime.op import Op, register
 from shadegrad.runtime.tensor import Tensor
 
@@ -38,6 +42,8 @@ def attention(
     kv_length: Any = None,
     return_lse: bool = False,
     bounds: Any = None,
+    dropout: float = 0.0,
+    dropout_key: Any = None,
 ) -> Any:
     """softmax(scale * q @ k.mT) @ v, for q [B, H, Q, Dk], k [B, Hkv, K, Dk] and v [B, Hkv, K, Dv].
 
@@ -48,24 +54,43 @@ def attention(
     `bounds`, i32 [B, T, 2], keeps packed examples apart in self-attention. It holds, for each token, the
     first token of its example and one past the last.
 
+    `dropout` is the probability that a weight becomes 0 after the softmax; the others are divided by
+    1 - dropout. Each call draws a new mask, unless `dropout_key`, i32 [4], names one.
+
     With `return_lse` the result is a pair, whose second is the log of each row's sum, [B, H, Q].
     Gradients flow through both.
     """
+    inputs = {"q": q, "k": k, "v": v, "mask": as_mask(mask), "sinks": sinks}
+    inputs |= {"kv_length": kv_length, "bounds": bounds, "dropout_key": dropout_key}
+    if dropout_key is None and checks.number("attention: dropout", dropout, 0, 1):
+        devices = [each.device for each in inputs.values() if isinstance(each, Tensor)]
+        inputs["dropout_key"] = next_key(
+            devices[0] if devices else current.executor.device or discovery.device()
+        )
     return ATTENTION.run(
-        {"q": q, "k": k, "v": v}
-        | {"mask": as_mask(mask), "sinks": sinks, "kv_length": kv_length, "bounds": bounds},
+        inputs,
         scale=scale,
         causal=causal,
         window=window,
         softcap=softcap,
         alibi_max_bias=alibi_max_bias,
         return_lse=return_lse,
+        dropout=dropout,
     )
 
 
 def _add_kernels(planner: Planner, problem: Problem, result: View, lse: View | None) -> None:
     scheme, dv = choose_scheme(planner, problem, "forward"), result.shape[-1]
-    extras = {"lengths": read(problem.lengths, "batch")} if problem.lengths else {}
+    extras = {}
+    if problem.dropout_key:
+        facts = planner.new((*result.shape[:-1], 4))
+        add_seeds(planner, problem, facts)
+        extras["facts"] = read(facts, f"{ROWS} fact", vector=True)
+    has_lengths = bool(problem.lengths and problem.dropout_key and problem.mask)
+    if has_lengths:
+        problem.check_lengths_as_facts()
+    elif problem.lengths:
+        extras["lengths"] = read(problem.lengths, "batch")
     if (problem.lengths or problem.bounds) and not problem.mask:
         extras["error_flag"] = scatter(planner.error_flag(problem.complaint), "words")
 
@@ -86,14 +111,18 @@ def _add_kernels(planner: Planner, problem: Problem, result: View, lse: View | N
             merge["lse"] = write(lse, "... rows")
         # Decoding has few rows and many parts.
         team = 8 if result.shape[3] <= FEW_QUERIES and not planner.limits.software else 1
-        return [scheme.kernel(extras | partial, parts), merge_kernel("merge", merge, team)]
+        return [
+            scheme.kernel(extras | partial, parts, has_lengths=has_lengths),
+            merge_kernel("merge", merge, team),
+        ]
 
     direct = extras | {"result": write(result, f"{ROWS} dv", vector=True)}
     if problem.sinks:
         direct["sinks"] = read(problem.sinks, "kv_heads heads")
     if lse:
         direct["lse"] = write(lse, ROWS)
-    planner.add_reduction(scheme.kernel(direct), in_parts, shortest=scheme.shortest, state_bytes=4 * (dv + 2))
+    whole = scheme.kernel(direct, has_lengths=has_lengths)
+    planner.add_reduction(whole, in_parts, shortest=scheme.shortest, state_bytes=4 * (dv + 2))
 
 
 class Attention(Op):
@@ -101,7 +130,9 @@ class Attention(Op):
     aliases = ("FLASH_ATTN_EXT",)
     schedules = ATTENTION_SCHEDULES
     numbers = ("kv_length",)
-    saves = dict.fromkeys(_DIFFERENTIABLE, (*_DIFFERENTIABLE, "mask", "kv_length", "bounds", "result", "lse"))
+    saves = dict.fromkeys(
+        _DIFFERENTIABLE, (*_DIFFERENTIABLE, "mask", "kv_length", "bounds", "dropout_key", "result", "lse")
+    )
 
     def plan(
         self, planner: Planner, q: View, k: View, v: View, return_lse: bool = False, **options: Any

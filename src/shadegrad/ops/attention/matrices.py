@@ -35,13 +35,13 @@ class _Registers(NamedTuple):
     """The same for a large head. Shared memory leaves a core few subgroups then, so each may have more."""
 
 
-_REGISTERS = {64: _Registers(8, 48, 80, 120), 32: _Registers(4, 48, 96, 120), 16: _Registers(8, 48, 48, 56)}
+_REGISTERS = {64: _Registers(8, 48, 80, 120), 32: _Registers(4, 48, 96, 120), 16: _Registers(8, 48, 48, 48)}
 """By the lanes of a subgroup: AMD's, NVIDIA's and Intel's. Only lavapipe has 8, and it spills cheaply."""
 
 
 def _slices(lanes: int, role: Role, sizes: dict[str, int]) -> int | None:
     """How many subgroups must share a band for their parts of it to fit the registers, if any do."""
-    registers = _REGISTERS.get(lanes, _Registers(128 // lanes, 192, 192, 480))
+    registers = _REGISTERS.get(lanes, _Registers(128 // lanes, 192, 192, 240))
 
     def needed(slices: int) -> int:
         kept, summed = (sum(ceil_div(sizes[side], 16 * slices) for side in sides) for sides in _SIDES[role])
@@ -64,7 +64,14 @@ class Matrices(Scheme):
     longest = 32768
 
     def __init__(
-        self, limits: Limits, problem: Problem, role: Role, grad: View | None, slices: int, bands: int, block: int
+        self,
+        limits: Limits,
+        problem: Problem,
+        role: Role,
+        grad: View | None,
+        slices: int,
+        bands: int,
+        block: int,
     ) -> None:
         super().__init__(limits, problem, role)
         assert limits.matrix_unit
@@ -79,7 +86,8 @@ class Matrices(Scheme):
         self.across = min(self.lanes, max(8, min(pieces, self.workgroup // block)))
         self.columns = max(_BAND // self.slices, 4 * self.lanes // block)
         self.quads = self.columns * block // 4 // self.lanes
-        self.tight = limits.is_tight
+        # Rows fetched ahead would not fit beside what the largest heads keep.
+        self.tight = limits.is_tight or (role == "backward_keys" and self.head_size > 512)
         self.rolled = limits.matrix_unit == _EMULATED
         # Padding puts the lines of a matrix on different banks.
         self.pitches = {side: dims // 8 + 1 for side, dims in self.dims.items()}
@@ -124,7 +132,7 @@ class Matrices(Scheme):
             "endings": ("vec4<f32>", self.rows),
         }
         if self.role == "backward_keys":
-            arrays["notes"] = ("f32", 3 * self.block)
+            arrays["notes"] = ("f32", (5 if self.problem.dropout_key else 3) * self.block)
         if self.tight and self.problem.bounds:
             arrays["reaches"] = ("vec2<i32>", self.rows + 1)
         if any(view.dtype != F16 for view in self.inputs.values()):

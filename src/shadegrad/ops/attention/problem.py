@@ -9,11 +9,13 @@ from shadegrad.core.planner import Planner
 from shadegrad.core.view import Shape, View
 from shadegrad.ops import checks
 from shadegrad.ops.attention.mask_tiles import classify
+from shadegrad.ops.frames.threefry import dropout_parameters
 from shadegrad.ops.scores import check_extras
 
 MAX_HEAD_SIZE = 576
 MAX_LENGTH = (1 << 29) - 1
 """Kernels add up to four lengths in an i32."""
+_EXACT_IN_F32 = 1 << 24
 
 
 class Problem(NamedTuple):
@@ -29,6 +31,8 @@ class Problem(NamedTuple):
     lengths: View | None
     bounds: View | None
     """[batch, tokens, 2]: where each token's example starts and ends."""
+    dropout_key: View | None
+    """None if nothing is dropped."""
     length: int
     """The keys in use; where `lengths` is given, the most that may be."""
     window: int
@@ -40,6 +44,13 @@ class Problem(NamedTuple):
     def by_group(self, view: View) -> View:
         """A view [B, H, ...] with its heads split as those of `q` are."""
         return view.unflatten(1, *self.q.shape[1:3])
+
+    def check_lengths_as_facts(self) -> None:
+        """A kernel with no binding left for `lengths` gets them as f32, among the queries' facts."""
+        if self.lengths and self.length > _EXACT_IN_F32:
+            raise LimitError(
+                f"has {self.length} keys; with kv_length as a tensor the limit is {_EXACT_IN_F32}"
+            )
 
     @property
     def complaint(self) -> str:
@@ -98,6 +109,15 @@ def _check_bounds(bounds: View, q: View, k: View, **others: Any) -> None:
         )
 
 
+def _check_key(key: View | None) -> None:
+    if key is None:
+        raise ArgumentError(
+            "dropout needs the forward pass's mask; give both passes the same four integers as dropout_key"
+        )
+    checks.typed("dropout_key", key, [I32])
+    checks.shaped("dropout_key", key, (4,), "four integers that decide the mask")
+
+
 def describe(
     planner: Planner,
     q: View,
@@ -113,6 +133,8 @@ def describe(
     window: int | None = None,
     softcap: float | None = None,
     alibi_max_bias: float = 0.0,
+    dropout: float = 0.0,
+    dropout_key: View | None = None,
 ) -> Problem:
     _check_shapes(q, k, v)
     (batch, heads, queries, dk), (_, kv_heads, keys, _) = q.shape, k.shape
@@ -133,6 +155,10 @@ def describe(
         "ahead": 0 if causal else queries,
         "behind": max(0, reach - 1),
     }
+    threshold, kept_factor = dropout_parameters("dropout", dropout)
+    if dropout:
+        _check_key(dropout_key)
+        params |= {"threshold": threshold, "kept_factor": kept_factor}
     if lengths:
         checks.typed("kv_length", lengths, [I32])
         checks.broadcasts("kv_length", lengths, (batch,), "the batch")
@@ -151,6 +177,7 @@ def describe(
         sinks and sinks.unflatten(0, kv_heads, group),
         lengths and lengths.pad(1),
         bounds and bounds.pad(3),
+        dropout_key if dropout else None,
         length,
         reach,
         _visible_share(queries, length, reach) if causal else 1.0,

@@ -126,6 +126,7 @@ class Scheme(ABC):
                 "role": self.role,
                 "skips": self.skips,
                 "has_lengths": has_lengths,
+                "drops": bool(problem.dropout_key),
                 "has_softcap": problem.params["softcap"] > 0,
             },
             params={**problem.params, "all_parts": parts, "k_size": dk, "v_size": dv},

@@ -53,7 +53,7 @@ class Teams(Scheme):
         else:
             self.shuffled = self.team if self.team <= 32 else 16
         self.vectors = ceil_div(dk, 4 * self.team), ceil_div(dv, 4 * self.team)
-        self.rows = min(self.shuffled, floor_pow2(max(1, registers // max(2 - tight, *self.vectors))))
+        self.rows = min(self.shuffled, floor_pow2(registers // max(2 - tight, *self.vectors)))
         if limits.is_tight and (role != "forward" or queries <= FEW_QUERIES):
             self.rows = max(1, self.rows // 2)
         elif role == "backward_keys":
