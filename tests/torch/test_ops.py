@@ -97,6 +97,23 @@ def differentiate(torch):
 
 
 @pytest.fixture
+def opcheck(torch, calls_of):
+    """Puts each call of our ops that a function makes, forward and backward, through PyTorch's checks."""
+
+    def check(function):
+        forward, *backward = calls_of(function)
+        assert forward[1][0].requires_grad
+        for op, args, kwargs in (forward, *backward):
+            args = [
+                x.detach().requires_grad_(x.requires_grad and op is forward[0]) if torch.is_tensor(x) else x
+                for x in args
+            ]
+            assert set(torch.library.opcheck(op, tuple(args), kwargs).values()) == {"SUCCESS"}
+
+    return check
+
+
+@pytest.fixture
 def calls_of(torch):
     """Gives the calls of our ops that a function makes, with their arguments."""
 
@@ -121,20 +138,12 @@ def in_float64(leaves):
 
 # The bridge treats f16 as it does bf16, so the ops whose kernels are slow to compile take only one of them.
 @pytest.mark.parametrize(("name", "dtype"), [*product(OPS, ("f32", "bf16")), *product(OPS[1:4], ["f16"])])
-def test_values_gradients_and_opcheck(torch, problem, differentiate, calls_of, distance, name, dtype):
+def test_values_gradients_and_opcheck(torch, problem, differentiate, opcheck, distance, name, dtype):
     ours, plain, leaves = problem(name, getattr(torch, TYPES[dtype]))
     for got, want in zip(differentiate(ours, leaves), differentiate(plain, in_float64(leaves)), strict=True):
         # A gradient is rounded, and so is the result that it is computed from.
         assert distance(got, want) < 2 * TOLERANCE[dtype]
-
-    forward, *backward = calls_of(lambda: differentiate(ours, leaves))
-    assert forward[1][0].requires_grad
-    for op, args, kwargs in (forward, *backward):
-        args = [
-            x.detach().requires_grad_(x.requires_grad and op is forward[0]) if torch.is_tensor(x) else x
-            for x in args
-        ]
-        assert set(torch.library.opcheck(op, tuple(args), kwargs).values()) == {"SUCCESS"}
+    opcheck(lambda: differentiate(ours, leaves))
 
 
 @pytest.mark.parametrize("name", OPS)
@@ -201,6 +210,42 @@ def test_kv_length_and_rows_with_nothing_visible(torch, sgt, normal, differentia
             torch.testing.assert_close(got, each)
 
 
+def test_attention_dropout(torch, sgt, normal, differentiate, opcheck, distance):
+    leaves = normal(2, 4, 12, 32), normal(2, 2, 32, 32), normal(2, 2, 32, 32)
+    ours = partial(sgt.attention, dropout_p=0.25, return_lse=True)
+
+    def seeded(function, leaves=leaves):
+        torch.manual_seed(5)
+        return differentiate(function, leaves)
+
+    # With the identity for values, the result is the weights.
+    kept = seeded(ours, (*leaves[:2], torch.eye(32).repeat(2, 2, 1, 1).requires_grad_()))[0] != 0
+    assert 0.7 < kept.float().mean() < 0.8
+
+    def plain(q, k, v):
+        scores = q @ k.repeat_interleave(2, 1).mT / 32**0.5
+        return (scores.softmax(-1) * kept / 0.75) @ v.repeat_interleave(2, 1), scores.logsumexp(-1)
+
+    got = seeded(ours)
+    for each, want in zip(got, differentiate(plain, in_float64(leaves)), strict=True):
+        assert distance(each, want) < TOLERANCE["f32"]
+    assert not torch.equal(ours(*leaves)[0], got[0])
+    checkpoint = importlib.import_module("torch.utils.checkpoint").checkpoint
+    torch.compiler.reset()
+    compiled = torch.compile(ours, backend="aot_eager", fullgraph=True)
+    for function in (compiled, partial(checkpoint, ours, use_reentrant=False)):
+        assert all(map(torch.equal, seeded(function), got))
+    opcheck(lambda: seeded(ours))
+
+
+def test_attention_with_values_that_are_part_of_large_keys(torch, sgt, normal, differentiate, distance):
+    leaves = normal(1, 2, 21, 576), normal(1, 1, 21, 576)
+    plain = partial(torch.nn.functional.scaled_dot_product_attention, is_causal=True, enable_gqa=True)
+    got = differentiate(lambda q, k: sgt.attention(q, k, k[..., :512], causal=True), leaves)
+    want = differentiate(lambda q, k: plain(q, k, k[..., :512]), in_float64(leaves))
+    assert max(map(distance, got, want)) < TOLERANCE["f32"]
+
+
 def test_results_can_be_changed_in_place_and_be_empty(torch, sgt, normal):
     gate = normal(4, 8)
     sgt.geglu(gate, gate.detach()).mul_(0).sum().backward()
@@ -228,6 +273,7 @@ def test_mistakes_are_named_at_the_call(torch, sgt, normal):
         (sg.ArgumentTypeError, "x is torch.float64", lambda: sgt.softmax(x.double())),
         (sg.ArgumentTypeError, "weight is torch.int64", lambda: fused(target[0, 0], target)),
         (sg.ArgumentTypeError, "k is ndarray", lambda: sgt.attention(q, q.detach().numpy(), q)),
+        (sg.ArgumentError, "dropout_p is 1.5", lambda: sgt.attention(q, q, q, dropout_p=1.5)),
         (sg.ArgumentTypeError, "window is bool", lambda: sgt.attention(q, q, q, window=True)),
     ]:
         with pytest.raises(error, match=message):

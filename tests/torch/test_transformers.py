@@ -163,11 +163,21 @@ def test_a_position_bias_must_be_frozen(build, batch, compare):
     compare(models, batch("right"))
 
 
-def test_what_the_kernel_lacks_is_an_error(build, batch, distance):
-    eager, ours = build("llama3", attention_dropout=0.1)
-    with pytest.raises(sg.ArgumentError, match=r"dropout of 0\.1"):
-        ours(**batch())
+def test_dropout_is_for_training_and_survives_checkpointing(torch, build, batch, distance):
+    eager, ours = build("llama3", attention_dropout=0.3)
+
+    def step(seed):
+        torch.manual_seed(seed)
+        return torch.autograd.grad(ours(**batch(), use_cache=False).loss, list(ours.parameters()))
+
+    first, other = step(0), step(1)
+    ours.activation_checkpointing_enable()
+    assert all(map(torch.equal, step(0), first)) and not any(map(torch.equal, other, first))
     assert distance(ours.eval()(**batch()).logits, eager.eval()(**batch()).logits) < 1e-9
+
+
+def test_what_the_kernel_lacks_is_an_error(build, batch):
+    _, ours = build("llama3")
     for name, value in {"output_attentions": True, "head_mask": batch()["labels"]}.items():
         with pytest.raises(sg.ArgumentError, match=name):
             ours(**batch(), **{name: value})

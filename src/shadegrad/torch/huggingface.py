@@ -19,10 +19,7 @@ def _refusal(module: torch.nn.Module, what: str) -> str:
     return f'attn_implementation="{NAME}": {type(module).__name__} {what}, or use attn_implementation="eager"'
 
 
-def _check(module: torch.nn.Module, dropout: float, bias: Tensor | None, keywords: dict[str, Any]) -> None:
-    if dropout and module.training:
-        what = f"asks for attention dropout of {dropout}, which the kernel lacks; set it to 0 in the config"
-        raise ArgumentError(_refusal(module, what))
+def _check(module: torch.nn.Module, bias: Tensor | None, keywords: dict[str, Any]) -> None:
     if keywords.get("output_attentions"):
         what = "is asked for output_attentions, but the kernel never holds the weights; leave that out"
         raise ArgumentError(_refusal(module, what))
@@ -71,12 +68,16 @@ def _attention(
     position_bias: Tensor | None = None,
     **keywords: Any,
 ) -> tuple[Tensor, None]:
-    _check(module, dropout, position_bias, keywords)
+    _check(module, position_bias, keywords)
     if query.shape[0] == 1:
         # Learned queries serve a whole batch.
         query = query.expand(key.shape[0], -1, -1, -1)
     visible = _visibility(module, (query.shape[2], key.shape[2]), attention_mask, position_bias, keywords)
-    out = attention(query, key, value, scale=scaling, softcap=softcap, sinks=s_aux, **visible)
+    # Some models pass their dropout in evaluation too, and eager attention ignores it then.
+    dropout_p = dropout if module.training else 0.0
+    out = attention(
+        query, key, value, scale=scaling, softcap=softcap, sinks=s_aux, dropout_p=dropout_p, **visible
+    )
     return out.transpose(1, 2).contiguous(), None
 
 

@@ -17,7 +17,7 @@ _TYPES = (*FLOATS, torch.bool, torch.int64, torch.int32, torch.int16, torch.int8
 _INTEGER = (int, np.integer, torch.SymInt)
 _NUMBER = (*_INTEGER, float, np.floating, torch.SymFloat)
 _OPTIONS: dict[str, tuple[tuple[type, ...], str]] = {
-    **dict.fromkeys(("scale", "alibi_max_bias", "label_smoothing"), (_NUMBER, "a number")),
+    **dict.fromkeys(("scale", "alibi_max_bias", "dropout_p", "label_smoothing"), (_NUMBER, "a number")),
     **dict.fromkeys(("axis", "ignore_index"), (_INTEGER, "an integer")),
     **dict.fromkeys(("approximate", "reduction"), ((str,), "a string")),
     **dict.fromkeys(("mask", "sinks", "bias"), ((torch.Tensor, NoneType), "a torch.Tensor or None")),

@@ -86,8 +86,9 @@ class Matrices(Scheme):
         self.across = min(self.lanes, max(8, min(pieces, self.workgroup // block)))
         self.columns = max(_BAND // self.slices, 4 * self.lanes // block)
         self.quads = self.columns * block // 4 // self.lanes
-        # Rows fetched ahead would not fit beside what the largest heads keep.
-        self.tight = limits.is_tight or (role == "backward_keys" and self.head_size > 512)
+        large = self.head_size > USUAL_HEAD_SIZE
+        # Rows fetched ahead would not fit beside a large head's keys, values and both their sums.
+        self.tight = limits.is_tight or (large and role == "backward_keys")
         self.rolled = limits.matrix_unit == _EMULATED
         # Padding puts the lines of a matrix on different banks.
         self.pitches = {side: dims // 8 + 1 for side, dims in self.dims.items()}
@@ -96,7 +97,6 @@ class Matrices(Scheme):
         heads = 1 if role == "backward_keys" else min(max(1, group & -group), bands)
         self.tile = {"heads": heads, self.kept: self.rows // heads}
         self.sections = len(_SIDES[role][0])
-        large = self.head_size > USUAL_HEAD_SIZE
         self.overlaid = large and role == "forward"
         if self.shared_bytes > limits.shared_bytes:
             self.sections = 1

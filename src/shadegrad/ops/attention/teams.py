@@ -98,6 +98,7 @@ class Teams(Scheme):
             "K_VECTORS": self.vectors[0],
             "V_VECTORS": self.vectors[1],
             "PITCH": self.workgroup + 1,
+            "large": self.head_size > USUAL_HEAD_SIZE,
             "ragged_k": self.problem.q.shape[4] % (4 * self.team) != 0,
             "ragged_v": self.problem.v.shape[3] % (4 * self.team) != 0,
         }
