@@ -1,11 +1,19 @@
 """What attention promises beyond its values: skipping, sharing, the cache, and the same bits each run."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
 import shadegrad as sg
+from shadegrad.core.cases import Case, Input
+from shadegrad.core.planner import Target
+from shadegrad.core.profiles import PROFILES
 from shadegrad.ops.attention import reference
+from shadegrad.ops.attention.backward import BACKWARD
+from shadegrad.ops.attention.forward import ATTENTION
+from shadegrad.testing.arguments import plan_for
 from shadegrad.testing.compare import nmse
 
 TOKENS = 200
@@ -171,3 +179,29 @@ def test_lengths_and_positions_out_of_range_are_errors(device, bad):
     with pytest.raises(sg.OutOfRangeError, match=f"position holds {bad}"):
         sg.write_cache(cache, v[:, :, :2], where).numpy()
     assert_array_equal(cache, k)
+
+
+@pytest.mark.parametrize("profile", PROFILES)
+def test_large_heads_can_be_planned_on_every_device(profile):
+    limits = PROFILES[profile]
+    for (dk, dv), queries in product([(257, 3), (20, 449), (576, 512), (576, 576)], (1, 70)):
+        shapes = {"q": (1, 8, queries, dk), "k": (1, 1, 300, dk), "v": (1, 1, 300, dv)}
+        inputs, out = {name: Input(shape) for name, shape in shapes.items()}, Input((1, 8, queries, dv))
+        backward = Case(**inputs, grad=out, out=out, lse=Input((1, 8, queries)))
+        for target in (Target(limits, "fast"), Target(limits, schedule="portable")):
+            assert plan_for(ATTENTION, Case(**inputs), target).stages
+            assert plan_for(BACKWARD, backward, target).stages
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("profile", ["webgpu-compat", "apple-m"])
+def test_values_that_are_part_of_large_keys_in_a_gpus_teams(profile):
+    device, rng = sg.device("vulkan")._hold_to("test", PROFILES[profile]), np.random.default_rng(0)
+    q, rows, grad = (rng.normal(size=shape) for shape in [(1, 2, 9, 576), (1, 1, 41, 576), (1, 2, 9, 512)])
+    cache = sg.zeros((1, 1, 41, 576), "q8_0", device)
+    sg.write_cache(cache, rows, 0)
+    got, k = both_passes(device, q, cache, cache[..., :512], grad), cache.numpy().astype(np.float64)
+    want = reference.forward(q, k, k[..., :512])
+    want += reference.backward(grad, q, k, k[..., :512], want[0])[:3]
+    assert max(map(nmse, got, want)) < 1e-9
+    assert nmse(sg.attention(q[:, :, :1], cache, cache[..., :512]).numpy(), want[0][:, :, :1]) < 1e-9

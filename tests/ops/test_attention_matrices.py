@@ -38,6 +38,8 @@ def matrix_kernels(plan):
     [
         ({}, 1),
         ({"size": 256}, 1),
+        ({"size": 576}, 1),
+        ({"profile": "amd-rdna", "size": 512}, 1),
         ({"profile": "amd-rdna", "size": 128}, 1),
         ({"precision": "exact", "dtype": "f16"}, 1),
         ({"precision": "exact"}, 0),

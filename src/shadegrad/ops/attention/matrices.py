@@ -87,8 +87,9 @@ class Matrices(Scheme):
         self.columns = max(_BAND // self.slices, 4 * self.lanes // block)
         self.quads = self.columns * block // 4 // self.lanes
         large = self.head_size > USUAL_HEAD_SIZE
-        # Rows fetched ahead would not fit beside a large head's keys, values and both their sums.
-        self.tight = limits.is_tight or (large and role == "backward_keys")
+        # Rows fetched ahead would not fit beside a large head's two kinds of sums, or as f32 past 512.
+        crowded = role == "backward_keys" or (self.head_size > 512 and not self.words >= {"k", "v"})
+        self.tight = limits.is_tight or (large and crowded)
         self.rolled = limits.matrix_unit == _EMULATED
         # Padding puts the lines of a matrix on different banks.
         self.pitches = {side: dims // 8 + 1 for side, dims in self.dims.items()}
@@ -107,8 +108,11 @@ class Matrices(Scheme):
     def fits(self, limits: Limits) -> bool:
         # An NVIDIA core has 65,536 registers, which leaves the lanes of a larger workgroup 128 each.
         largest = 256 if self.lanes == 32 and self.role != "forward" else 512
+        # Intel's lanes have room for a large head only if they have nothing to convert or to drop.
+        plain = self.problem.k.dtype == self.problem.v.dtype == F16 and not self.problem.dropout_key
         return (
-            0 not in self.sizes.values()
+            (self.lanes != 16 or self.head_size <= USUAL_HEAD_SIZE or plain)
+            and 0 not in self.sizes.values()
             and self.block <= min(self.rows, self.workgroup)
             and self.workgroup <= largest
             and super().fits(limits)

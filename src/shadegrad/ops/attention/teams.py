@@ -59,6 +59,7 @@ class Teams(Scheme):
         elif role == "backward_keys":
             # It keeps four operands, and eight rows of them take LLVM four seconds to compile.
             self.rows = min(self.rows, 4)
+        self.reloads = limits.is_tight and self.head_size > USUAL_HEAD_SIZE
         capacity = workgroup // self.team * self.rows
 
         if role == "backward_keys":
@@ -98,7 +99,7 @@ class Teams(Scheme):
             "K_VECTORS": self.vectors[0],
             "V_VECTORS": self.vectors[1],
             "PITCH": self.workgroup + 1,
-            "large": self.head_size > USUAL_HEAD_SIZE,
+            "reloads": self.reloads,
             "ragged_k": self.problem.q.shape[4] % (4 * self.team) != 0,
             "ragged_v": self.problem.v.shape[3] % (4 * self.team) != 0,
         }
