@@ -118,6 +118,10 @@ def team_schemes(limits: Limits, problem: Problem, role: Role, schedule: str) ->
     registers = 16 if limits.software and subgroups else 4 if _spares_registers(limits, problem, role) else 8
     workgroup = 32 if limits.software else 128 if subgroups or limits.shared_bytes >= 32768 else 64
     default = Teams(limits, problem, role, subgroups, workgroup, registers)
+    while registers > 1 and not default.fits(limits):
+        # The wide team of a large head may need too much shared memory for its rows.
+        registers //= 2
+        default = Teams(limits, problem, role, subgroups, workgroup, registers)
     yield schedule, default
     others = {
         "more lanes": (2 * workgroup, registers),
