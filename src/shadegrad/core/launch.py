@@ -114,7 +114,7 @@ class Launch(NamedTuple):
         return self.groups, *self.yz
 
     def with_grid(self, grid: Grid) -> "Launch":
-        return self._replace(groups=grid[0], yz=grid[1:])
+        return Launch(self.box, grid[0], self.windows, self.params, self.work, grid[1:])
 
 
 class Stage(NamedTuple):

@@ -144,9 +144,9 @@ class Shader:
             else file and LANGUAGES.get(file.suffix.lower())
         )
         if chosen not in LANGUAGES.values():
-            suffixes = " or ".join(LANGUAGES)
+            suffixes = ", ".join(LANGUAGES)
             raise ArgumentError(
-                f"Shader: give language= as glsl, spirv or wgsl, or a file that is {suffixes}"
+                f"Shader: give language= as glsl, spirv or wgsl, or a file that ends in {suffixes}"
             )
         for keyword, given in (("defines", defines), ("constants", constants)):
             if not isinstance(given, Mapping | None):
@@ -246,9 +246,9 @@ class Shader:
         values: Mapping[str, Any],
     ) -> tuple[Grid, bytes]:
         if len(buffers) != len(self._module.buffers):
-            names = ", ".join(self.buffers)
+            names = ", ".join(self.buffers) or "none"
             raise ArgumentError(
-                f"got {len(buffers)} buffers, but its bindings are {len(self.buffers)}: {names}"
+                f"got {len(buffers)} buffers, but it binds {len(self.buffers)}: {names}"
             )
         if not isinstance(members, Mapping | None):
             raise ArgumentTypeError(f"members is {members!r}; give a dict of values by their names")

@@ -12,6 +12,8 @@ from shadegrad.runtime.backends.webgpu.device import WgpuDevice
 from shadegrad.runtime.backends.webgpu.native import Handle
 
 KEEP_BOUNDS_CHECKS = 1
+_BROWSERS_ONLY = re.compile(r"(?<!@)\bdiagnostic *\( *\w+ *, *subgroup_uniformity *\) *;")
+"""wgpu prints a complaint about this rule, which it does not have."""
 _ENABLE = re.compile(r"(?:^|(?<=;)|(?<=\*/))[ \t]*enable\s+([\w\s,]+);", re.MULTILINE)
 
 
@@ -97,7 +99,9 @@ def _enabled(device: WgpuDevice, directive: re.Match[str]) -> str:
 
 def create_pipeline(device: WgpuDevice, wgsl: bytes | str, layout: Layout, unbounded_loops: bool) -> Pipeline:
     ffi, lib = device.native.ffi, device.native.lib
-    encoded = _ENABLE.sub(partial(_enabled, device), wgsl).encode() if isinstance(wgsl, str) else wgsl
+    if isinstance(wgsl, str):
+        wgsl = _ENABLE.sub(partial(_enabled, device), _BROWSERS_ONLY.sub("", wgsl))
+    encoded = wgsl.encode() if isinstance(wgsl, str) else wgsl
     code, entry_point = ffi.new("char[]", encoded), ffi.new("char[]", b"main")
     source = ffi.new(
         "WGPUShaderSourceWGSL *",
