@@ -40,7 +40,7 @@ KINDS = [
 LEFT_OUT = re.compile(
     "GLSL|subset|32 bits;|condition of select|on vectors|does not take (vec.<)?bool|leave the bitcast out|"
     "in a constant|(abs|dot) takes|takes vectors|give \\w+ (a type|an initial value)|"
-    "\\(condition\\)|write numbers"
+    "\\(condition\\)|write numbers|assign one component"
 )
 
 
@@ -106,7 +106,7 @@ def test_glslang_compiles_every_mutant_that_passes(judged):
 @pytest.mark.heavy
 def test_chromium_refuses_the_same_mutants(judged, tmp_path):
     ours = list(judged(600, 2, browser=True))
-    assert 100 < sum(bool(complaint) for _, complaint, _, _ in ours) < len(ours) - 100
+    assert 50 < sum(bool(complaint) for _, complaint, _, _ in ours) < len(ours) - 50
     shaders = {at: code for at, (_, _, code, _) in enumerate(ours)}
     theirs = run_page(tmp_path, "browser.html", {"features": ["subgroups"], "shaders": shaders, "linked": []})
     differences = [

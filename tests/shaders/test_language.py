@@ -248,7 +248,7 @@ def test_long_bodies_pass_and_deep_ones_are_refused(shader_of):
 def test_chromium_agrees_on_which_of_these_are_wgsl(shader_of, monkeypatch, tmp_path):
     monkeypatch.setattr(assembly, "check", lambda *_, **__: None)
     invalid = {statement for statement, _ in INVALID}
-    # Newer releases can assign to a swizzle.
+    # Only newer releases can assign to a swizzle, and wgpu cannot.
     statements = {*invalid, *VALID, *(statement for statement, _ in LEFT_OUT)} - {"v.xy = v.zw;"}
     shaders = {each: assemble(shader_of(body(each)), "wgsl", browser=True).text for each in statements}
     complaints = run_page(
