@@ -43,7 +43,7 @@ def logits(weights: Weights, ids: sg.Tensor, dropout: float = 0.0) -> sg.Tensor:
     for layer in range(LAYERS):
         qkv = linear(f"{layer}.qkv", norm(f"{layer}.norm1", x))
         q, k, v = (each.reshape(*ids.shape, HEADS, -1).transpose(1, 2) for each in sg.split(qkv, 3, axis=-1))
-        mixed = sg.attention(q, k, v, causal=True).transpose(1, 2).flatten(2)
+        mixed = sg.attention(q, k, v, causal=True, dropout=dropout).transpose(1, 2).flatten(2)
         x = x + sg.dropout(linear(f"{layer}.out", mixed), dropout)
         hidden = sg.gelu(linear(f"{layer}.up", norm(f"{layer}.norm2", x)))
         x = x + sg.dropout(linear(f"{layer}.down", hidden), dropout)
