@@ -192,6 +192,9 @@ class Splitter:
     def _fit(self, box: Box) -> Launch | Cut:
         """The launch for a box, or where to cut it for the first limit that it exceeds."""
         limits, reduction = self.limits, self.kernel.reduction
+        if limits.cuts_every_axis and box == self.whole and self._can_cut(box, self.reduced):
+            # Before any other cut, since the parts of a split reduction share out each launch's elements.
+            return self._halve(box, self.reduced)
         windows, addresses, moved = [], [], 0
         beyond: list[tuple[_Binding, _Binding]] = []
         for operand in self.operands:

@@ -31,8 +31,9 @@ _ROOMY_LENGTH = 67
 _USUAL_WORKGROUP = 256
 """Nearly every device takes this many invocations, so only --limits holds a whole shader to fewer."""
 _AT_SEAMS = (
-    "It fails only when the planner cuts its axes, as it does for large tensors. Indices count from the\n"
-    "start of a launch: declare how far a read reaches with reach=, and get an axis's start with positions=."
+    "It fails only when the planner cuts its axes, as it does for large tensors. Declare how far a read\n"
+    "reaches with reach=. On a reduced axis indices count from the start of each launch, so do not guard\n"
+    "such a load: outside the tensor it gives 0."
 )
 _MATRIX_UNITS = tuple(
     map(MatrixUnit._make, [(16, 16, 16, 32), (16, 8, 16, 32), (16, 16, 16, 64), (8, 16, 16, 16)])
