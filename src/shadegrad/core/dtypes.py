@@ -147,7 +147,8 @@ WEIGHTS = (
     "nbits8x512_f32_f32",
 )
 """What the fuzzer draws weights from: every type, with a sample of the layouts of MatMulNBits."""
-_NAMED = DTYPES | NBITS | {BFLOAT16: BF16}
+_NAMED = {str(name): dtype for name, dtype in (DTYPES | NBITS | {BFLOAT16: BF16}).items()}
+"""Plain strings are quicker to compare than types."""
 
 
 def as_dtype(given: Any, op: str = "dtype") -> DType:

@@ -11,7 +11,6 @@ from shadegrad.core.errors import ArgumentTypeError
 from shadegrad.core.planner import Planner
 from shadegrad.core.view import View
 from shadegrad.ops import checks
-from shadegrad.ops.compare import COMPARE as COMPARE
 from shadegrad.ops.frames.elementwise import elementwise
 from shadegrad.ops.promotion import combine, common_type
 from shadegrad.runtime.op import Op, register
