@@ -6,6 +6,7 @@ import pytest
 import shadegrad as sg
 from shadegrad.core.errors import ArgumentError, GradientError, LimitError, ShaderError
 from shadegrad.custom import Op
+from shadegrad.runtime.capture.tracing import trace
 
 VALUES = np.arange(600, dtype=np.float32).reshape(6, 100)
 
@@ -60,13 +61,25 @@ def test_stores_out_of_range_harm_no_other_tensor(scale, device):
 
 def test_a_captured_output_shares_its_buffer_with_nothing_alive(scale, device):
     def step(x):
-        small = (x * 2).sum(0)[:64] * 1
+        # The large temporary leaves an arena with room for all the small ones.
+        small = (x * 2).sum(0)[:64].clone()
         kept, y = small + 1, small * 0
         scale(x, y, groups=64, n=4096, s=3)
-        return kept + y
+        return (kept * 1).clone() + y.sum() / 64
 
     x = sg.ones((64, 256), device=device)
     np.testing.assert_array_equal(sg.capture(step, x)(x).numpy(), np.full(64, 132))
+    # Lavapipe drops stray stores, so only the layout shows what another driver could reach.
+    executable = trace(step, x).executable
+    (output,) = [command.windows[1] for command in executable.commands if command.shader.module]
+    assert (output.offset, executable.allocations[output.slot].sizes) == (0, (output.size,))
+
+
+def test_empty_buffers_can_be_bound(scale, device):
+    parent = sg.ones((4,), device=device)
+    scale(parent[:0], parent[2:2], groups=1, n=4, s=5)
+    sg.capture(lambda: scale(parent[:0], parent[2:2], groups=1, n=4, s=5))()
+    assert parent.numpy().tolist() == [1] * 4
 
 
 def test_captures_keep_writes_in_their_order(scale, device):

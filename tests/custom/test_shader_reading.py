@@ -272,3 +272,25 @@ def test_wgsl_takes_conditions_macros_and_includes(tmp_path):
     assert [run(Shader(tmp_path / "a.wgsl", defines={"SEED": n}), 1, "i32") for n in (1, 2)] == [[-1], [6]]
     with pytest.raises(ShaderError, match=r"a\.wgsl:6(.|\n)*absent\.wgsl was not found"):
         Shader(tmp_path / "a.wgsl")
+
+
+def test_floats_may_be_added_by_compare_and_exchange(either):
+    shader = either(
+        """#version 450
+        layout(local_size_x = 4) in;
+        layout(binding = 0) buffer Y { uint y[]; };
+        void main() {
+            uint was;
+            do { was = atomicOr(y[0], 0); }
+            while (atomicCompSwap(y[0], was, floatBitsToUint(uintBitsToFloat(was) + 0.5)) != was);
+        }""",
+        """@group(0) @binding(0) var<storage, read_write> y: array<atomic<u32>>;
+        @compute @workgroup_size(4) fn main() {
+            loop {
+                let was = atomicLoad(&y[0]);
+                let sum = bitcast<u32>(bitcast<f32>(was) + 0.5);
+                if (atomicCompareExchangeWeak(&y[0], was, sum).exchanged) { break; }
+            }
+        }""",
+    )
+    assert run(shader, 1) == [2]

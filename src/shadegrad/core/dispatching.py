@@ -75,7 +75,8 @@ def check_limits(module: Module, grid: Grid, limits: Limits) -> None:
 def check_type(index: int, buffer: Buffer, view: View) -> None:
     """One of the declarations that alias a binding has to fit."""
     elements = [_element(each) for each in buffer.types]
-    fitting = [(each, stride) for each, stride in elements if _holds(each, stride, view.dtype)]
+    dtypes = [view.dtype, *[I32] * (buffer.swapped and view.dtype == F32)]
+    fitting = [(each, stride) for each, stride in elements if any(_holds(each, stride, d) for d in dtypes)]
     given = f"buffer {index}, {buffer.name}, is given {view.dtype}{list(view.shape)}"
     if not fitting:
         declared = " or ".join(dict.fromkeys(each.name for each, _ in elements))

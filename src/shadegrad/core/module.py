@@ -54,6 +54,8 @@ class Buffer(NamedTuple):
     """One for each declaration that aliases the binding."""
     measured: bool
     """The code asks for its length, so a larger binding changes what it does."""
+    swapped: bool = False
+    """The code compares and exchanges its words, which is how floats are added atomically."""
 
     @property
     def stride(self) -> int:

@@ -189,7 +189,8 @@ class Planner:
             elif hasattr(kernel, "add_to"):
                 kernel.add_to(self)
             else:
-                raise ShaderError(f"planner.add: got {kernel!r}; give a Kernel, or shader.dispatch(...)")
+                given = type(kernel).__name__
+                raise ShaderError(f"planner.add: got a {given}; give a Kernel, or shader.dispatch(...)")
 
     def add_stage(self, stage: Stage) -> None:
         """Runs launches that are known to fit the limits."""

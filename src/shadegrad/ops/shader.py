@@ -247,9 +247,7 @@ class Shader:
     ) -> tuple[Grid, bytes]:
         if len(buffers) != len(self._module.buffers):
             names = ", ".join(self.buffers) or "none"
-            raise ArgumentError(
-                f"got {len(buffers)} buffers, but it binds {len(self.buffers)}: {names}"
-            )
+            raise ArgumentError(f"got {len(buffers)} buffers, but it binds {len(self.buffers)}: {names}")
         if not isinstance(members, Mapping | None):
             raise ArgumentTypeError(f"members is {members!r}; give a dict of values by their names")
         for name in values.keys() & (members or {}).keys():

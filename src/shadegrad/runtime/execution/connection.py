@@ -116,7 +116,7 @@ class Connection:
         except ShaderError as error:
             raise ShaderError(f"{module.name} does not compile:\n{error}") from None
         except LimitError as error:
-            raise LimitError(f"{module.name} {error}") from None
+            raise LimitError(f"{module.name}: {error}") from None
 
     def _probe_subgroups(self, limits: Limits) -> int:
         """The subgroup size that a shader sees, or 0 unless subgroups are runs of consecutive lanes."""

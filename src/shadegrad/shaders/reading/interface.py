@@ -15,6 +15,7 @@ class Use(Flag):
     LOAD = auto()
     STORE = auto()
     LENGTH = auto()
+    SWAP = auto()
 
 
 class Declared(NamedTuple):
@@ -35,13 +36,13 @@ def buffers_of(declarations: Iterable[Declared]) -> tuple[list[tuple[int, int]],
     places, buffers = sorted(by_place), list[Buffer]()
     for place in places:
         aliases = [each for each in by_place[place] if each.use] or by_place[place]
-        loads, stores, measures = (any(use in each.use for each in aliases) for use in Use)
+        loads, stores, measures, swaps = (any(use in each.use for each in aliases) for use in Use)
         name = aliases[0].name
         if any(buffer.name == name for buffer in buffers):
             name = f"{name}_{len(buffers)}"
         types = tuple(each.type for each in by_place[place])
         buffers.append(
-            Buffer(name, "read" if not stores else "update" if loads else "write", types, measures)
+            Buffer(name, "read" if not stores else "update" if loads else "write", types, measures, swaps)
         )
     return places, tuple(buffers)
 

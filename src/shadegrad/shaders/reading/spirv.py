@@ -35,7 +35,7 @@ _FEATURES = {**dict.fromkeys(range(61, 69), "subgroups"), 6022: "matrices", 6019
 """By capability."""
 _DERIVED_POINTERS = (65, 66, 67, 70, 83)
 """The access chains, and OpCopyObject."""
-_ATOMIC_LOAD, _ATOMIC_STORE, _MATRIX_LOAD, _MATRIX_STORE = 227, 228, 4457, 4458
+_ATOMIC_LOAD, _ATOMIC_STORE, _COMPARE_EXCHANGE, _MATRIX_LOAD, _MATRIX_STORE = 227, 228, 230, 4457, 4458
 _UNKNOWN = Use.LOAD | Use.STORE | Use.LENGTH
 _USES: dict[int, list[tuple[slice, Use]]] = {
     **{opcode: [(slice(2, 3), Use.LOAD)] for opcode in (Opcode.LOAD, _ATOMIC_LOAD, _MATRIX_LOAD)},
@@ -43,6 +43,7 @@ _USES: dict[int, list[tuple[slice, Use]]] = {
     **{opcode: [(slice(2, 3), Use.LOAD | Use.STORE)] for opcode in (*range(229, 243), 5614, 5615, 6035)},
     # OpSelect, OpPhi and OpReturnValue pass a pointer on as a call does.
     **{opcode: [(slice(None), _UNKNOWN)] for opcode in (Opcode.CALL, 169, 245, 254)},
+    _COMPARE_EXCHANGE: [(slice(2, 3), Use.LOAD | Use.STORE | Use.SWAP)],
     Opcode.STORE: [(slice(0, 1), Use.STORE), (slice(1, 2), _UNKNOWN)],
     Opcode.COPY_MEMORY: [(slice(0, 1), Use.STORE), (slice(1, 2), Use.LOAD)],
     Opcode.ARRAY_LENGTH: [(slice(2, 3), Use.LENGTH)],

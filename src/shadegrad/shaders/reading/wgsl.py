@@ -188,6 +188,8 @@ def _use(tokens: Sequence[Token], at: int) -> Use:
         caller = tokens[before - 2].text if left == "(" else ""
         if caller == "arrayLength":
             return Use.LENGTH
+        if caller == "atomicCompareExchangeWeak":
+            return Use.LOAD | Use.STORE | Use.SWAP
         return Use.LOAD | Use.STORE | (Use(0) if caller.startswith("atomic") else Use.LENGTH)
     at += 1
     while (text := tokens[at].text) in ("[", ".", ")"):

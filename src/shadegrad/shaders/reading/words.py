@@ -5,9 +5,11 @@ import subprocess
 from array import array
 from collections.abc import Iterable, Sequence
 from enum import IntEnum
+from pathlib import Path
 from typing import NamedTuple
 
 from shadegrad.core.errors import ShaderError
+from shadegrad.shaders import glslang
 
 MAGIC = 0x07230203
 HEADER_WORDS = 5
@@ -66,7 +68,9 @@ def string(text: str) -> list[int]:
 
 def validate(code: bytes) -> None:
     """Asks spirv-val, which comes with glslang. Drivers trust their input, and crash on what it refuses."""
-    if validator := shutil.which("spirv-val"):
+    if validator := shutil.which(
+        "spirv-val", path=str(Path(glslang.find()[0]).resolve().parent)
+    ) or shutil.which("spirv-val"):
         flags = "--target-env", "vulkan1.3", "--scalar-block-layout", "-"
         result = subprocess.run([validator, *flags], input=code, capture_output=True)
         if result.returncode:

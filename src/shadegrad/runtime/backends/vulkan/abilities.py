@@ -106,8 +106,8 @@ class Abilities:
     def check(self, needs: Needs) -> None:
         if needs.version > _SPIRV_OF_VULKAN[self._vulkan]:
             raise LimitError(
-                f"is SPIR-V 1.{needs.version}, which is too new; compile it with --target-env vulkan1.{self._vulkan}"
+                f"SPIR-V 1.{needs.version} is too new for the device; use --target-env vulkan1.{self._vulkan}"
             )
         if lacking := sorted(needs.capabilities - self._capabilities):
             names = dict.fromkeys(_NAMES.get(each, f"the SPIR-V capability {each}") for each in lacking)
-            raise LimitError(f"needs {' and '.join(names)}, which this device is not opened with")
+            raise LimitError(f"needs {' and '.join(names)}, which the device lacks or has turned off")
