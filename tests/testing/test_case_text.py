@@ -37,10 +37,36 @@ def test_a_range_gives_the_values():
 
 
 @pytest.mark.parametrize(
+    ("op", "text", "name", "length"),
+    [
+        ("embedding", "ids=i32[999],weight=f32[11,4]", "ids", 11),
+        ("embedding_backward", "grad=f32[999,4],ids=i32[999],entries=11", "ids", 11),
+        ("cross_entropy", "logits=f32[999,11],target=i32[999]", "target", 11),
+        ("linear_cross_entropy", "x=f32[999,4],weight=f32[11,4],target=i32[999]", "target", 11),
+        ("linear_id", "x=f32[999,1,32],weight=f32[3,8,32],ids=i32[999,2]", "ids", 3),
+        ("gather", "x=f32[11,4],ids=i32[999,4],axis=0", "ids", 11),
+        ("gather", "x=f32[4,11],ids=i32[4,999],axis=1", "ids", 11),
+    ],
+)
+def test_indices_fit_the_given_shapes(op, text, name, length):
+    ids = parse_case(BUILT_IN[op], text).inputs[name]
+    assert set(ids.fill(np.random.default_rng(0), ids.shape).flat) == set(range(length))
+
+
+def test_other_integers_keep_their_values():
+    x = parse_case(BUILT_IN["rope"], "x=f32[1,99,2,8],positions=i32[99],frequencies=f32[4,2]").inputs[
+        "positions"
+    ]
+    assert x.fill(np.random.default_rng(0), x.shape).max() > 99
+
+
+@pytest.mark.parametrize(
     ("text", "message"),
     [
         ("", "write NAME=VALUE"),
         ("8,64", "write NAME=VALUE"),
+        ("x=3", "x is a tensor, not 3"),
+        ("x=f32[8],mask=True", "mask is a tensor"),
         ("x=f32[8,-64]", "whole numbers"),
         ("x=f32[8,64", "cannot read x="),
         ("x=f33[8]", "'f33' is not supported"),

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
+
 from shadegrad.core.cases import LAYOUTS, Case, Input, integers, normal, uniform
 from shadegrad.core.dtypes import I32, as_dtype
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError
@@ -18,6 +20,8 @@ _ARGUMENT = re.compile(r"([A-Za-z_]\w*)\s*=\s*(\S.*?)[,\s]*", re.DOTALL)
 _TENSOR = re.compile(r"(\w*)\s*\[([^\]]*)\]((?::[^:]+)*)")
 _RANGE = re.compile(r"(-?\d+(?:\.\d+)?)\.\.(-?\d+(?:\.\d+)?)")
 _WORDS = {"True": True, "true": True, "False": False, "false": False, "None": None}
+_MOST_SLACK = 0.6
+"""The share of a length that its indices leave unused, on average. Smaller integers are just values."""
 
 
 def parse_case(op: Op, text: str) -> Case:
@@ -26,6 +30,7 @@ def parse_case(op: Op, text: str) -> Case:
     A tensor takes its values as in the op's own cases, since those know what is valid, unless it has a range.
     """
     arguments: dict[str, Any] = {}
+    own = [*op.perf_cases(), *op.cases()]
     try:
         for part in _SEPARATOR.split(text.strip()):
             if not (found := _ARGUMENT.fullmatch(part)):
@@ -34,12 +39,16 @@ def parse_case(op: Op, text: str) -> Case:
             if name in arguments:
                 raise ArgumentError(f"{name} is given twice")
             tensor = _TENSOR.fullmatch(value)
-            arguments[name] = _input(op, name, *tensor.groups()) if tensor else _option(name, value)
+            arguments[name] = _input(own, name, *tensor.groups()) if tensor else _option(name, value)
+            if not (tensor or arguments[name] is None or name in op.numbers) and _only_tensors(own, name):
+                raise ArgumentError(f"{name} is a tensor, not {value}; write {name}=TYPE[SHAPE]")
         inspect.signature(op.plan).bind(None, **arguments)
     except (ArgumentError, ArgumentTypeError, TypeError) as error:
         example = next((f". One of its own is {case}" for case in op.cases()), "")
         raise ArgumentError(f"--case for {op.name}: {error}{example}") from None
-    return Case(**arguments)
+    case = Case(**arguments)
+    ids = [name for name, each in case.inputs.items() if each.dtype == I32 and not each.note]
+    return Case(**arguments | {name: _within_reach(own, case, name) for name in ids})
 
 
 def parse_for_any(ops: Sequence[Op], text: str) -> list[tuple[Op, Case]]:
@@ -55,12 +64,48 @@ def parse_for_any(ops: Sequence[Op], text: str) -> list[tuple[Op, Case]]:
     return found
 
 
-def _input(op: Op, name: str, type_name: str, lengths: str, tags: str) -> Input:
+def _only_tensors(cases: Sequence[Case], name: str) -> bool:
+    return any(name in case.inputs for case in cases) and not any(name in case.options for case in cases)
+
+
+def _lengths(case: Case) -> dict[tuple[str, int | None], int]:
+    """What an index may count along: each whole option, and each axis from either end or as `axis` names it."""
+    found: dict[tuple[str, int | None], int] = {
+        (name, None): value for name, value in case.options.items() if type(value) is int
+    }
+    for name, each in case.inputs.items():
+        for axis in range(-len(each.shape), len(each.shape)):
+            found[name, axis] = each.shape[axis]
+            if case.options.get("axis") == axis:
+                found[name, None] = each.shape[axis]
+    return found
+
+
+def _within_reach(own: Sequence[Case], case: Case, name: str) -> Input:
+    """Integers that stay just within some length in all the op's own cases are indices, and wrap at it here."""
+    spec, given = case.inputs[name], _lengths(case)
+    slack = {key: 0.0 for key, length in given.items() if key[0] != name and length > 0}
+    samples = [each for each in own if name in each.inputs and each.inputs[name].dtype == I32]
+    for each in samples:
+        sample, lengths = each.inputs[name], _lengths(each)
+        top = np.max(sample.fill(np.random.default_rng(0), sample.shape), initial=0)
+        slack = {
+            key: so_far + 1 - top / lengths[key]
+            for key, so_far in slack.items()
+            if lengths.get(key, 0) >= max(top, 1)
+        }
+    least, bound = min(((slack[key], given[key]) for key in slack), default=(len(samples), 0))
+    if least >= _MOST_SLACK * len(samples):
+        return spec
+    return spec._replace(fill=lambda rng, shape: np.mod(spec.fill(rng, shape), bound))
+
+
+def _input(cases: Sequence[Case], name: str, type_name: str, lengths: str, tags: str) -> Input:
     parts = re.findall(r"[^,x\s]+", lengths)
     if not all(part.isascii() and part.isdigit() for part in parts):
         raise ArgumentError(f"the shape of {name} must be whole numbers, not [{lengths}]")
     dtype = as_dtype(type_name or "f32", name)
-    own = [case.inputs[name] for case in (*op.perf_cases(), *op.cases()) if name in case.inputs]
+    own = [case.inputs[name] for case in cases if name in case.inputs]
     own.sort(key=lambda each: each.dtype != dtype)
     fills = {each.note: each.fill for each in reversed(own)}
     default = fills.get("", own[0].fill if own else integers(0, 9) if dtype == I32 else normal())

@@ -12,12 +12,14 @@ import pytest
 import shadegrad as sg
 from shadegrad.core.profiles import profile
 from shadegrad.custom import Shader
+from shadegrad.runtime.capture.plan import CapturedPlan
 from shadegrad.runtime.capture.tracing import trace
 from shadegrad.runtime.device import planning_device
 from shadegrad.runtime.executors.dry import dry_run
 from shadegrad.runtime.export.folder import write_folder
 from shadegrad.runtime.export.replanning import Replanning, browser_limits
 from shadegrad.runtime.graph import Value
+from shadegrad.runtime.passes.offload import offload
 
 MIB = 1 << 20
 WEBGPU_DEFAULTS = {
@@ -168,6 +170,37 @@ def test_any_device_gives_the_same_export(tmp_path):
     here = export_from(sg.device("vulkan"), tmp_path / "here")
     assert here == export_from(sg.device("webgpu", limits="vulkan-minimum"), tmp_path / "there")
     assert_fits_any_browser(tmp_path / "here")
+
+
+def test_what_is_offloaded_to_the_host_stays_on_a_browsers_device(tmp_path):
+    def function(x):
+        y = early = x + x
+        for _ in range(70):
+            y = y + x
+        return y + early
+
+    x = sg.ones((6,), device="vulkan@nvidia")
+    sg.capture(function, x).export(tmp_path / "plain")
+    traced = trace(function, x)
+    offload(traced.graph, across=traced.graph.calls[35])
+    assert sum(each.label.op == "transfer" for each in traced.executable.commands) == 2
+    CapturedPlan(traced).export(tmp_path / "offloaded")
+    assert files_of(tmp_path / "offloaded") == files_of(tmp_path / "plain")
+
+
+def test_exporting_changes_neither_the_plan_nor_its_state(tmp_path):
+    def run(exports):
+        sg.seed(5)
+        total, results = sg.zeros((6,)), []
+        plan = sg.capture(lambda x: total.copy_(total + sg.dropout(x, 0.5)) + x, np.ones(6))
+        for _ in range(3):
+            result = plan(np.arange(6.0))
+            for limits in exports:
+                plan.export(tmp_path, limits=limits)
+            results.append((result.tolist(), total.tolist(), repr(plan)))
+        return results
+
+    assert run(["webgpu-default", "apple-m"]) == run([])
 
 
 def test_a_tensor_in_many_buffers_is_joined(tmp_path, held):
