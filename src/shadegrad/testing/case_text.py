@@ -69,7 +69,7 @@ def _only_tensors(cases: Sequence[Case], name: str) -> bool:
 
 
 def _lengths(case: Case) -> dict[tuple[str, int | None], int]:
-    """What an index may count along: each whole option, and each axis from either end or as `axis` names it."""
+    """What may bound an index: each integer option, and each axis, from either end or as `axis` names it."""
     found: dict[tuple[str, int | None], int] = {
         (name, None): value for name, value in case.options.items() if type(value) is int
     }
@@ -82,7 +82,7 @@ def _lengths(case: Case) -> dict[tuple[str, int | None], int]:
 
 
 def _within_reach(own: Sequence[Case], case: Case, name: str) -> Input:
-    """Integers that stay just within some length in all the op's own cases are indices, and wrap at it here."""
+    """Integers that stay just within a length in all the op's own cases are indices, and wrap at it."""
     spec, given = case.inputs[name], _lengths(case)
     slack = {key: 0.0 for key, length in given.items() if key[0] != name and length > 0}
     samples = [each for each in own if name in each.inputs and each.inputs[name].dtype == I32]
