@@ -72,3 +72,18 @@ def test_perf_relates_its_figures(device, monkeypatch, clock):
 )
 def test_nmse(got, want, expected):
     assert nmse(np.array(got), np.array(want)) == expected
+
+
+def test_a_case_with_no_work_has_no_rate():
+    job = runner.Job(OPS["add"], Case(a=Input((0, 64)), b=Input((64,))), None)
+    result = runner.run("perf", job, sg.device())
+    assert (result.status, result.gflops, result.gbps) == ("ok", None, None)
+
+
+def test_a_case_too_large_for_the_host_is_not_supported(monkeypatch):
+    def exhaust(x):
+        raise MemoryError
+
+    monkeypatch.setattr(OPS["exp"], "reference", exhaust)
+    result = first(OPS["exp"], sg.device())
+    assert (result.status, "host's memory" in result.reason) == ("unsupported", True)

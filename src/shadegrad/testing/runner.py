@@ -93,6 +93,9 @@ def run(mode: str, job: Job, device: Device) -> Result:
         return replace(result, status="fail" if passed else "unsupported", reason=str(error))
     except (Error, Fault) as error:
         return replace(result, status="fail", reason=str(error))
+    except MemoryError:
+        reason = "the case and its float64 reference do not fit the host's memory; give smaller shapes"
+        return replace(result, status="unsupported", reason=reason)
 
 
 def _graded(result: Result, errors: Sequence[Deviation]) -> Result:
@@ -137,6 +140,8 @@ def _perf(job: Job, device: Device, plan: OpPlan, result: Result) -> Result:
     result = _test(job, device, plan, result)
     if result.status != "ok":
         return result
+    if not any(stage.launches for stage in plan.stages):
+        return replace(result, microseconds=0.0)
     tensors = Arguments(job.op, job.case).tensors(device)
     inspector = Inspector(device)
 
