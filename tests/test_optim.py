@@ -215,8 +215,20 @@ def test_a_captured_step_sees_each_setting_change(device):
     assert captured.grad_norm.item() == pytest.approx(np.linalg.norm(np.concatenate(arrays(1), None)))
 
 
+def test_a_state_may_be_edited_and_may_lack_its_setting_bits():
+    opt = sg.optim.AdamW(parameters(), lr=0.1 / 3, eps=1e-8 / 7)
+    state = {name: sg.tensor(array) for name, array in opt.state_dict().items()}
+    opt.load_state_dict(state | {"lr": sg.tensor(0.5)})
+    assert (opt.lr, opt.param_groups[0]["eps"]) == (0.5, 1e-8 / 7)
+    del state["setting_bits"]
+    opt.load_state_dict(state)
+    assert opt.lr == float(np.float32(0.1 / 3))
+
+
 def test_groups_resume_bit_for_bit_from_safetensors(tmp_path):
-    first = grouped(max_grad_norm=0.3)
+    first = grouped(max_grad_norm=1 / 3)
+    first.param_groups[0].update(lr=0.1 / 3, betas=(2 / 3, 1 - 1e-9))
+    first.param_groups[2].update(eps=1e-8 / 7, weight_decay=np.pi / 30, betas=(0.9, 0.5 ** (1 / 2000)))
     step(first, [None, *arrays(1)[1:]])
     sg.save(tmp_path / "state", first.state_dict())
     params = [sg.tensor(x.numpy(), requires_grad=True) for x in first.params]

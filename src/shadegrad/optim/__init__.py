@@ -1,0 +1,5 @@
+"""Optimisers."""
+
+from shadegrad.optim.adamw import AdamW
+
+__all__ = ["AdamW"]
