@@ -23,17 +23,18 @@ from shadegrad.train.settings import Settings
 
 PINNED = Path(__file__).with_name("public_interface.txt").read_text().splitlines()
 OPERATOR = re.compile(r"__(?!(init|new|del|repr|setattr|delattr|getnewargs)__)\w+__")
-CONSTRUCTED = {"AdamW", "Case", "Input", "Kernel", "Linear", "Reduction", "Tiling"}
+CONSTRUCTED = {"AdamW", "Case", "Input", "Kernel", "Linear", "Reduction", "Shader", "Tiling"}
 """Programs get objects of the other classes from functions."""
 FOR_KERNELS = {
-    "Op": "name aliases schedules plan reference saves gradient gradients forward run "
+    "Op": "name aliases schedules plan reference saves gradient gradients forward run __call__ may_idle "
     "cases draw grad_cases perf_cases tuning_cases",
     "Planner": "new add add_reduction choose use_subgroups limits",
-    "View": "shape dtype ndim size transpose index",
+    "View": "shape dtype ndim size transpose index reshape permute insert",
+    "Shader": "dispatch __call__",
     "Limits": "invocations shared_bytes subgroup_size features",
     "Draw": "length choice flag batch shape broadcast tensor",
 }
-"""Of these classes only the members that docs/custom-kernels.md describes are promised."""
+"""Of these classes only the members that the manual describes are promised."""
 
 
 def signature(function):
@@ -93,7 +94,7 @@ def flags():
 def words():
     """What programs and scripts name as text."""
     source = "".join(path.read_text() for path in Path(sg.__file__).parent.rglob("*.py"))
-    yield from (f"${name}" for name in re.findall(r"SHADEGRAD_[A-Z_]+", source))
+    yield from (f"${name}" for name in re.findall(r"SHADEGRAD_[A-Z_]*[A-Z]\b", source))
     yield from (f"$SHADEGRAD_DISABLE={name}" for name in FEATURES)
     yield from (f"shadegrad.device(limits={name!r})" for name in PROFILES)
 
