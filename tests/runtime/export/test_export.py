@@ -203,6 +203,15 @@ def test_exporting_changes_neither_the_plan_nor_its_state(tmp_path):
     assert run(["webgpu-default", "apple-m"]) == run([])
 
 
+def test_state_from_a_failed_run_is_not_exported_in_silence(tmp_path):
+    table, total = sg.ones((3, 4)), sg.zeros((1, 4))
+    plan = sg.capture(lambda ids: total.copy_(sg.embedding(ids, table)), np.array([0]))
+    plan(np.array([7]))
+    with pytest.raises(sg.OutOfRangeError, match="holds 7"):
+        plan.export(tmp_path)
+    assert not files_of(tmp_path)
+
+
 def test_a_tensor_in_many_buffers_is_joined(tmp_path, held):
     device, values = (
         held(sg.device(), buffer_bytes=4096, binding_bytes=4096),

@@ -8,7 +8,6 @@ from typing import Any
 from shadegrad.core.errors import CaptureError, LimitError
 from shadegrad.core.executable import Allocation
 from shadegrad.runtime.capture.tracing import Input, Made, Trace
-from shadegrad.runtime.executors.current import current
 from shadegrad.runtime.export.folder import Reader, write_folder
 from shadegrad.runtime.export.manifest import Frozen, Port
 from shadegrad.runtime.export.replanning import Replanning, browser_limits
@@ -19,7 +18,8 @@ from shadegrad.runtime.tensor_base import value_of
 
 
 def export(traced: Trace, folder: str | os.PathLike[str], profile: str) -> None:
-    current.executor.check_can_wait()
+    # A run that met an index out of range may have left wrong values in the state.
+    traced.device.synchronize()
     _check_grads(traced)
     limits = browser_limits(profile)
     if "fusion" not in traced.device.limits.features:
