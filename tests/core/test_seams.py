@@ -11,7 +11,7 @@ import shadegrad as sg
 from shadegrad.core.dtypes import as_dtype
 from shadegrad.core.profiles import KIB, PROFILES
 from shadegrad.core.view import fresh_view
-from shadegrad.custom import Case, Input, Kernel, Op, Tiling, read, write
+from shadegrad.custom import Case, Input, Kernel, Op, Reduction, Tiling, read, update, write
 from shadegrad.runtime.registry import BUILT_IN, OPS
 from shadegrad.testing.arguments import Arguments, plan_case
 from shadegrad.testing.fuzz.audited import audit
@@ -138,6 +138,84 @@ def test_beyond_that_it_is_an_error(reach, held):
         sg.Error, match=r"cut into launches along .*time.*reach=\{'time': \(before, after\)\}"
     ):
         STENCIL(sg.ones((1, 1301), device=device), reach=reach, guards=True).numpy()
+
+
+class Placed(Op):
+    name = "placed"
+
+    def plan(self, planner, x):
+        y = planner.new(x.shape)
+        operands = {"x": read(x, "rows time", reach={"time": (3, 2)}), "y": write(y, "rows time")}
+        text = SCALAR.replace("t, sum)", "t, sum + f32(t + p.time_base))")
+        tiling = Tiling(16, {"rows": 1, "time": 16})
+        planner.add(Kernel(text, tiling, operands, constants={"GUARDS": True}, positions=("time",)))
+        return y
+
+    def reference(self, x):
+        return STENCIL.reference(x) + np.arange(x.shape[1])
+
+
+def test_a_guard_is_right_on_an_axis_in_positions(held):
+    check(Placed(), Case(x=Input((2, 301))), held(sg.device("vulkan"), **CUTS["grid"]))
+
+
+SUMMED = """
+fn before(at: u32, lag: u32) -> bool { return at < lag; }
+fn compute(lane: u32, tile: Tile) {
+    var sum: f32 = 0.0;
+    let lag: u32 = 2u;
+    if (p.resume != 0u) { sum = load_y(); }
+    %s
+    store_y(sum);
+}"""
+EACH = "for (var t: u32 = 0u; t < p.time; t++) { %s }"
+
+
+class Summed(Op):
+    name = "summed"
+
+    def plan(self, planner, x, loop):
+        y = planner.new(())
+        operands = {"x": read(x, "time", reach={"time": (2, 2)}), "y": update(y, "")}
+        along = Reduction("time", lambda time: 4 * time + 9, longest=100)
+        planner.add(Kernel(SUMMED % loop, Tiling(1, {}), operands, along, positions=("time",)))
+        return y
+
+
+@pytest.mark.parametrize(
+    "loop",
+    [
+        EACH % "if (t >= lag) { sum += load_x(t - lag); }",
+        EACH % "if (before(t, lag)) { continue; } sum += load_x(t - lag);",
+        EACH % "let s: i32 = i32(t) - 2; sum += select(0.0, load_x(u32(s)), s >= 0);",
+        EACH % "let s: u32 = t - lag; if (s < p.time) { sum += load_x(s); }",
+        EACH % "if (t + lag < p.time) { sum += load_x(t + lag); }",
+        EACH % "for (var k: u32 = lag; k <= min(t, lag); k++) { sum += load_x(t - k); }",
+        EACH % "sum += load_x(min(t + 1u, p.time - 1u));",
+        "for (var t: u32 = 2u; t < p.time; t++) { sum += load_x(t - lag); }",
+        "for (var t: u32 = lag; t < p.time; t++) { sum += load_x(t - lag); }",
+        "for (var t: u32 = 0u; t < p.time - lag; t++) { sum += load_x(t + lag); }",
+    ],
+)
+def test_a_guard_on_a_reduced_axis_is_refused_once_that_is_cut(loop):
+    with pytest.raises(sg.ShaderError, match=r"inline:[16]: this tests for an end of 'time'"):
+        Summed()(sg.ones(300), loop=loop).item()
+
+
+@pytest.mark.parametrize(
+    ("loop", "length"),
+    [
+        (EACH % "if (t >= lag) { sum += load_x(t - lag); }", 100),
+        (EACH % "if (t + p.time_base >= lag) { sum += load_x(t - lag); }", 300),
+        (
+            "for (var t: u32 = 0u; t < p.time; t += 8u) { for (var i: u32 = 0u; i < 8u; i++) {"
+            "if (t + i < p.time && i < min(8u, p.time - t)) { sum += load_x(t + i - lag); } } }",
+            300,
+        ),
+    ],
+)
+def test_other_tests_on_a_reduced_axis_are_right(loop, length):
+    assert Summed()(np.arange(length, dtype=np.float32), loop=loop).item() == sum(range(length - 2))
 
 
 def test_the_audit_gives_the_index_and_the_cure(held):

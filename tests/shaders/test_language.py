@@ -111,15 +111,12 @@ INVALID = [
     ("if (f > 0.0) { wait(); }", "workgroupBarrier() in wait"),
     ("if (exchange[lane] > 0.0) { wait(); }", "depends on lane"),
     ("if (subgroupMax(f) > 0.0) { wait(); }", "the result of subgroupMax"),
-    ("if (load_y(0u) > 0.0) { wait(); }", "a load of y"),
+    ("for (var k: u32 = lane; k < 12u; k += WORKGROUP) { wait(); }", "depends on lane"),
     ("for (var c: u32 = lane; c < p.cols; c += 8u) { wait(); }", "depends on lane"),
     ("for (var c: u32 = 0u; c < 4u; c++) { wait(); if (c == lane) { break; } }", "depends on lane"),
     ("for (var c: u32 = 0u; c < 4u; c++) { if (c == lane) { return; } } wait();", "depends on lane"),
     ("var n: u32 = 0u; if (lane == 0u) { n = 1u; } if (n == 0u) { wait(); }", "depends on lane"),
     ("var n: u32 = 0u; while (n < 4u) { wait(); n += twice(lane); }", "depends on lane"),
-    ("if (lane < 4u) { v.x = subgroupAdd(f); }", "subgroupAdd()"),
-    ("if (lane < 4u && subgroupAdd(f) > 0.0) { }", "subgroupAdd()"),
-    ("v.x = subgroupShuffleXor(f, subgroup_lane);", "the same mask"),
 ]
 # WGSL has these, but GLSL would refuse them or compute something else.
 LEFT_OUT = [
@@ -222,10 +219,23 @@ def test_a_barrier_that_depends_on_an_argument_is_shown_where_it_stands(shader_o
     assert refusal(shader_of(body("wait_for(lane);"))).startswith("body.j2:1: every lane must reach")
 
 
-@pytest.mark.parametrize("value", ["load_x(0u)", "exchange[0]", "total(lane, f)", "subgroupMax(f)"])
-def test_what_is_uniform_without_a_proof_runs_but_is_not_emitted(shader_of, value):
+@pytest.mark.parametrize(
+    "statement",
+    [
+        *(
+            f"if ({value} > 0.0) {{ wait(); }}"
+            for value in ("load_x(0u)", "load_y(0u)", "exchange[0]", "total(lane, f)", "kept")
+        ),
+        "for (var k: u32 = lane; k < 2u * WORKGROUP; k += WORKGROUP) { wait(); }",
+        "if (subgroupMax(f) > 0.0) { v.x = subgroupAdd(f); }",
+        "if (lane < 4u) { v.x = subgroupAdd(f); }",
+        "if (lane < 4u && subgroupAdd(f) > 0.0) { }",
+        "v.x = subgroupShuffleXor(f, subgroup_lane);",
+    ],
+)
+def test_what_only_a_browser_refuses_runs_but_is_not_emitted(shader_of, statement):
     team = '{% from "include/team.wgsl.j2" import team_sum %}{{ team_sum("total", "f32", 8) }}'
-    shader = shader_of(team + body(f"if ({value} > 0.0) {{ v.x = subgroupAdd(f); }}"), batch=(3,))
+    shader = shader_of(team + "var<private> kept: f32 = 1.0;" + body(statement), batch=(3,))
     assert assemble(shader, "wgsl").text
     with pytest.raises(sg.ShaderError, match=r"body\.j2:4: every lane must reach"):
         assemble(shader, "wgsl", browser=True)

@@ -99,8 +99,16 @@ def test_text_constants_cannot_become_code(device, tmp_path):
         run(device, tmp_path / "copy.wgsl.j2", COPY, label="1.0); store_y(0u, 9.0")
 
 
+@pytest.mark.parametrize(
+    "last", ["store_y(lane, lane); }", "{% if true %} store_y(lane, lane); }{% endif %}"]
+)
+def test_an_error_on_a_last_line_that_does_not_end_has_its_number(device, tmp_path, last):
+    with pytest.raises(sg.ShaderError, match=r"last\.j2:3: "):
+        run(device, tmp_path / "last.j2", f"fn compute(lane: u32, tile: Tile) {{\n\n{last}")
+
+
 def test_an_output_cannot_be_loaded_back(device, tmp_path):
-    with pytest.raises(sg.ShaderError, match="cannot call load_y"):
+    with pytest.raises(sg.ShaderError, match="cannot call load_y: y is declared with write; update"):
         run(device, tmp_path / "back.wgsl.j2", COPY.replace("load_x", "load_y"))
 
 

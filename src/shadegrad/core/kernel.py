@@ -110,6 +110,8 @@ class Seams(NamedTuple):
     """Those on which the body's indices and lengths are the tensor's, and not the launch's."""
     entire: bool = False
     """Each launch binds all of each `read` operand."""
+    restarting: tuple[str, ...] = ()
+    """The other axes that are cut and have a reach. A guard at their ends would hold at each seam too."""
 
 
 class Reduction(NamedTuple):

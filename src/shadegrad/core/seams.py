@@ -3,6 +3,7 @@
 Built-in kernels that read no neighbours need none of this. For the others, once such an axis is cut:
 
 - Indices and lengths on a tiled axis are the tensor's, so a guard such as `t >= 3u` means what it says.
+  On the reduced axis they are the launch's, and shaders/language/edges.py refuses such a guard.
 - A `read` is bound with its declared reach. Where that lies in another buffer, a second binding holds it.
 - A user's kernel may read neighbours without saying so. If everything fits, each launch binds all of its
   inputs. If not, an access to another launch's elements sets an error flag.
@@ -25,11 +26,7 @@ def split(space: Space, limits: Limits, error_flag: Callable[[str], View]) -> St
     stage, shader = Splitter(space, limits).stage(), space.shader
     if not (shader.guarded or any(binding.halo for binding in shader.bindings)):
         return stage
-    cut = [
-        shader.axes[at]
-        for at in range(shader.batch, len(shader.axes))
-        if any(launch.box[at][1] != space.lengths[at] for launch in stage.launches)
-    ]
+    cut = _cut_axes(stage)
     if not cut:
         return stage
     beyond = [
@@ -47,7 +44,18 @@ def split(space: Space, limits: Limits, error_flag: Callable[[str], View]) -> St
         space = _with_binding(space, second._replace(beyond=binding.name), view.restride((), ()))
         fields.append(f"{binding.name}_bound")
     shader = space.shader._replace(seams=seams, params=(*shader.params, *((each, "u32") for each in fields)))
-    return Splitter(space._replace(shader=shader), limits).stage()
+    stage = Splitter(space._replace(shader=shader), limits).stage()
+    reached = {axis for binding in shader.bindings for axis, _, _ in binding.halo} - set(seams.global_axes)
+    restarting = tuple(axis for axis in _cut_axes(stage) if axis in reached)
+    return stage._replace(shader=shader._replace(seams=seams._replace(restarting=restarting)))
+
+
+def _cut_axes(stage: Stage) -> list[str]:
+    return [
+        axis
+        for at, axis in enumerate(stage.shader.axes)
+        if at >= stage.shader.batch and any(each.box[at][1] != stage.lengths[at] for each in stage.launches)
+    ]
 
 
 def _seams(space: Space, limits: Limits) -> Seams:
@@ -58,10 +66,7 @@ def _seams(space: Space, limits: Limits) -> Seams:
     global_axes = tuple(
         axis
         for axis, tile in kernel.tiling.tile.items()
-        if plain
-        and tile != LOOKED_UP
-        and axis not in (*kernel.positions, *reduced)
-        and space.length(axis) <= MAX_POSITION
+        if plain and tile != LOOKED_UP and axis not in reduced and space.length(axis) <= MAX_POSITION
     )
     # The fuzzer's forced cuts stand for those of tensors that are too large for this.
     entire = shader.guarded and not limits.cuts_every_axis and Splitter(space, limits).binds_at_once()

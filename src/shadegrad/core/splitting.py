@@ -265,7 +265,9 @@ class Splitter:
         self, box: Box, counts: list[int], addresses: list[int], beyond: list[tuple[_Binding, _Binding]]
     ) -> bytes:
         values: list[float] = [*[length for _, length in box], *counts]
-        values += [box[axis][0] for axis in self.positions]
+        # Indices that are the tensor's already need no base.
+        based = self.shader.seams.global_axes
+        values += [0 if self.shader.axes[axis] in based else box[axis][0] for axis in self.positions]
         values.append(self.reduced >= 0 and box[self.reduced][0] > 0)
         for operand, address in zip(self.operands, addresses, strict=True):
             values.append(address)

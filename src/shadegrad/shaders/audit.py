@@ -48,7 +48,7 @@ def instrument(source: Source, arrays: Sequence[str]) -> Source:
             tokens.output[at] = "audit_barrier"
         elif word == "for":
             start = tokens.words.index(";", at)
-            if tokens[at + 5] == "u32":
+            if (tokens[at + 2], tokens[at + 5]) == ("var", "u32"):
                 # A zero that compilers cannot see keeps them from unrolling the loop, and its checks with it.
                 tokens.output[at + 6], tokens.output[start] = "= (p.resume >> 1u) + (", ");"
             tokens.output[start] += " audit_step(true" if tokens[start + 1] == ";" else " audit_step("
@@ -57,8 +57,15 @@ def instrument(source: Source, arrays: Sequence[str]) -> Source:
             tokens.output[at + 1], tokens.output[tokens.closing(at + 1)] = "(audit_step(", "))"
         elif word in arrays and tokens[at + 1] == "[":
             close = tokens.closing(at + 1)
-            after = tokens[close + 3 if tokens[close + 1] == "." else close + 1]
-            stores = after in ("++", "--") or (after.endswith("=") and after not in ("==", "!=", "<="))
-            tokens.output[at + 1] = f"[audit_shared({arrays.index(word)}u, {str(stores).lower()}, u32("
+            stores = str(_is_assigned(tokens, close + 1)).lower()
+            tokens.output[at + 1] = f"[audit_shared({arrays.index(word)}u, {stores}, u32("
             tokens.output[close] = "))]"
     return tokens.rewritten()
+
+
+def _is_assigned(tokens: Tokens, at: int) -> bool:
+    """Whether an assignment follows at `at`, or after the choice of a component there."""
+    if tokens[at] in (".", "["):
+        at = at + 2 if tokens[at] == "." else tokens.closing(at) + 1
+    operator = "".join(tokens.words[at : at + 3]) if tokens[at] == ">" else tokens[at]
+    return operator in ("++", "--") or (operator.endswith("=") and operator not in ("==", "!=", "<="))

@@ -29,14 +29,18 @@ class _Origins(Extension):
     """Ends each line of template text with a mark and its origin, which survive loops and macros."""
 
     def filter_stream(self, stream: TokenStream) -> Iterable[Token]:
-        name = _short(stream.name or "")
+        name, unended = _short(stream.name or ""), 0
         for token in stream:
             if token.type == "data":
                 *lines, rest = token.value.split("\n")
                 marked = [f"{line}{_MARK}{name}:{token.lineno + i}\n" for i, line in enumerate(lines)]
                 yield Token(token.lineno, "data", "".join(marked) + rest)
+                unended = token.lineno + len(lines) if rest.strip() else 0 if lines else unended
             else:
                 yield token
+        if unended:
+            # A tag at the end of the last line takes its line break away.
+            yield Token(unended, "data", f"{_MARK}{name}:{unended}\n")
 
 
 def literal(value: Any) -> Any:

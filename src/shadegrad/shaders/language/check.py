@@ -6,6 +6,7 @@ from shadegrad.core.errors import ShaderError
 from shadegrad.core.launch import Shader, param_fields
 from shadegrad.shaders.language import syntax
 from shadegrad.shaders.language.calls import ATOMIC, signature
+from shadegrad.shaders.language.edges import Edges
 from shadegrad.shaders.language.expressions import Symbol
 from shadegrad.shaders.language.names import name_problem
 from shadegrad.shaders.language.parser import parse
@@ -29,12 +30,15 @@ def check(body: Source, shader: Shader, words: Mapping[str, str], *, browser: bo
     tokens = Tokens(body)
     module = parse(tokens)
     checker = Statements(tokens, _prelude(shader, words), shader)
-    exits = checker.module(module)
+    checker.module(module)
+    functions = [each for each in module if isinstance(each, syntax.Function)]
+    for axis in shader.seams.restarting:
+        Edges(tokens, checker.symbols, axis).check(functions)
     # Kernels with cooperative matrices branch by subgroup, which Vulkan allows. They are never WGSL.
     if not shader.matrices:
-        functions = [each for each in module if isinstance(each, syntax.Function)]
-        for subgroup in (False, True)[: 1 + shader.subgroups]:
-            uniformity = Uniformity(tokens, checker.symbols, exits, subgroup=subgroup, browser=browser)
+        # Only browsers refuse a subgroup call in a branch. Elsewhere it covers the lanes that are there.
+        for subgroup in (False, True) if shader.subgroups and browser else (False,):
+            uniformity = Uniformity(checker, subgroup=subgroup, browser=browser)
             for function in functions:
                 uniformity.function(function)
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from shadegrad.core.launch import Shader
 from shadegrad.shaders.language import calls, operators, syntax
@@ -59,6 +60,8 @@ class Expressions:
         self.scopes = [{symbol.name: symbol for symbol in given}]
         self.symbols: dict[int, Symbol] = {}
         """What each `Name` and `Declaration` stands for, by the node's `id`."""
+        self.numbers: dict[int, tuple[Any, ...] | None] = {}
+        """The components of each constant expression, by the node's `id`."""
         self.builtins_called: set[str] = set()
         self.constant_kind = ""
         """const or private, while the value of such a declaration is checked."""
@@ -74,6 +77,11 @@ class Expressions:
     def unknown(self, name: str, problem: str, others: Iterable[str] = ()) -> str:
         if name in _ADVICE:
             return _ADVICE[name]
+        accesses = {binding.name: binding.access for binding in self.shader.bindings}
+        if accessor := re.fullmatch(r"(load|store)4?_(\w+)", name):
+            verb, operand = accessor.groups()
+            if (verb, accesses.get(operand)) in (("load", "write"), ("store", "read")):
+                return f"{operand} is declared with {accesses[operand]}; update allows both loads and stores"
         return problem + _suggestion(name, [*others, *(known for scope in self.scopes for known in scope)])
 
     def type(self, node: syntax.TypeName) -> Type:
@@ -106,6 +114,7 @@ class Expressions:
                 raise RuleError(f"{self.tokens.text(node.at, node.end)} returns no value")
         except RuleError as error:
             raise self.tokens.error(node.at, str(error)) from None
+        self.numbers[id(node)] = numbers
         return Value(kind, constant, numbers, partial(self.tokens.text, node.at, node.end))
 
     def evaluate(self, node: syntax.Expression) -> Value:

@@ -34,12 +34,11 @@ class Statements(Expressions):
     result = NOTHING
     loops = 0
 
-    def module(self, declarations: Iterable[syntax.Statement]) -> dict[int, Exits]:
-        """Checks them in order. Gives the exits of each statement, by its `id`."""
+    def module(self, declarations: Iterable[syntax.Statement]) -> None:
         self.exits: dict[int, Exits] = {}
+        """Those of each statement, by its `id`."""
         for declaration in declarations:
             self.statement(declaration)
-        return self.exits
 
     @contextmanager
     def scope(self) -> Iterator[None]:

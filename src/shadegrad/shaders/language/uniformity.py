@@ -11,8 +11,7 @@ from typing import NamedTuple
 from shadegrad.shaders.language import syntax
 from shadegrad.shaders.language.calls import ATOMICS, SUBGROUP_CALLS
 from shadegrad.shaders.language.expressions import Symbol
-from shadegrad.shaders.language.statements import NEXT, Exits
-from shadegrad.shaders.tokens import Tokens
+from shadegrad.shaders.language.statements import NEXT, Statements
 
 
 class _Node:
@@ -52,20 +51,13 @@ _Variables = dict[Symbol, _Node]
 
 
 class Uniformity:
-    def __init__(
-        self,
-        tokens: Tokens,
-        symbols: Mapping[int, Symbol],
-        exits: Mapping[int, Exits],
-        *,
-        subgroup: bool,
-        browser: bool,
-    ) -> None:
+    def __init__(self, checked: Statements, *, subgroup: bool, browser: bool) -> None:
         """With `subgroup` it looks at subgroup calls, and otherwise at barriers.
 
         With `browser`, a value that is uniform counts as varying unless WGSL's own rules prove it so.
         """
-        self.tokens, self.symbols, self.exits = tokens, symbols, exits
+        self.tokens, self.symbols, self.exits = checked.tokens, checked.symbols, checked.exits
+        self.numbers, self.workgroup = checked.numbers, checked.shader.workgroup
         self.subgroup, self.browser = subgroup, browser
         self.summaries: dict[str, _Summary] = {}
 
@@ -157,7 +149,8 @@ class Uniformity:
         self.flow = again = _Node(entry)
         self.variables = dict(top)
         self.jumps = {"break": [dict(top)] if node.condition else [], "continue": []}
-        self.flow = self.value(node.condition)
+        condition = self.value(node.condition)
+        self.flow = self.flow if self.is_even(node) and not self.browser else condition
         self.statement(node.body)
         goes_on = all("next" in self.exits[id(statement)] for statement in node.body.statements)
         if paths := self.jumps["continue"] + [self.variables] * goes_on:
@@ -168,6 +161,18 @@ class Uniformity:
                 value.needs.append(self.variables[symbol])
         self.merge(top, self.jumps["break"])
         self.flow, self.jumps = entry if self.exits[id(node)] == NEXT else self.flow, outer
+
+    def is_even(self, loop: syntax.Loop) -> bool:
+        """Whether lanes stride over a constant multiple of the workgroup, and so all loop equally often."""
+        match loop:
+            case syntax.Loop(
+                start=syntax.Declaration(value=syntax.Name(name="lane")),
+                condition=syntax.Chain(first=syntax.Name(), rest=[("<", bound)]),
+                step=syntax.Assignment(operator="+=", value=step),
+            ):
+                stride, end = self.numbers.get(id(step)), self.numbers.get(id(bound))
+                return bool(stride == (self.workgroup,) and end and end[0] % self.workgroup == 0)
+        return False
 
     def value(self, node: syntax.Expression | None) -> _Node:
         match node:
@@ -209,9 +214,6 @@ class Uniformity:
             self.demands.append((self.flow, _Demand(f"{name}()", node.at)))
             if name == "subgroupShuffleXor":
                 self.demands.append((inputs[2], _Demand(f"{name}() with the same mask", node.at)))
-            elif name != "subgroupShuffle" and not self.browser:
-                # All lanes of the subgroup get one result, though browsers make no use of that.
-                return self.flow
         varies = name in SUBGROUP_CALLS or name in ATOMICS
         return _Node(*inputs, varies=f"the result of {name}" if varies else "")
 
@@ -219,12 +221,12 @@ class Uniformity:
         """Describes a name of the top level, if its value may differ between lanes."""
         name = symbol.name
         if symbol.kind == "output":
-            return f"a load of {name.removesuffix('_data')}, which lanes may store"
+            return self.unproven(f"a load of {name.removesuffix('_data')}")
         if symbol.kind == "shared":
             # Without a race, lanes that load one element get one value. The index counts by itself.
             return self.unproven(f"the shared array {name}")
-        if symbol.kind == "private" and symbol.origin.startswith("assembly/") and name != "subgroup_lane":
-            # The entry point gives these the same value in every lane.
+        if symbol.kind == "private" and name != "subgroup_lane":
+            # What was assigned to these is not followed.
             return self.unproven(f"a load of {name.removesuffix('_origin')}" if "_origin" in name else name)
         return name if symbol.kind == "private" else ""
 

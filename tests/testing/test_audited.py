@@ -1,0 +1,41 @@
+"""The audit's rewrite keeps the meaning of every form of loop, and sees every form of store."""
+
+import pytest
+
+import shadegrad as sg
+from shadegrad.custom import Case, Input, Kernel, Op, Reduction, Tiling, read, write
+from shadegrad.testing.arguments import Arguments, plan_case
+from shadegrad.testing.fuzz.audited import audit
+from shadegrad.testing.guarded import Fault
+
+
+class Body(Op):
+    name = "body"
+
+    def plan(self, planner, x, text, steps):
+        y = planner.new(x.shape)
+        operands = {"x": read(x, "cols"), "y": write(y, "cols")}
+        template = f"fn compute(lane: u32, tile: Tile) {{ {text} store_y(lane, load_x(lane)); }}"
+        tiling = Tiling(4, {}, {"pairs": ("vec2<u32>", 4)})
+        planner.add(Kernel(template, tiling, operands, Reduction("cols", lambda _: steps)))
+        return y
+
+
+def audited(text, steps=0):
+    op, device, case = Body(), sg.device("vulkan"), Case(x=Input((4,)), text=text, steps=steps)
+    audit(device, plan_case(op, case, device.limits, None), Arguments(op, case))
+
+
+def test_loops_with_parts_left_out_are_counted():
+    loops = """var i: u32 = 0u;
+        for (;;) { i++; if (i == 3u) { break; } }
+        for (; i < u32(5); i++) { }
+        for (i = (u32(4)); i < 5u;) { i++; }"""
+    with pytest.raises(Fault, match="a lane runs 8 loop iterations"):
+        audited(loops)
+
+
+@pytest.mark.parametrize("store", ["pairs[0][1] = lane;", "pairs[0].x >>= 1u;"])
+def test_a_race_is_seen_in_any_assignment(store):
+    with pytest.raises(Fault, match="lanes race on the shared array pairs"):
+        audited(f"pairs[lane] = vec2<u32>(lane); workgroupBarrier(); {store}")
