@@ -7,17 +7,31 @@ import numpy as np
 import pytest
 
 import shadegrad as sg
+from shadegrad.runtime.executors.dry import dry_run
 from shadegrad.testing.compare import nmse
 
 gpt = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "examples" / "gpt.py")))
 ALPHABET, IDS = np.unique(list(gpt.made_up_text()), return_inverse=True)
 
 
-def test_the_loss_falls_with_dropout_on():
-    sg.seed(0)
-    losses = list(gpt.train(gpt.initial_weights(len(ALPHABET)), IDS, 5, dropout=0.1))
-    assert losses[0] == pytest.approx(np.log(len(ALPHABET)), abs=0.15)
-    assert losses[-1] < losses[0] - 0.4
+def test_every_weight_gets_a_gradient():
+    with dry_run():
+        weights = gpt.initial_weights(len(ALPHABET))
+        logits = gpt.logits(weights, sg.zeros((gpt.BATCH, gpt.CONTEXT), "i32"), dropout=0.1)
+        logits.sum().backward()
+        assert logits.shape == (gpt.BATCH, gpt.CONTEXT, len(ALPHABET))
+        assert all(weight.grad.shape == weight.shape for weight in weights.values())
+
+
+@pytest.mark.heavy
+def test_it_learns_with_dropout_on_saves_and_writes(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["gpt.py", "--steps", "10", "--output", str(tmp_path / "gpt")])
+    gpt.main()
+    report, written = capsys.readouterr().out.split("\n", 1)
+    assert float(report.split()[-1]) < np.log(len(ALPHABET)) - 0.4
+    assert written.startswith(gpt.made_up_text()[: gpt.CONTEXT])
+    assert len(written) == gpt.CONTEXT + 101
+    assert sg.load(tmp_path / "gpt")["tokens"].shape == (len(ALPHABET), gpt.WIDTH)
 
 
 def pytorch_logits(functional, weights, ids):

@@ -164,7 +164,7 @@ def test_calls_that_drop_nothing_or_are_refused_draw_nothing():
     sg.seed(11)
     expected = sg.rand(8).numpy().tolist()
     sg.seed(11)
-    assert sg.dropout(x, 0) is sg.dropout(x, 0.5, training=False) is x
+    assert sg.dropout(x, 0) is sg.dropout(x, 0.5, training=False) is sg.dropout(x, 0.5, False) is x
     for call, message in [
         (lambda: sg.dropout(x, 1.5), "dropout: p is 1.5; it must be from 0 to 1"),
         (lambda: sg.dropout(x, math.nan), "dropout: p is nan"),

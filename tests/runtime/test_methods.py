@@ -33,6 +33,38 @@ def test_numpys_functions_work_on_the_host(name):
     assert_array_equal(function(sg.tensor(VALUES), axis=2), function(VALUES, axis=2), strict=True)
 
 
+def test_functions_of_one_tensor_are_methods_too():
+    x = sg.tensor(VALUES - 5)
+    plain = "abs exp log sqrt rsqrt sin cos tanh sigmoid relu isnan isinf isfinite"
+    calls = dict.fromkeys(plain.split(), ())
+    calls |= {"tril": (1,), "triu": (-1,), "softmax": (2,), "log_softmax": (0,), "logsumexp": ([0, 2], True)}
+    calls["gather"] = (-1, [[[[3, 0]]]])
+    for name, arguments in calls.items():
+        got, want = getattr(x, name)(*arguments), getattr(sg, name)(x, *arguments)
+        assert_array_equal(got.numpy(), want.numpy(), strict=True)
+
+
+@pytest.mark.parametrize(("length", "sizes"), [(8, [2] * 4), (7, [2, 2, 2, 1]), (5, [2, 2, 1]), (0, [0] * 4)])
+def test_chunks_are_pytorchs(length, sizes):
+    chunks = sg.tensor([range(length)]).chunk(4, -1)
+    assert [each.shape for each in chunks] == [(1, size) for size in sizes]
+    assert [value for each in chunks for value in each.tolist()[0]] == [*range(length)]
+
+
+def test_a_tensor_given_as_an_axis_is_named_by_its_shape():
+    x = sg.tensor(VALUES)
+    with pytest.raises(
+        sg.ArgumentTypeError, match=r"axis is an array of shape \(2, 1, 3, 4\); give an integer"
+    ):
+        sg.max(x, x)
+
+
+@pytest.mark.parametrize("make", [sg.zeros, sg.rand, sg.randn])
+def test_a_shape_given_as_several_arguments_names_the_cure(make):
+    with pytest.raises(sg.ArgumentTypeError, match="give a shape as one tuple"):
+        make(2, 3)
+
+
 def test_to_takes_a_type_or_a_device():
     x = sg.tensor(VALUES, device="vulkan", requires_grad=True)
     assert x.to("f32") is x.to(x.device) is x.to("vulkan", np.float32) is x
@@ -40,6 +72,7 @@ def test_to_takes_a_type_or_a_device():
     assert (x.grad.numpy() == 2).all()
     moved = x.detach().to("webgpu", dtype="i32")
     assert (moved.device, moved.dtype, moved.tolist()) == (sg.device("webgpu"), "i32", VALUES.tolist())
+    assert (x.detach().to(moved).device, x.detach().to(moved).dtype) == (moved.device, "i32")
     with pytest.raises(sg.GradientError, match="between devices"):
         x.to("webgpu")
     with pytest.raises(sg.ArgumentError, match="no backend 'cuda'"):
@@ -54,6 +87,7 @@ def test_a_type_equals_its_numpy_type_and_no_other():
         for kind in (*kinds.values(), np.float64, np.int64):
             same = kind is kinds.get(name)
             assert [dtype == kind, kind == dtype, dtype == np.dtype(kind)] == [same] * 3
+            assert (dtype == np.dtype(kind).name) == same
             assert [dtype != kind, kind != dtype, dtype != np.dtype(kind)] == [not same] * 3
             assert (np.dtype(kind) == dtype) == same or name == "f16"
 

@@ -11,7 +11,8 @@ from shadegrad.core.view import MAX_AXES, Shape
 
 def integer(value: Any, what: str) -> int:
     if isinstance(value, bool) or not isinstance(value, int | np.integer):
-        raise ArgumentTypeError(f"{what} is {value!r}; give an integer")
+        shown = f"an array of shape {shape}" if (shape := getattr(value, "shape", ())) else repr(value)
+        raise ArgumentTypeError(f"{what} is {shown}; give an integer")
     return operator.index(value)
 
 

@@ -70,7 +70,7 @@ class DType(str):
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, str):
-            return str.__eq__(self, other)
+            return str.__eq__(self, other) or (self.block == 1 and str.__eq__(self._numpy, other))
         if self.quantized or not isinstance(other, np.dtype | type):
             return False
         try:
@@ -155,6 +155,10 @@ def as_dtype(given: Any, op: str = "dtype") -> DType:
     """The type for one of our names, in any letter case, or for a NumPy type."""
     if isinstance(given, str) and given.lower() in _NAMED:
         return _NAMED[given.lower()]
+    if isinstance(given, int):
+        raise ArgumentTypeError(
+            f"{op}: got {given} as the type; give a shape as one tuple, and a type by name"
+        )
     try:
         # NumPy would read None as float64, and "i8" or "f8" as eight bytes where ggml means bits.
         short = given is None or (isinstance(given, str) and len(given) < 4)

@@ -90,6 +90,8 @@ class Gather(Op):
     name = "gather"
     aliases = ("take_along_axis",)
     saves = {"x": ("ids",)}
+    function = staticmethod(gather)
+    """For `Tensor.gather`, which cannot import it."""
 
     def plan(self, planner: Planner, x: View, ids: View, axis: int) -> View:
         checks.typed("the index", ids, [I32])

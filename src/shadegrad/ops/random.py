@@ -44,7 +44,7 @@ def randn(
     return RANDN.sample(shape, dtype, device).requires_grad_(requires_grad)
 
 
-def dropout(x: Any, p: float = 0.5, *, training: bool = True) -> Tensor:
+def dropout(x: Any, p: float = 0.5, training: bool = True) -> Tensor:
     """Zeroes each element with probability `p`, and divides the others by `1 - p`.
 
     If `p` is 0 or `training` is false, it draws nothing and gives `x` itself.

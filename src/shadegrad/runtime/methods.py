@@ -1,13 +1,24 @@
-"""A tensor's methods that mean what NumPy's do: views that add or drop axes, and reductions."""
+"""A tensor's methods from NumPy and PyTorch: views, reductions and functions of one tensor."""
 
 import math
+from collections.abc import Callable
 from typing import Any, Self
 
-from shadegrad.core.arguments import axis_index, axis_indices
+from shadegrad.core.arguments import axis_index, axis_indices, integer
 from shadegrad.core.errors import ArgumentError
+from shadegrad.core.integers import ceil_div
 from shadegrad.runtime.protocols import HostProtocols
 from shadegrad.runtime.registry import BUILT_IN
-from shadegrad.runtime.tensor_base import TensorBase
+from shadegrad.runtime.tensor_base import TensorBase, Viewed
+
+
+def _elementwise(name: str) -> Callable[[Viewed], Viewed]:
+    def apply(self: Viewed) -> Viewed:
+        result: Viewed = BUILT_IN[name].run({"x": self})
+        return result
+
+    apply.__doc__ = f"As `shadegrad.{name}`."
+    return apply
 
 
 class ArrayMethods(TensorBase, HostProtocols):
@@ -39,6 +50,15 @@ class ArrayMethods(TensorBase, HostProtocols):
     def unsqueeze(self, axis: int) -> Self:
         """A view with a new axis of length 1, which is `axis` of the result."""
         return self[(*[slice(None)] * axis_index(axis, self.ndim + 1, "unsqueeze: axis", "the result"), None)]
+
+    def chunk(self, chunks: int, axis: int = 0) -> list[Self]:
+        """PyTorch's: up to `chunks` views along an axis, of one length but for a shorter last one."""
+        axis = axis_index(axis, self.ndim, "chunk: axis")
+        if integer(chunks, "chunk: chunks") < 1:
+            raise ArgumentError(f"chunk: chunks is {chunks}; give at least 1")
+        step = ceil_div(self.shape[axis], chunks)
+        starts = range(0, self.shape[axis], step) if step else [0] * chunks
+        return [self[(*[slice(None)] * axis, slice(start, start + step))] for start in starts]
 
     def tolist(self) -> Any:
         """The values as nested lists of Python numbers. Waits for the device."""
@@ -95,3 +115,44 @@ class ArrayMethods(TensorBase, HostProtocols):
     def cumsum(self, axis: int | None = None, **from_numpy: Any) -> Self:
         """As `shadegrad.cumsum`."""
         return self._reduce("cumsum", axis, from_numpy)
+
+    def logsumexp(self, axis: Any = None, keepdims: bool = False) -> Self:
+        """As `shadegrad.logsumexp`."""
+        return self._reduce("logsumexp", axis, {}, keepdims=keepdims)
+
+    def log_softmax(self, axis: Any = -1) -> Self:
+        """As `shadegrad.log_softmax`."""
+        return self._reduce("log_softmax", axis, {})
+
+    def softmax(self, axis: int = -1) -> Self:
+        """As `shadegrad.softmax`."""
+        return self._reduce("softmax", axis, {})
+
+    def gather(self, axis: int, index: Any) -> Self:
+        """As `shadegrad.gather`."""
+        result: Self = BUILT_IN["gather"].function(self, axis, index)
+        return result
+
+    def tril(self, k: int = 0) -> Self:
+        """As `shadegrad.tril`."""
+        result: Self = BUILT_IN["tril"].run({"x": self}, k=k)
+        return result
+
+    def triu(self, k: int = 0) -> Self:
+        """As `shadegrad.triu`."""
+        result: Self = BUILT_IN["triu"].run({"x": self}, k=k)
+        return result
+
+    abs = __abs__ = _elementwise("abs")
+    exp = _elementwise("exp")
+    log = _elementwise("log")
+    sqrt = _elementwise("sqrt")
+    rsqrt = _elementwise("rsqrt")
+    sin = _elementwise("sin")
+    cos = _elementwise("cos")
+    tanh = _elementwise("tanh")
+    sigmoid = _elementwise("sigmoid")
+    relu = _elementwise("relu")
+    isnan = _elementwise("isnan")
+    isinf = _elementwise("isinf")
+    isfinite = _elementwise("isfinite")

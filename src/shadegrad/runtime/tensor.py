@@ -151,7 +151,9 @@ class Tensor(ArrayMethods):
         return self.numpy().item()
 
     def to(self, *targets: Any, dtype: Any = None, device: Device | str | None = None) -> "Tensor":
-        """In a type, on a device, or both. It is this tensor itself where nothing changes."""
+        """In a type, on a device, or both, as another tensor gives them. It is `self` if nothing changes."""
+        if len(targets) == 1 and isinstance(targets[0], Tensor):
+            targets = (targets[0].dtype, targets[0].device)
         given = {"dtype": dtype, "device": device}
         for target in targets:
             kind = "device" if _names_device(target) else "dtype"
@@ -223,10 +225,6 @@ class Tensor(ArrayMethods):
 
     def zero_(self) -> "Tensor":
         return self.fill_(0)
-
-    def __abs__(self) -> "Tensor":
-        result: Tensor = BUILT_IN["abs"].run({"x": self})
-        return result
 
     def __pow__(self, exponent: float) -> "Tensor":
         result: Tensor = BUILT_IN["power"].run({"x": self}, exponent=exponent)
