@@ -35,7 +35,7 @@ def test_one_tensor_may_be_both_input_and_output(scale, device):
     np.testing.assert_array_equal(x.numpy().ravel(), VALUES.T.ravel())
 
 
-def test_two_outputs_in_one_tensor_are_refused(either, device):
+def test_two_outputs_may_share_a_tensor_but_no_element(either, device):
     both = either(
         """#version 450
         layout(local_size_x = 1) in;
@@ -47,9 +47,13 @@ def test_two_outputs_in_one_tensor_are_refused(either, device):
     )
     assert both.buffers == {"a": "write", "b": "update"}
     x = sg.zeros((8,), device=device)
-    for a, b in (x, x), (x[:4], x[4:]):
+    for a, b in (x, x), (x[:5], x[4:]), (x[::2], x[::-3]):
         with pytest.raises(ArgumentError, match="both written"):
             both(a, b, groups=1)
+    both(x[:4], x[4:], groups=1)
+    both(x[::2], x[::-2], groups=1)
+    sg.capture(lambda: both(x[2:3], x[4:], groups=1))()
+    assert x.tolist() == [1, 0, 1, 0, 4, 0, 0, 2]
 
 
 def test_stores_out_of_range_harm_no_other_tensor(scale, device):

@@ -11,6 +11,7 @@ from shadegrad.core import dispatching
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError, LimitError, ShaderError
 from shadegrad.core.members import member_types, pack
 from shadegrad.core.module import Grid, Module
+from shadegrad.core.overlap import overlap
 from shadegrad.core.planner import Planner
 from shadegrad.core.view import View, buffer_sizes, repeats
 from shadegrad.ops.copy import add_copy, whole_blocks
@@ -80,8 +81,8 @@ class ShaderDispatch(NamedTuple):
         for name, view in outputs:
             if repeats(view):
                 raise ArgumentError(f"{name} is a broadcast, which cannot be written; give a clone()")
-        for (name, a), (other, b) in combinations([each for each in outputs if each[1].size], 2):
-            if a.slot == b.slot and a.span[0] < b.span[1] and b.span[0] < a.span[1]:
+        for (name, a), (other, b) in combinations(outputs, 2):
+            if a.slot == b.slot and overlap(a, b):
                 raise ArgumentError(
                     f"{name} and {other} are both written, and overlap; give each a tensor of its own"
                 )

@@ -1,11 +1,13 @@
 """The path of one call: its arguments, the tape, a cached plan, the executor. Each line's cost counts."""
 
 from collections.abc import Callable, Mapping
+from itertools import combinations
 from typing import Any
 
 import numpy as np
 
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError, GradientError
+from shadegrad.core.overlap import overlap
 from shadegrad.core.planner import Target
 from shadegrad.runtime import discovery
 from shadegrad.runtime.device import Device
@@ -132,12 +134,11 @@ def _launch(
             # Kernels would race on it, and WebGPU refuses to bind it twice.
             for name, tensor in tensors.items():
                 if name != written and tensor._storage is storages[changed]:
-                    if list(tensors).index(name) in planned.changed_inputs:
-                        raise ArgumentError(
-                            f"{op.name}: {written} and {name} are both written, and are views of one tensor; "
-                            "give each a tensor of its own"
-                        )
-                    return _launch(op, device, {**tensors, name: tensor.clone()}, options, spelled)
+                    outputs = [list(tensors)[slot] for slot in sorted(planned.changed_inputs)]
+                    _check_outputs(op, {each: tensors[each] for each in outputs})
+                    copy = tensor.clone()
+                    results = _launch(op, device, {**tensors, name: copy}, options, spelled)
+                    return _copied_back(results, copy, tensor) if name in outputs else results
     if (block := current_block.get()) is None:
         slots = current.executor.run(device, planned, storages)
     else:
@@ -146,6 +147,27 @@ def _launch(
         return wrap_outputs(device, planned, slots)
     slot, view = planned.outputs[0]
     return view and Tensor(device, slots[slot], view)
+
+
+def _check_outputs(op: Differentiable, outputs: Mapping[str, Tensor]) -> None:
+    for name, tensor in outputs.items():
+        check_writable(op.name, name, tensor)
+    for (name, a), (other, b) in combinations(outputs.items(), 2):
+        if a._storage is b._storage and overlap(a._view, b._view):
+            raise ArgumentError(
+                f"{op.name}: {name} and {other} are both written, and overlap; give each a tensor of its own"
+            )
+
+
+def _copied_back(results: Any, copy: Tensor, original: Tensor) -> Any:
+    """Stores what an op wrote to `copy` in `original`, which also takes its place among the results."""
+
+    def restored(result: Tensor | None) -> Tensor | None:
+        is_copy = result is not None and result._storage is copy._storage and result._view == copy._view
+        return original.detach() if is_copy else result
+
+    original.copy_(copy)
+    return tuple(map(restored, results)) if isinstance(results, tuple) else restored(results)
 
 
 def _plan(

@@ -109,6 +109,15 @@ def test_what_is_fused(step, made, expected):
     assert [call.op.name for call in traced.graph.calls] == expected
 
 
+def test_the_caches_may_be_views_of_one_tensor(device):
+    apart, joined = Layer(device), Layer(device)
+    both = sg.zeros((2, *apart.keys.shape), "f16", device)
+    joined.keys, joined.values = both
+    apart.usual(*apart.examples())
+    sg.capture(joined.usual, *joined.examples())(*joined.examples())
+    assert nmse(both.numpy(), np.stack([apart.keys.numpy(), apart.values.numpy()])) < 1e-6
+
+
 @pytest.mark.parametrize(("profile", "dispatches"), [("nvidia", 1), ("webgpu-default", 2)])
 @pytest.mark.parametrize("tokens", [1, 5])
 def test_dispatches_of_decoding_and_prefill(profile, dispatches, tokens):
