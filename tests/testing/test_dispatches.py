@@ -12,6 +12,7 @@ from shadegrad.custom import Case, Input, Op, Shader, integers
 from shadegrad.runtime.registry import OPS
 from shadegrad.shaders.reading.words import validate
 from shadegrad.testing import runner
+from shadegrad.testing.fuzz.choices import Chooser
 from shadegrad.testing.fuzz.trials import Trial, campaign
 
 GLSL = """#version 450
@@ -234,7 +235,7 @@ class Long(Doubling):
 def test_a_grid_past_a_limit_names_it_with_the_profile_and_the_smallest_size():
     failure = campaign(Trial(Long("glsl", GUARDED), "portable"), 100).others[-1]
     assert (failure.status, failure.case) == ("failed", f"x=f32[{65535 * 8 + 1}]")
-    assert all(each in failure.problem for each in ("65536 workgroups", "65535", "webgpu-default"))
+    assert all(each in failure.problem for each in ("65536 workgroups", "65535", "adreno-750"))
     folded = Long("glsl", FOLDED.replace("WIDTH", "grid.x"), square)
     assert "failed" not in {each.status for each in campaign(Trial(folded, "portable"), 200).others}
 
@@ -246,6 +247,33 @@ def test_a_large_workgroup(lanes, limits, fails):
     trial = Trial(Doubling("glsl", GUARDED, lanes=lanes), "portable", None, PROFILES.get(limits))
     problems = [each.problem for each in campaign(trial, 100).others if each.status == "failed"]
     assert [f"{lanes} invocations" in each for each in problems] == [True] * fails
+
+
+@pytest.mark.parametrize(("language", "profile"), [("glsl", "mali-g7"), ("wgsl", "webgpu-default")])
+def test_a_limit_is_that_of_a_profile_on_which_the_language_runs(language, profile):
+    failure = campaign(Trial(Doubling(language, GUARDED, lanes=512), "portable"), 100).others[-1]
+    assert f"under the profile {profile}" in failure.problem
+
+
+def test_a_limit_does_not_hide_a_surplus():
+    op = Doubling("glsl", GUARDED, lambda n: n)
+    op.draw = lambda draw: op.case(draw.length("n", 100_000))
+    trial = Trial(op, "portable", sg.device("vulkan"))
+    failure = trial.run(Chooser(given={"n": 70_000}))
+    assert failure.layer == "limits"
+    smallest = trial.shrunk(failure)
+    assert smallest.case == "x=f32[2]" and "surplus" in smallest.problem
+
+
+def test_a_grid_that_is_declared_and_never_read_makes_no_grid_stride_loop():
+    op = Doubling("wgsl", GUARDED + " /* It does not read the grid. */", lambda n: n)
+    assert "surplus" in Trial(op, "portable", sg.device("webgpu")).run(Chooser(given={"n": 2})).problem
+
+
+def test_a_workgroup_too_large_for_some_profiles_is_still_run():
+    trial = Trial(Doubling("glsl", GUARDED, lambda n: 2, lanes=1024), "portable", sg.device("vulkan"))
+    for profile in range(8):
+        assert "surplus" in trial.run(Chooser(given={"profile": profile, "n": 5})).problem
 
 
 @pytest.mark.parametrize("mode", ["test", "perf"])

@@ -146,8 +146,15 @@ def _read(name: str, text: str, entry: str | None) -> Module:
         buffers,
         tuple(uniforms.values()),
         frozenset({"subgroups"} if subgroups else ()),
-        bool(re.search(r"builtin ?\( ?num_workgroups", code)),
+        _reads_grid(code),
     )
+
+
+def _reads_grid(code: str) -> bool:
+    """Many engines declare the number of workgroups in every shader, whether it is used or not."""
+    declaration = r"builtin\W+num_workgroups\W+(\w+)"
+    words = re.findall(r"\w+", re.sub(declaration, "", code))
+    return any(name in words for name in re.findall(declaration, code))
 
 
 def _reached(declared: Mapping[str, Declaration], main: Declaration) -> dict[str, Declaration]:

@@ -1,23 +1,36 @@
 """Draws limits: a real device's, or made-up ones so small that every op has to be split."""
 
 from dataclasses import replace
+from functools import cache
 
 from shadegrad.core.limits import FEW_REGISTERS, MANY_REGISTERS, UNLIMITED, Limits
 from shadegrad.core.profiles import KIB, PROFILES
 from shadegrad.testing.fuzz.choices import Chooser
 
 _ROOMY = PROFILES["nvidia"]
-_PROFILES = tuple(PROFILES.values())
+_USUAL_WORKGROUP = 256
+"""Nearly every device takes this many invocations, so only --limits holds a whole shader to fewer."""
 
 
-def draw_limits(draw: Chooser, runs: bool) -> tuple[Limits, bool]:
-    """Limits, and whether they are made up.
+@cache
+def _profiles(backends: frozenset[str]) -> list[Limits]:
+    """Kernels adapt to any. A whole shader cannot, and one for Vulkan never meets WebGPU's limits."""
+    return [
+        each
+        for name, each in PROFILES.items()
+        if not backends or each.invocations >= _USUAL_WORKGROUP
+        if not ("vulkan" in backends and name.startswith("webgpu"))
+    ]
+
+
+def draw_limits(draw: Chooser, runs: bool, backends: frozenset[str]) -> tuple[Limits, bool]:
+    """Limits, and whether they are made up. `backends` are those of the op's whole shaders.
 
     A case that `runs` is too small to reach a real limit, so it gets made-up ones more often.
     One whose lengths were raised gets none, as they might refuse it.
     """
     if draw.least or not draw.choice("tiny_limits", (False, True, True) if runs else (False, True, False)):
-        return draw.choice("profile", _PROFILES), False
+        return draw.choice("profile", _profiles(backends)), False
     features = _ROOMY.features
     for feature in ("vector_loads", "mask_skipping", "f16_unpacking"):
         if draw.choice(f"without_{feature}", (False, False, False, True)):

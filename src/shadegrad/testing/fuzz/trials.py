@@ -28,8 +28,6 @@ _HUGE = (False,) * 99 + (True,)
 _MOSTLY = (False, True, True)
 _ROOMY_LENGTH = 67
 """The least length in a trial's first case, so that each axis is cut with elements on both sides."""
-_USUAL_WORKGROUP = 256
-"""Nearly every device takes this many invocations, so only --limits holds a whole shader to fewer."""
 _AT_SEAMS = (
     "It fails only when the planner cuts its axes, as it does for large tensors. Declare how far a read\n"
     "reaches with reach=. On a reduced axis indices count from the start of each launch, so do not guard\n"
@@ -70,12 +68,13 @@ class Trial:
 
     def run(self, chooser: Chooser) -> Outcome:
         # The planner cuts a kernel to fit, but a whole shader's grid is as large as its host makes it.
-        whole = bool(shader_backends(self.op))
+        backends = shader_backends(self.op)
+        whole = bool(backends)
         chooser.huge = self.device is None and chooser.choice("huge", (False, True) if whole else _HUGE)
-        limits, made_up = (self.limits, False) if self.limits else draw_limits(chooser, bool(self.device))
+        limits, made_up = (
+            (self.limits, False) if self.limits else draw_limits(chooser, bool(self.device), backends)
+        )
         name = next((name for name, each in PROFILES.items() if each == limits), "")
-        if whole and not self.limits and not made_up:
-            limits = replace(limits, invocations=max(limits.invocations, _USUAL_WORKGROUP))
         limits = self._held(limits, chooser)
         case = self.op.draw(chooser)
         checks = Checks(self.op, case, self.schedule, self.device, self.seed)
@@ -106,7 +105,9 @@ class Trial:
             return Outcome("passed", chooser.made, "")
 
         outcome = attempt(limits, made_up, f"under the profile {name}")
-        if whole and self.device and not self.limits and outcome.status == "refused":
+        # The trials without a device report a profile's limit, and here it would hide what else is wrong.
+        held_back = outcome.status == "refused" or outcome.layer == "limits"
+        if whole and self.device and not self.limits and held_back:
             return attempt(self.device.limits, False, f"on {self.device.spec}")
         return outcome
 
@@ -124,11 +125,15 @@ class Trial:
         return limits
 
     def shrunk(self, failure: Outcome) -> Outcome:
-        """The simplest failure that shrinking finds, in the same layer or in the plan."""
+        """The simplest failure that shrinking finds, in the same layer or in the plan.
+
+        A grid past a limit may shrink to any failure, as its cause is often a surplus at every size.
+        """
 
         def fails(choices: Choices) -> bool:
             outcome = self.run(Chooser(given=choices))
-            return outcome.status == "failed" and outcome.layer in (failure.layer, "plan")
+            alike = failure.layer == "limits" or outcome.layer in (failure.layer, "plan")
+            return outcome.status == "failed" and alike
 
         simplest = self.run(Chooser(given=shrink(failure.choices, fails)))
         # A race need not show again.
