@@ -53,6 +53,7 @@ _FUNCTIONS = {
     "rsqrt": _Function(lambda x: 1 / np.sqrt(x), lambda x: -0.5 / (x * np.sqrt(x)), _POSITIVE),
     "tanh": _Function(np.tanh, lambda x: np.cosh(x) ** -2),
     "sigmoid": _Function(lambda x: logistic(x)[0], lambda x: logistic(x)[1]),
+    "softplus": _Function(lambda x: np.logaddexp(0, x), lambda x: logistic(x)[0]),
     "sin": _Function(np.sin, np.cos, normal(30)),
     "cos": _Function(np.cos, lambda x: -np.sin(x), normal(30)),
     **{name: _activation(unit) for name, unit in _UNITS.items()},
@@ -111,6 +112,11 @@ def cos(x: Any) -> Tensor:
 def sigmoid(x: Any) -> Tensor:
     """1 / (1 + exp(-x))."""
     return _apply("sigmoid", x)
+
+
+def softplus(x: Any) -> Tensor:
+    """log(1 + exp(x))."""
+    return _apply("softplus", x)
 
 
 def silu(x: Any) -> Tensor:
