@@ -54,7 +54,21 @@ from shadegrad.ops.softmax import softmax, softmax_backward
 from shadegrad.ops.swiglu import swiglu, swiglu_backward, swiglu_oai, swiglu_oai_backward
 from shadegrad.ops.take import take
 from shadegrad.ops.triangle import tril, triu
-from shadegrad.ops.unary import abs, cos, exp, gelu, log, relu, rsqrt, sigmoid, silu, sin, sqrt, tanh
+from shadegrad.ops.unary import (
+    abs,
+    cos,
+    exp,
+    gelu,
+    log,
+    relu,
+    rsqrt,
+    sigmoid,
+    silu,
+    sin,
+    softplus,
+    sqrt,
+    tanh,
+)
 from shadegrad.ops.variance import std, var
 from shadegrad.runtime.capture.plan import capture
 from shadegrad.runtime.creation import from_blocks, from_dlpack, from_nbits, quantize, tensor
@@ -170,6 +184,7 @@ __all__ = [
     "sin",
     "softmax",
     "softmax_backward",
+    "softplus",
     "split",
     "sqrt",
     "stack",
