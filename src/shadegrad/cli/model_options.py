@@ -19,7 +19,12 @@ def json_object(text: str) -> dict[str, Any]:
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a GGUF file, a Hugging Face id or a model folder")
+    parser.add_argument(
+        "model",
+        metavar="MODEL",
+        help="a GGUF file, a model folder or a Hugging Face id: owner/repo, owner/repo:Q4_K_M or "
+        "owner/repo/file.gguf, with any @revision after repo",
+    )
 
 
 def add_all(parser: argparse.ArgumentParser) -> None:

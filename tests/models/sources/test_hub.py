@@ -7,11 +7,15 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+import gguf
 import huggingface_hub.constants
 import pytest
 from model_fixtures import TEMPLATE, assert_refused, assert_same_model
 from safetensors.numpy import load_file, save_file
 
+from shadegrad.core.errors import ModelError
+from shadegrad.models import write_gguf
+from shadegrad.models.formats.gguf_reader import read_gguf
 from shadegrad.models.sources.opening import open_model
 
 COMMIT, MODEL = "a" * 40, "own/model"
@@ -20,26 +24,31 @@ INDEX = "model.safetensors.index.json"
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        path, folder = unquote(urlsplit(self.path).path), self.server.folder
-        files = {str(x.relative_to(folder)): x.read_bytes() for x in folder.rglob("*") if x.is_file()}
-        self.server.asked.append(path)
-        data = None
-        if self.server.down:
+        server, steps = self.server, [unquote(each) for each in urlsplit(self.path).path.split("/")[1:]]
+        server.asked.append(self.path)
+        if server.down:
             return self.send_error(403)
-        if path.startswith(f"/api/models/{MODEL}/tree/"):
-            tree = [{"type": "file", "path": x, "size": len(files[x]), "oid": "0" * 40} for x in files]
+        owner, name, kind, revision, *rest = [*steps[2 * (steps[0] == "api") :], "", "main"]
+        folders = {COMMIT: server.folder} | server.commits
+        commit = server.refs.get(revision or "main", revision) if kind else server.refs["main"]
+        if f"{owner}/{name}" != MODEL or commit not in folders:
+            return self.send_error(404)
+        folder = folders[commit]
+        files = {str(x.relative_to(folder)): x.read_bytes() for x in folder.rglob("*") if x.is_file()}
+        files |= server.extra
+        if kind == "tree":
+            oids = {x: hashlib.sha1(files[x]).hexdigest() for x in files}
+            tree = [{"type": "file", "path": x, "size": len(files[x]), "oid": oids[x]} for x in files]
             data = json.dumps(tree).encode()
-        elif path.startswith(f"/api/models/{MODEL}"):
-            data = json.dumps(
-                {"id": MODEL, "sha": COMMIT, "siblings": [{"rfilename": x} for x in files]}
-            ).encode()
-        elif path.startswith(f"/{MODEL}/resolve/"):
-            data = files.get(name := path.split("/", 5)[5])
-            self.server.fetched.add(name)
+        elif kind == "resolve":
+            data = files.get(name := "/".join(rest[:-2]))
+            server.fetched.add(name)
+        else:
+            data = json.dumps({"id": MODEL, "sha": commit}).encode()
         if data is None:
             return self.send_error(404)
         self.send_response(200)
-        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("X-Repo-Commit", commit)
         self.send_header("ETag", hashlib.sha256(data).hexdigest())
         self.send_header("Content-Length", len(data))
         self.end_headers()
@@ -56,6 +65,7 @@ def hub(changed_model, tmp_path, monkeypatch):
     """Serves `hub.folder` as own/model, to a client with an empty cache."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.folder, server.asked, server.fetched, server.down = changed_model(), [], set(), False
+        server.refs, server.commits, server.extra = {"main": COMMIT}, {}, {}
         address, constants = f"http://127.0.0.1:{server.server_port}", huggingface_hub.constants
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
         for name, value in {
@@ -157,3 +167,136 @@ def test_what_cannot_run_is_refused_before_its_weights_come(hub, changed_model):
     (hub.folder / "model.safetensors").rename(hub.folder / "pytorch_model.bin")
     assert_refused(MODEL, "pickle")
     assert hub.fetched == {"config.json"}
+
+
+@pytest.fixture(scope="module")
+def model_file(plain_model, tmp_path_factory):
+    return write_gguf(plain_model, tmp_path_factory.mktemp("gguf") / "m.gguf", "f32", progress=False).path
+
+
+def save_split(model_file, path):
+    whole = read_gguf(model_file)
+    path.parent.mkdir(parents=True)
+    writer = gguf.GGUFWriter(path, "llama", split_max_tensors=len(whole.tensors) // 2 + 1)
+    for key, field in whole.fields.items():
+        if key != "general.architecture":
+            writer.add_key_value(key, *field)
+    for name, stored in whole.tensors.items():
+        writer.add_tensor(name, stored.read())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+SHARDS = [f"Q8_0/m-Q8_0-0000{index}-of-00002.gguf" for index in (1, 2)]
+
+
+@pytest.fixture
+def quants(hub, model_file, tmp_path):
+    """The hub, with a repository of GGUF files."""
+    hub.folder = tmp_path / "quants"
+    save_split(model_file, hub.folder / "Q8_0/m-Q8_0.gguf")
+    for name in ("m-Q4_K_M", "m-Q4_K_S", "m-UD-Q4_K_XL", "m-BF16", "mmproj-F16", "imatrix", "a b[1].q2_k"):
+        shutil.copy(model_file, hub.folder / f"{name}.gguf")
+    (hub.folder / "config.json").write_text('{"model_type": "llama"}')
+    return hub
+
+
+@pytest.mark.parametrize(
+    ("given", "files"),
+    [
+        ("own/model:Q4_K_M", ["m-Q4_K_M.gguf"]),
+        ("hf.co/own/model:q4_k_xl", ["m-UD-Q4_K_XL.gguf"]),
+        ("own/model:Q8_0", SHARDS),
+        (f"own/model/{SHARDS[1]}", SHARDS),
+        (
+            "https://huggingface.co/own/model/resolve/main/a%20b%5B1%5D.q2_k.gguf?download=true",
+            ["a b[1].q2_k.gguf"],
+        ),
+    ],
+)
+def test_only_the_chosen_gguf_is_fetched_and_only_once(quants, model_file, given, files):
+    source = open_model(given, progress=False)
+    assert quants.fetched == set(files)
+    assert source.tensors.keys() == open_model(model_file).tensors.keys()
+    quants.asked.clear()
+    assert open_model(given).files == source.files
+    assert not quants.asked
+
+
+@pytest.mark.parametrize("local", [False, True])
+def test_gguf_files_are_listed_until_one_is_chosen(quants, local):
+    place = str(quants.folder) if local else MODEL
+    for choice in ("", ":Q4_K", ":F16"):
+        with pytest.raises(ModelError, match=r"UD-Q4_K_XL +m-UD-Q4_K_XL.gguf +\d+.\d kB") as caught:
+            open_model(place + choice)
+        assert "in 2 files" in str(caught.value) and "mmproj" not in str(caught.value)
+    assert not quants.fetched
+    assert open_model(str(caught.value).split()[-1]).files[0].name == "m-Q4_K_M.gguf"
+
+
+def test_missing_shards_are_fetched_or_named(quants):
+    huggingface_hub.hf_hub_download(MODEL, SHARDS[0])
+    quants.down = True
+    assert_refused("own/model:Q8_0", f"The cache lacks {SHARDS[1]}")
+    quants.down = False
+    open_model("own/model:Q8_0").files[1].unlink()
+    (quants.folder / SHARDS[1]).unlink()
+    assert_refused("own/model:Q8_0", f"lacks the shard {SHARDS[1]}")
+
+
+def test_files_that_another_program_fetched_work_offline(quants):
+    huggingface_hub.hf_hub_download(MODEL, "m-BF16.gguf")
+    huggingface_hub.constants.HF_HUB_OFFLINE = True
+    assert open_model("own/model:bf16").files == open_model("own/model/m-BF16.gguf").files
+    assert_refused(MODEL, "Choose one, as in own/model:BF16")
+
+
+def test_a_file_stays_cached_when_another_is_fetched_from_a_later_commit(quants):
+    first = open_model("own/model:Q4_K_M").files
+    quants.refs["main"], quants.commits["b" * 40] = "b" * 40, quants.folder
+    open_model("own/model:BF16")
+    quants.down = True
+    assert open_model("own/model:Q4_K_M").files == first
+    assert_refused("own/model:Q4_K_S", "The cache lacks m-Q4_K_S.gguf")
+
+
+@pytest.mark.parametrize("revision", ["v1.0", "refs/pr/1", "fix/rope", "b" * 40])
+def test_revisions(hub, model_file, tmp_path, revision):
+    other = hub.commits["b" * 40] = shutil.copytree(hub.folder, tmp_path / "other")
+    hub.refs[revision] = "b" * 40
+    (other / "chat_template.jinja").write_text("other")
+    (other / "sub").mkdir()
+    shutil.copy(model_file, other / "sub/m-F32.gguf")
+    for hub.down in (False, True):
+        source = open_model(f"{MODEL}@{revision}")
+        assert (source.load_tokenizer().chat_template, source.address.revision) == ("other", revision)
+        assert open_model(MODEL).load_tokenizer().chat_template == TEMPLATE
+        for form in ("@{}/sub/m-F32.gguf", "@{}:F32", ":F32@{}", "/sub/m-F32.gguf@{}"):
+            assert open_model(MODEL + form.format(revision)).files == (source.folder / "sub/m-F32.gguf",)
+
+
+def test_what_the_hub_lacks_is_named(hub):
+    assert_refused("own/model@v9", "a model on Hugging Face with the revision v9")
+    assert_refused("own/model:Q4_0", "has no GGUF files")
+    assert_refused("models/llama/m.gguf", "models/llama/m.gguf: no such file")
+
+
+def test_a_local_path_comes_first(quants, model_file, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / MODEL).mkdir(parents=True)
+    path = shutil.copy(model_file, tmp_path / MODEL / "m-Q4_K_M.gguf")
+    assert open_model("own/model/m-Q4_K_M.gguf").files == open_model("own/model:Q4_K_M").files == (path,)
+    assert_refused(
+        "own/model/m-BF16.gguf", "no such file or folder (for the one on Hugging Face, give hf.co/"
+    )
+    assert not quants.asked
+
+
+def test_names_from_the_hub_stay_in_the_cache(quants, tmp_path):
+    quants.extra = dict.fromkeys(["../../../../m-Q5_0.gguf", f"{tmp_path}/m-Q5_0.gguf"], b"GGUF")
+    assert_refused("own/model:Q5_0", "has no model with the tag Q5_0")
+    for name in ("own/model/../m.gguf", "own/model@../../x:Q4_K_M", "own/model@%2E%2E%2Fx"):
+        assert_refused(name, "no such file or folder")
+    assert not quants.fetched

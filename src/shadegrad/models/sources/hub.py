@@ -2,7 +2,7 @@
 
 import glob
 from collections.abc import Collection
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import huggingface_hub as hub
@@ -11,9 +11,15 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from shadegrad.core.errors import ModelError
 from shadegrad.models.formats.safetensors_reader import INDEX, SINGLE, shard_names
+from shadegrad.models.sources import gguf_choice, hub_cache
+from shadegrad.models.sources.address import Address, is_gguf, stays_inside
 from shadegrad.models.sources.transformers_config import read_config
 from shadegrad.models.sources.transformers_folder import CONFIG, check_listing, is_sharded
 from shadegrad.models.vocabulary import read_folder
+
+
+def _place(address: Address) -> str:
+    return str(Address(address.repository, address.revision))
 
 
 def _needed(folder: Path, listing: Collection[str]) -> list[str]:
@@ -24,71 +30,124 @@ def _needed(folder: Path, listing: Collection[str]) -> list[str]:
     return [*names, SINGLE]
 
 
-def _lacking(repository: str, folder: Path) -> tuple[list[str], list[str]]:
+def _lacking(snapshot: hub_cache.Snapshot) -> tuple[list[str], list[str]]:
     """The files that the cache is known to lack, and those that only the hub can tell about."""
-    try:
-        listing = {each.path for each in hub.get_cached_repo_tree(repository, revision=folder.name)}
-        unknown = []
-    except errors.CachedRepoTreeNotFoundError:
-        # Programs that fetch file by file leave no listing, but a mark for each name that was absent.
-        listing = {name for name in (SINGLE, INDEX) if (folder / name).exists()}
-        unknown = [name for name in read_folder.FILES if hub.try_to_load_from_cache(repository, name) is None]
-    return [name for name in _needed(folder, listing) if not (folder / name).exists()], unknown
+    unknown = [] if snapshot.listed else [name for name in read_folder.FILES if snapshot.never_asked(name)]
+    return snapshot.lacking(_needed(snapshot.folder, snapshot.sizes)), unknown
 
 
-def _download(repository: str, progress: bool) -> Path:
+def _cached(address: Address) -> Path | None:
+    """The model, if the cache has all of it and the hub could say no more."""
+    if not (snapshot := hub_cache.find(address)):
+        return None
+    if not (address.tag or address.file):
+        return (
+            snapshot.folder if (snapshot.folder / CONFIG).exists() and not any(_lacking(snapshot)) else None
+        )
+    # Without a listing, a tag may fit a file that is not here better than one that is.
+    if snapshot.listed or address.file in snapshot.sizes:
+        with suppress(ModelError):
+            names = gguf_choice.choose(_place(address), snapshot.sizes, address.tag, address.file)
+            return None if snapshot.lacking(names) else snapshot.folder / names[0]
+    return None
+
+
+def _download(address: Address, progress: bool) -> Path:
+    repository, place = address.repository, _place(address)
+
     def fetch(names: list[str], revision: str | None, shown: bool) -> Path:
+        if absent := [name for name in names if name not in sizes]:
+            raise ModelError(f"{place} lacks the shard {absent[0]}")
         patterns = [glob.escape(name) for name in names]
         with nullcontext() if shown else disable_progress_bars():
             return Path(hub.snapshot_download(repository, revision=revision, allow_patterns=patterns))
 
-    info = hub.HfApi().model_info(repository, timeout=hub.constants.HF_HUB_ETAG_TIMEOUT)
-    listing = {each.rfilename for each in info.siblings or ()}
-    check_listing(repository, listing)
-    # What cannot be run is refused before its weights are fetched.
-    folder = fetch([CONFIG, INDEX] if is_sharded(listing) else [CONFIG], None, False)
-    read_config(folder / CONFIG)
-    needed = _needed(folder, listing)
-    if absent := [name for name in needed if name not in listing]:
-        raise ModelError(f"{repository} lacks the shard {absent[0]}")
-    return fetch(needed, folder.name, progress)
+    api = hub.HfApi()
+    info = api.model_info(repository, revision=address.revision, timeout=hub.constants.HF_HUB_ETAG_TIMEOUT)
+    tree = api.list_repo_tree(repository, revision=info.sha, recursive=True)
+    sizes = {x.path: x.size for x in tree if isinstance(x, hub.RepoFile) and stays_inside(x.path)}
+    if address.tag or address.file:
+        names = gguf_choice.choose(place, sizes, address.tag, address.file)
+        return fetch(names, address.revision, progress) / names[0]
+    gguf_choice.require_choice(place, sizes)
+    try:
+        check_listing(place, sizes)
+        # What cannot be run is refused before its weights are fetched.
+        folder = fetch([CONFIG, INDEX] if is_sharded(sizes) else [CONFIG], address.revision, False)
+        read_config(folder / CONFIG)
+    except ModelError as error:
+        if not any(map(is_gguf, sizes)):
+            raise
+        raise ModelError(
+            f"{error}. {place} also holds GGUF files:{gguf_choice.offer(place, sizes)}"
+        ) from None
+    return fetch(_needed(folder, sizes), folder.name, progress)
 
 
-def _refusal(repository: str, error: Exception) -> str:
-    absent = f"{repository} is not a file or folder here"
+def _is_absent(error: Exception) -> bool:
+    """Of the repository or the revision. A mirror's 404 lacks the headers from which the library tells."""
+    unlisted = isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 404
+    return isinstance(error, errors.RepositoryNotFoundError) or (unlisted and "/api/" in str(error))
+
+
+def _refusal(address: Address, error: Exception) -> str:
+    repository, revision = address.repository, address.revision
     if isinstance(error, errors.GatedRepoError):
         return f"{repository} is gated: accept its terms on Hugging Face, then run `hf auth login`"
-    # A mirror's 404 has none of the headers from which the library tells the cause.
-    unlisted = isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 404
-    if isinstance(error, errors.RepositoryNotFoundError) or (unlisted and "/api/" in str(error)):
-        return f"{absent}, nor a model on Hugging Face (a private one needs `hf auth login`)"
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f"{repository} has no revision {revision}; give a branch, a tag or a commit of it"
+    absent = f"{address}: no such file here" if address.file else f"{address} is not a file or folder here"
+    if _is_absent(error):
+        nor = "nor" if address == Address(repository) else f"nor is {repository}"
+        having = f" with the revision {revision}" if revision else ""
+        return f"{absent}, {nor} a model on Hugging Face{having} (a private one needs `hf auth login`)"
     cause = str(error.__cause__ or error).strip().partition("\n")[0]
     return f"{absent}, and fetching it from Hugging Face failed: {cause}"
 
 
-def fetch_model(repository: str, progress: bool) -> Path:
-    """Once all of a model is in the cache, the network is left alone."""
-    try:
-        config = hub.try_to_load_from_cache(repository, CONFIG)
-    except errors.HFValidationError:
-        raise ModelError(f"{repository} is not a file or folder here, nor a valid Hugging Face id") from None
-    folder = Path(config).parent if isinstance(config, str) else None
-    if folder and not any(_lacking(repository, folder)):
-        return folder
-    try:
-        return _download(repository, progress)
-    except ModelError:
-        raise
-    except Exception as error:
-        # Failures of the network come as the classes of whichever HTTP library the hub uses.
-        message = _refusal(repository, error)
-    if folder is None:
-        raise ModelError(message)
-    missing, unknown = _lacking(repository, folder)
-    if missing:
-        raise ModelError(f"{message}. The cache lacks {', '.join(missing)}")
+def _without_hub(address: Address, snapshot: hub_cache.Snapshot) -> Path:
+    """What the cache can give when the hub cannot be asked."""
+    place, folder = _place(address), snapshot.folder
+    if address.tag or address.file:
+        names = gguf_choice.choose(place, snapshot.sizes, address.tag, address.file)
+        for each in (snapshot, *snapshot.others_with(names)):
+            if not each.lacking(names):
+                return each.folder / names[0]
+        raise ModelError(f"The cache lacks {', '.join(snapshot.lacking(names))}")
+    gguf_choice.require_choice(place, snapshot.sizes)
+    missing, unknown = _lacking(snapshot)
+    if missing := list(dict.fromkeys(snapshot.lacking([CONFIG]) + missing)):
+        raise ModelError(f"The cache lacks {', '.join(missing)}")
     if doubtful := read_folder.essential(folder, unknown):
-        raise ModelError(
-            f"{message}. The cache may lack {', '.join(doubtful)}; to use it as it is, give {folder}"
-        )
+        raise ModelError(f"The cache may lack {', '.join(doubtful)}; to use it as it is, give {folder}")
     return folder
+
+
+def fetch_model(address: Address, progress: bool) -> Path:
+    """A folder or a GGUF file. Once all of a model is in the cache, the network is left alone."""
+    try:
+        hub.utils.validate_repo_id(address.repository)
+    except errors.HFValidationError:
+        raise ModelError(f"{address} is not a file or folder here, nor a valid Hugging Face id") from None
+    readings, failures = address.readings(), []
+    if path := next(filter(None, map(_cached, readings)), None):
+        return path
+    for each in readings:
+        try:
+            return _download(each, progress)
+        except ModelError:
+            raise
+        except Exception as error:
+            # Failures of the network come as the classes of whichever HTTP library the hub uses.
+            failures.append(_refusal(each, error))
+            if not _is_absent(error):
+                del failures[:-1]
+                break
+    for each in readings:
+        if snapshot := hub_cache.find(each):
+            try:
+                return _without_hub(each, snapshot)
+            except ModelError as error:
+                known = "" if str(error).startswith("The cache") else "As far as the cache knows, "
+                raise ModelError(f"{failures[0]}. {known}{error}") from None
+    raise ModelError(failures[0])
