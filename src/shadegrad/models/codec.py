@@ -18,6 +18,7 @@ from shadegrad.models.vocabulary.common import ALPHABET, BYTE_TOKENS, SPACE, Voc
 
 _BREAK = "\ufdd0\ufdd1"
 """Two noncharacters. Put inside a special token's text, they stop it matching. The normalizer drops them."""
+_WIDE_SPACE = re.compile(r"(?=[^\S\0-\x7f])")
 _AS_LATIN1 = {ord(letter): byte for byte, letter in enumerate(ALPHABET)}
 
 
@@ -59,6 +60,8 @@ class Codec:
 
     def ids(self, text: str) -> Array:
         """Encodes the text as it stands: adds no BOS, and hides no special token."""
+        if self.vocabulary.rules.strips_ascii_only:
+            text = _WIDE_SPACE.sub(_BREAK, text)
         with reading(self.vocabulary.name):
             return encode_in_windows(
                 text, lambda part: self._backend.encode(part, add_special_tokens=False).ids

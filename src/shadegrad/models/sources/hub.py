@@ -33,7 +33,9 @@ def _needed(folder: Path, listing: Collection[str]) -> list[str]:
 def _lacking(snapshot: hub_cache.Snapshot) -> tuple[list[str], list[str]]:
     """The files that the cache is known to lack, and those that only the hub can tell about."""
     unknown = [] if snapshot.listed else [name for name in read_folder.FILES if snapshot.never_asked(name)]
-    return snapshot.lacking(_needed(snapshot.folder, snapshot.sizes)), unknown
+    missing = snapshot.lacking(_needed(snapshot.folder, snapshot.sizes))
+    spare = [read_folder.PROCESSOR] * read_folder.has_template(snapshot.folder)
+    return [name for name in missing if name not in spare], [name for name in unknown if name not in spare]
 
 
 def _cached(address: Address) -> Path | None:
@@ -116,7 +118,7 @@ def _without_hub(address: Address, snapshot: hub_cache.Snapshot) -> Path:
         raise ModelError(f"The cache lacks {', '.join(snapshot.lacking(names))}")
     gguf_choice.require_choice(place, snapshot.sizes)
     missing, unknown = _lacking(snapshot)
-    if missing := list(dict.fromkeys(snapshot.lacking([CONFIG]) + missing)):
+    if missing := sorted({*snapshot.lacking([CONFIG]), *missing} - {read_folder.PROCESSOR}):
         raise ModelError(f"The cache lacks {', '.join(missing)}")
     if doubtful := read_folder.essential(folder, unknown):
         raise ModelError(f"The cache may lack {', '.join(doubtful)}; to use it as it is, give {folder}")

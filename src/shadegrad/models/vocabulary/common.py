@@ -18,7 +18,7 @@ ALPHABET = "".join(chr(0x100 + _UNPRINTABLE.index(x) if x in _UNPRINTABLE else x
 STOP_TEXTS = (
     *("<|eot_id|>", "<|im_end|>", "<end_of_turn>", "<|return|>", "<|call|>", "<|eom_id|>", "<|end|>"),
     *("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<EOT>", "_<EOT>", "<end_of_utterance>"),
-    "<\uff5cend\u2581of\u2581sentence\uff5c>",
+    *("<\uff5cend\u2581of\u2581sentence\uff5c>", "<turn|>", "<|tool_response>"),
     *("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "<|file_sep|>"),
     *("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
 )
@@ -41,6 +41,8 @@ class Rules:
     """Tokens spell bytes in GPT-2's alphabet; otherwise they are SentencePiece's."""
     space_prefix: bool
     """A space goes before the text, and decoding drops it."""
+    strips_ascii_only: bool = False
+    """Tokens that swallow spaces leave those beyond ASCII, as in llama.cpp."""
 
     def __post_init__(self) -> None:
         # The library panics, rather than raises, on some merges that make no token.
@@ -94,8 +96,9 @@ GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|
 _LEAD, _BLANKS = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
 
 
-def _words(digits: str) -> tuple[str]:
-    return (rf"{CONTRACTION}|{_LEAD}\p{{L}}+|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_BLANKS}",)
+def _words(digits: str, marks: str = "") -> tuple[str]:
+    letter = rf"[\p{{L}}{marks}]" if marks else r"\p{L}"
+    return (rf"{CONTRACTION}|{_LEAD}{letter}+|{digits}| ?[^\s\p{{L}}{marks}\p{{N}}]+[\r\n]*|{_BLANKS}",)
 
 
 def _cased_words(digits: str, ending: str) -> tuple[str]:
@@ -105,14 +108,29 @@ def _cased_words(digits: str, ending: str) -> tuple[str]:
 
 SPLITTINGS = (
     Splitting(
-        ("gpt-2", "phi-2", "mpt", "olmo", "jais", "gigachat", "mellum", "trillion", "exaone4"), (GPT2,)
+        (
+            "gpt-2",
+            "phi-2",
+            "mpt",
+            "olmo",
+            "jais",
+            "gigachat",
+            "mellum",
+            "trillion",
+            "exaone4",
+            "granite-docling",
+        ),
+        (GPT2,),
     ),
     Splitting(
         ("smollm", "starcoder", "refact", "command-r", "codeshell", "exaone", "minerva-7b"), (DIGIT, GPT2)
     ),
-    Splitting(("llama-bpe", "llama3", "llama-v3", "falcon3", "midm-2.0"), _words(DIGIT + "{1,3}"), True),
-    Splitting(("smaug-bpe", "dbrx"), _words(DIGIT + "{1,3}")),
+    Splitting(
+        ("llama-bpe", "llama3", "llama-v3", "falcon3", "midm-2.0", "pixtral"), _words(DIGIT + "{1,3}"), True
+    ),
+    Splitting(("dbrx", "smaug-bpe"), _words(DIGIT + "{1,3}")),
     Splitting(("qwen2", "deepseek-r1-qwen", "stablelm2", "megrez", "hunyuan", "kormo"), _words(DIGIT)),
+    Splitting(("qwen35",), _words(DIGIT, r"\p{M}")),
     Splitting(("gpt-4o", "llama4", "minimax-m2"), _cased_words(DIGIT + "{1,3}", CONTRACTION + "?")),
     Splitting(("tekken",), _cased_words(DIGIT, ""), True),
 )

@@ -12,7 +12,10 @@ from shadegrad.models.vocabulary.common import SPACE, Rules, Vocabulary, is_stop
 
 _TEMPLATES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 _ESSENTIAL = ("tokenizer.json", "tokenizer_config.json", "generation_config.json")
-FILES = (*_ESSENTIAL, *_TEMPLATES.values(), "special_tokens_map.json", "chat_template.json")
+PROCESSOR = "processor_config.json"
+"""The last place to look for a template. It holds nothing else for a text model."""
+_WITH_TEMPLATE = ("chat_template.json", PROCESSOR)
+FILES = (*_ESSENTIAL, *_TEMPLATES.values(), "special_tokens_map.json", *_WITH_TEMPLATE)
 """All that is read beside config.json."""
 _ROLES = ("bos", "eos", "unk", "pad")
 
@@ -48,12 +51,14 @@ def read(folder: Path) -> Vocabulary:
     )
 
 
+def has_template(folder: Path) -> bool:
+    return bool(_templates(folder, _optional(folder / "tokenizer_config.json")).get("default"))
+
+
 def essential(folder: Path, absent: list[str]) -> list[str]:
     """The `absent` files that no other file in the folder can replace."""
-    has_template = _templates(folder, _optional(folder / "tokenizer_config.json")).get("default")
-    return [
-        name for name in absent if name in _ESSENTIAL or (name == _TEMPLATES["default"] and not has_template)
-    ]
+    wanted = _ESSENTIAL if has_template(folder) else (*_ESSENTIAL, _TEMPLATES["default"])
+    return [name for name in absent if name in wanted]
 
 
 def _rules(saved: Json, added: Mapping[int, Added], config: Json, path: Path) -> Rules:
@@ -66,7 +71,9 @@ def _rules(saved: Json, added: Mapping[int, Added], config: Json, path: Path) ->
     space_prefix = any(
         step["type"] == "Strip" or step.get("prepend_scheme", "never") != "never" for step in decoders
     )
-    if not byte_level and str(config.get("tokenizer_class")).startswith("LlamaTokenizer"):
+    # Phi 3 names Llama's class too, but its tokens strip a space that tokenizer.json then puts back.
+    strips = any(each.special and each.rstrip for each in added.values())
+    if not (byte_level or strips) and str(config.get("tokenizer_class")).startswith("LlamaTokenizer"):
         # transformers lets these two settings overrule tokenizer.json.
         space_prefix = config.get("add_prefix_space") is not False
         scheme = "never" if not space_prefix else "always" if config.get("legacy") else "first"
@@ -118,7 +125,9 @@ def _templates(folder: Path, config: Json) -> dict[str, str]:
     files = {name: read_text(folder / file) for name, file in _TEMPLATES.items() if (folder / file).is_file()}
     if "default" in files:
         return files
-    given: Any = config.get("chat_template") or _optional(folder / "chat_template.json").get("chat_template")
+    given: Any = config.get("chat_template")
+    for name in _WITH_TEMPLATE:
+        given = given or _optional(folder / name).get("chat_template")
     if isinstance(given, list):
         given = {each["name"]: each["template"] for each in given}
     return (given if isinstance(given, dict) else {"default": given}) | files

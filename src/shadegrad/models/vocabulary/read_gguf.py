@@ -1,6 +1,7 @@
 """A GGUF file's tokenizer: the one that llama.cpp would build, or the source's if the file keeps that."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from gguf import TokenType
@@ -9,6 +10,7 @@ from shadegrad.core.errors import ModelError
 from shadegrad.models.vocabulary import backend, common, own_keys
 from shadegrad.models.vocabulary.backend import Added
 from shadegrad.models.vocabulary.common import SPACE, Rules, Splitting, Vocabulary
+from shadegrad.models.vocabulary.stripping import stripping
 
 TEMPLATE, TOOL_TEMPLATE = "tokenizer.chat_template", "tokenizer.chat_template.tool_use"
 LONGEST_TOKEN = 1024
@@ -47,8 +49,10 @@ class _Fields:
 def read(metadata: Mapping[str, Any], name: str) -> Vocabulary:
     fields = _Fields(metadata, name)
     family = fields.get("model")
-    if family not in ("gpt2", "llama"):
-        raise ModelError(f"{name}: the tokenizer model {family!r} is not supported; 'gpt2' and 'llama' are")
+    readers = {"gpt2": _byte_level, "llama": _sentence_piece, "gemma4": _merged_pieces}
+    if family not in readers:
+        known = ", ".join(readers)
+        raise ModelError(f"{name}: the tokenizer model {family!r} is not supported; these are: {known}")
     texts, template = fields.get("tokens"), metadata.get(TEMPLATE) or None
     exact = own_keys.RULES in metadata
     defaults = {"unk": 0, "bos": 1, "eos": 2} if family == "llama" and not exact else {}
@@ -62,8 +66,13 @@ def read(metadata: Mapping[str, Any], name: str) -> Vocabulary:
         ids = _ids(fields)
         added = _added(fields, ids, ends, template or "")
         stops = {token for token, each in added.items() if common.is_stop(each)}
-        rules = (_byte_level if family == "gpt2" else _sentence_piece)(fields, ids, added)
-    add_bos = bool(fields.get("add_bos_token", family == "llama" or _splitting(fields).whole_words))
+        strips = stripping(str(metadata.get("general.name")), (each.content for each in added.values()))
+        added = {token: each._replace(rstrip=each.content in strips) for token, each in added.items()}
+        rules = replace(readers[family](fields, ids, added), strips_ascii_only=bool(strips))
+    # Early files of Gemma 4 say that it has no BOS, and llama.cpp overrules them.
+    add_bos = family == "gemma4" or bool(
+        fields.get("add_bos_token", family == "llama" or _splitting(fields).whole_words)
+    )
     if add_bos and "bos" not in named:
         raise ModelError(f"{name}: text must start with BOS, but tokenizer.ggml.bos_token_id names no token")
     return Vocabulary(
@@ -132,10 +141,22 @@ def _ascii_case(pattern: str) -> str:
     return pattern.replace(common.UPPER, r"[\p{L}&&[^a-z]]").replace(common.LOWER, r"[\p{L}&&[^A-Z]]")
 
 
-def _sentence_piece(fields: _Fields, ids: dict[str, int], added: dict[int, Added]) -> Rules:
-    """Any two pieces that spell a token may merge, in the order of its score."""
+def _require_bytes(fields: _Fields, ids: dict[str, int]) -> None:
     if missing := next((each for each in common.BYTE_TOKENS if each not in ids), None):
         raise ModelError(f"{fields.name}: the vocabulary lacks the byte token {missing}")
+
+
+def _merged_pieces(fields: _Fields, ids: dict[str, int], added: dict[int, Added]) -> Rules:
+    """SentencePiece's tokens with a list of merges, which join nothing across the end of a line."""
+    _require_bytes(fields, ids)
+    merges = [merge.partition(" ")[::2] for merge in fields.get("merges")]
+    model = {"type": "BPE", "vocab": ids, "merges": merges, "byte_fallback": True}
+    return Rules(model, added, backend.replacing(" ", SPACE), backend.splitting(r"\n+"), False, False)
+
+
+def _sentence_piece(fields: _Fields, ids: dict[str, int], added: dict[int, Added]) -> Rules:
+    """Any two pieces that spell a token may merge, in the order of its score."""
+    _require_bytes(fields, ids)
     scores = fields.per_token("scores", len(ids), 0.0)
     # Runs of spaces have equal scores and merge from the left, which is the same as longest first.
     ranked = sorted(ids, key=lambda text: (-scores[ids[text]], -len(text)))

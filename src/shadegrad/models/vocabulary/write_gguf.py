@@ -7,10 +7,16 @@ from gguf import GGUFValueType, TokenType
 
 from shadegrad.core.errors import ModelError
 from shadegrad.models.formats.gguf_reader import Field
-from shadegrad.models.vocabulary import common
+from shadegrad.models.vocabulary import common, stripping
 from shadegrad.models.vocabulary.backend import steps
 from shadegrad.models.vocabulary.common import SPACE, Vocabulary
 from shadegrad.models.vocabulary.read_gguf import KEYS, TEMPLATE, TOOL_TEMPLATE
+
+_SHOWN = (
+    *("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>"),
+    *("<|tool_response>", "<tool_response|>", '<|"|>'),
+)
+"""llama.cpp finds Gemma 4's reasoning and calls in the printed text, and prints no control token."""
 
 
 def fields(source: Vocabulary, size: int) -> dict[str, Field]:
@@ -29,12 +35,15 @@ def fields(source: Vocabulary, size: int) -> dict[str, Field]:
         "add_bos_token": (source.add_bos, GGUFValueType.BOOL, None),
         "add_eos_token": (False, GGUFValueType.BOOL, None),
     }
-    if source.rules.byte_level:
+    if not source.rules.byte_level:
+        prefix = _space_prefix(source, model)
+        found["add_space_prefix"] = (prefix, GGUFValueType.BOOL, None)
+        found["scores"] = (_scores(texts, model["merges"]), GGUFValueType.ARRAY, GGUFValueType.FLOAT32)
+        if "<turn|>" in texts and source.add_bos and not prefix and _keeps_lines_apart(model["merges"]):
+            found["model"] = found["pre"] = ("gemma4", GGUFValueType.STRING, None)
+    if found["model"][0] != "llama":
         merges = [" ".join(pair) for pair in model["merges"]]
         found["merges"] = (merges, GGUFValueType.ARRAY, GGUFValueType.STRING)
-    else:
-        found["add_space_prefix"] = (_space_prefix(source, model), GGUFValueType.BOOL, None)
-        found["scores"] = (_scores(texts, model["merges"]), GGUFValueType.ARRAY, GGUFValueType.FLOAT32)
     for key, token in _named(source, texts).items():
         found[f"{key}_token_id"] = (token, GGUFValueType.UINT32, None)
     result = {f"tokenizer.ggml.{key}": field for key, field in found.items()}
@@ -46,17 +55,37 @@ def fields(source: Vocabulary, size: int) -> dict[str, Field]:
     return result
 
 
+def model_name(source: Vocabulary, name: str) -> str:
+    """`name`, changed if need be so that llama.cpp strips spaces as nearly as it can as the model does."""
+    plain = stripping.NAME.sub(r"\1 \2", name)
+    marked = name if plain != name else f"{name} (phi3)"
+    texts = {*source.rules.model["vocab"], *(each.content for each in source.rules.added.values())}
+    if not texts.issuperset(stripping.NEEDED):
+        return plain
+    return min(plain, marked, key=lambda each: len(_stripped_otherwise(source, each)))
+
+
+def _stripped_otherwise(source: Vocabulary, name: str) -> set[str]:
+    added = source.rules.added.values()
+    theirs = stripping.stripping(name, (each.content for each in added))
+    return {each.content for each in added if each.lstrip or each.rstrip != (each.content in theirs)}
+
+
 def notes(source: Vocabulary, written: dict[str, Field]) -> list[str]:
-    """Where llama.cpp, given these keys, stops at other tokens than the model does."""
+    """Where llama.cpp, given these keys, stops at other tokens than the model does, or strips other spaces."""
     texts = written["tokenizer.ggml.tokens"][0]
     keys = (f"tokenizer.ggml.{role}_token_id" for role in ("eos", "eot", "eom"))
     theirs = {texts[written[key][0]] for key in keys if key in written} | set(common.STOP_TEXTS).intersection(
         texts
     )
+    if "<|tool_response>" in theirs:
+        theirs.discard("</s>")
     ours = {texts[token] for token in source.ends if token < len(texts)}
+    stripped = sorted(_stripped_otherwise(source, written["general.name"][0]))
     differences = {
         "also stops at {}, which is plain text in this model": theirs - ours,
         "does not stop at {}": ours - theirs,
+        "differs in the spaces that it strips beside tokens such as {}": set(stripped[:3]),
     }
     return [f"llama.cpp {note.format(', '.join(sorted(each)))}" for note, each in differences.items() if each]
 
@@ -79,7 +108,7 @@ def _tokens(source: Vocabulary, model: dict[str, Any], size: int) -> tuple[list[
         if token >= size:
             continue
         texts[token] = added.content
-        if added.special:
+        if added.special and added.content not in _SHOWN:
             kinds[token] = TokenType.UNKNOWN if added.content == model.get("unk_token") else TokenType.CONTROL
         # llama.cpp would print the marks in a user-defined run of spaces; merges reach it as well.
         elif source.rules.byte_level or SPACE not in added.content or added.content not in model["vocab"]:
@@ -140,6 +169,12 @@ def _space_prefix(source: Vocabulary, model: dict[str, Any]) -> bool:
             case _:
                 _refuse(source, f"the step {json.dumps(step)}")
     return prefix
+
+
+def _keeps_lines_apart(merges: list[list[str]]) -> bool:
+    """Whether no merge joins a line feed to anything else, and GGUF can spell each."""
+    joined = (left + right for left, right in merges)
+    return not any(" " in each or ("\n" in each and each.strip("\n")) for each in joined)
 
 
 def _scores(texts: list[str], merges: list[list[str]]) -> list[float]:
