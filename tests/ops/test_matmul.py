@@ -15,6 +15,7 @@ from shadegrad.shaders.assemble import assemble
 from shadegrad.shaders.glslang import compile_glsl
 from shadegrad.testing import runner
 from shadegrad.testing.arguments import plan_case
+from shadegrad.testing.compare import nmse
 
 MIB = 1 << 20
 
@@ -105,7 +106,7 @@ def test_the_fused_loss_takes_the_memory_that_its_plan_says(monkeypatch):
     want = OPS["linear_cross_entropy"].reference(
         x.numpy().astype(float), weight.numpy(), target, with_gradient=True, ignore_index=-1
     )
-    assert max(runner.nmse(loss.numpy(), want[0]), runner.nmse(x.grad.numpy(), want[1])) <= 1e-9
+    assert max(nmse(loss.numpy(), want[0]), nmse(x.grad.numpy(), want[1])) <= 1e-9
 
 
 def test_a_head_gradient_adds_up_over_chunks(monkeypatch):
