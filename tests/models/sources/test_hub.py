@@ -159,6 +159,17 @@ def test_a_complete_cache_works_offline(hub, tmp_path, listed):
     assert_refused("own/other", "own/other is not a file or folder here, and fetching it")
 
 
+def test_a_processors_config_is_missed_only_by_a_model_without_another_template(hub):
+    (hub.folder / "processor_config.json").write_text('{"chat_template": "processor"}')
+    folder = open_model(MODEL).folder
+    (folder / "processor_config.json").unlink()
+    hub.asked.clear()
+    assert open_model(MODEL).load_tokenizer().chat_template == TEMPLATE
+    assert not hub.asked
+    (folder / "tokenizer_config.json").write_text("{}")
+    assert open_model(MODEL).load_tokenizer().chat_template == "processor"
+
+
 def test_what_cannot_run_is_refused_before_its_weights_come(hub, changed_model):
     assert_refused("own/typo", "own/typo is not a file or folder here, nor a model on Hugging Face")
     assert_refused("own/a--b", "nor a valid Hugging Face id")

@@ -1,4 +1,4 @@
-"""GGUF has no key for the tokens that swallow the spaces after them, so llama.cpp goes by the model's name."""
+"""GGUF has no key for the tokens that swallow the spaces after them, so llama.cpp goes by a model's name."""
 
 import re
 from collections.abc import Iterable

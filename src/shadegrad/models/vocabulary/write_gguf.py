@@ -72,7 +72,7 @@ def _stripped_otherwise(source: Vocabulary, name: str) -> set[str]:
 
 
 def notes(source: Vocabulary, written: dict[str, Field]) -> list[str]:
-    """Where llama.cpp, given these keys, stops at other tokens than the model does, or strips other spaces."""
+    """Where llama.cpp, given these keys, stops at other tokens than the model, or strips other spaces."""
     texts = written["tokenizer.ggml.tokens"][0]
     keys = (f"tokenizer.ggml.{role}_token_id" for role in ("eos", "eot", "eom"))
     theirs = {texts[written[key][0]] for key in keys if key in written} | set(common.STOP_TEXTS).intersection(
