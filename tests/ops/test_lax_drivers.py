@@ -4,7 +4,7 @@ import pytest
 
 LAX_DRIVER = """
     import gguf
-    from shadegrad.core.dtypes import QUANTIZED
+    from shadegrad.core.dtypes import as_dtype
     from shadegrad.runtime.execution import connection
     from shadegrad.runtime.host import scale_fields
 
@@ -38,7 +38,7 @@ def lax(python):
 
 def test_subnormal_scales_decode_exactly(lax):
     lax("""
-    for dtype in [each for each in QUANTIZED if each.scales]:
+    for dtype in map(as_dtype, ["q8_0", "q5_1", "q4_k", "iq4_xs", "q6_k"]):
         data = rng.integers(0, 256, (4, dtype.nbytes(256)), np.uint8)
         for scales in scale_fields(data, dtype):
             scales[:] = rng.integers(-1023, 1024, scales.shape) * 2.0**-24

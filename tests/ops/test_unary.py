@@ -30,7 +30,9 @@ def check(name, device, **options):
     assert_close(x.grad, slope)
 
 
-@pytest.mark.parametrize("name", ["exp", "log", "sqrt", "rsqrt", "tanh", "sigmoid", "softplus", "relu", "abs"])
+@pytest.mark.parametrize(
+    "name", ["exp", "log", "sqrt", "rsqrt", "tanh", "sigmoid", "softplus", "relu", "abs"]
+)
 def test_edges(device, name):
     check(name, device)
 

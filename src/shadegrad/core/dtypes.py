@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from shadegrad.core import tables
 from shadegrad.core.errors import ArgumentTypeError
 from shadegrad.core.integers import ceil_div
 
@@ -45,8 +46,17 @@ class DType(str):
     block: int
     """Elements that are stored together."""
     block_bytes: int
+    decoder: str
+    """The file in shaders/templates/formats that decodes a quantised type."""
+    bits: int
+    """Those of a code, where one template serves several widths."""
     run: int
     """How many consecutive elements share a scale, so that kernels can decode them at once."""
+    twin: int
+    """How far on a second run lies that is decoded from the same loads, or 0."""
+    has_base: bool
+    """A run adds a value of its own to its scaled codes."""
+    table: tables.Table | None
     scales: tuple[int, ...]
     """Where a ggml block keeps its f16 scales, in bytes."""
     nbits: NBits | None
@@ -59,13 +69,19 @@ class DType(str):
         block_bytes: int,
         numpy: str = "float32",
         *,
+        decoder: str = "",
+        bits: int = 0,
         run: int = 32,
+        twin: int = 0,
+        has_base: bool = False,
+        table: tables.Table | None = None,
         scales: tuple[int, ...] = (),
         nbits: NBits | None = None,
     ) -> "DType":
         self = super().__new__(cls, name)
         self.block, self.block_bytes, self._numpy = block, block_bytes, numpy
         self.run, self.scales, self.nbits = min(run, block), scales, nbits
+        self.decoder, self.bits, self.twin, self.has_base, self.table = decoder, bits, twin, has_base, table
         return self
 
     def __eq__(self, other: object) -> bool:
@@ -107,8 +123,8 @@ F16 = DType("f16", 1, 2, "float16")
 BF16 = DType("bf16", 1, 2, BFLOAT16)
 I32 = DType("i32", 1, 4, "int32")
 BOOL = DType("bool", 1, 1, "bool")
-Q8_0 = DType("q8_0", 32, 34, scales=(0,))
-Q4_0 = DType("q4_0", 32, 18, scales=(0,))
+Q8_0 = DType("q8_0", 32, 34, decoder="q8_0", bits=8, scales=(0,))
+Q4_0 = DType("q4_0", 32, 18, decoder="nibbles", bits=4, scales=(0,))
 RAW8 = DType("u8", 1, 1, "uint8")
 RAW16 = DType("u16", 1, 2, "uint16")
 """Bits that kernels move without reading them as numbers; no tensor has these types."""
@@ -118,24 +134,40 @@ CACHE_TYPES = (Q8_0, Q4_0)
 """What kernels can quantise to."""
 WRITABLE = (
     *CACHE_TYPES,
-    DType("q4_1", 32, 20, scales=(0, 2)),
-    DType("q5_0", 32, 22, scales=(0,)),
-    DType("q5_1", 32, 24, scales=(0, 2)),
-    DType("mxfp4", 32, 17),
+    DType("q4_1", 32, 20, decoder="nibbles", bits=4, has_base=True, scales=(0, 2)),
+    DType("q5_0", 32, 22, decoder="nibbles", bits=5, scales=(0,)),
+    DType("q5_1", 32, 24, decoder="nibbles", bits=5, has_base=True, scales=(0, 2)),
+    DType("mxfp4", 32, 17, decoder="mxfp4"),
 )
 """What the host can quantise to."""
 QUANTIZED = (
     *WRITABLE,
-    DType("q4_k", 256, 144, scales=(0, 2)),
-    DType("q5_k", 256, 176, scales=(0, 2)),
-    DType("q6_k", 256, 210, run=16, scales=(208,)),
+    DType("q2_k", 256, 84, decoder="q2_k", run=16, twin=64, has_base=True, scales=(80, 82)),
+    DType("q3_k", 256, 110, decoder="q3_k", run=16, twin=64, scales=(108,)),
+    DType("q4_k", 256, 144, decoder="k_nibbles", bits=4, has_base=True, scales=(0, 2)),
+    DType("q5_k", 256, 176, decoder="k_nibbles", bits=5, has_base=True, scales=(0, 2)),
+    DType("q6_k", 256, 210, decoder="q6_k", run=16, twin=64, scales=(208,)),
+    DType("iq4_nl", 32, 18, decoder="iq4", table=tables.IQ4_VALUES, scales=(0,)),
+    DType("iq4_xs", 256, 136, decoder="iq4", table=tables.IQ4_VALUES, scales=(0,)),
+    DType("iq3_s", 256, 110, decoder="iq3_s", table=tables.IQ3_S_GRID, scales=(0,)),
+    DType("iq3_xxs", 256, 98, decoder="iq3_xxs", table=tables.IQ3_XXS_GRID, scales=(0,)),
+    DType("iq2_s", 256, 82, decoder="iq2_s", run=16, twin=16, table=tables.IQ2_S_GRID, scales=(0,)),
+    DType("iq2_xs", 256, 74, decoder="iq2_xs", run=16, twin=16, table=tables.IQ2_XS_GRID, scales=(0,)),
+    DType("iq2_xxs", 256, 66, decoder="iq2_xxs", table=tables.IQ2_XXS_GRID, scales=(0,)),
+    DType("iq1_s", 256, 50, decoder="iq1_s", table=tables.IQ1_GRID, scales=(0,)),
+    DType("iq1_m", 256, 56, decoder="iq1_m", run=16, twin=16, table=tables.IQ1_GRID),
+    DType("tq1_0", 256, 54, decoder="tq1_0", run=16, scales=(52,)),
+    DType("tq2_0", 256, 66, decoder="tq2_0", twin=64, scales=(64,)),
+    DType("nvfp4", 64, 36, decoder="nvfp4", run=16, twin=16),
 )
 PLAIN = (*FLOATS, I32, BOOL)
 DTYPES: dict[str, DType] = {dtype: dtype for dtype in (*PLAIN, *QUANTIZED)}
 
 NBITS_BLOCKS = (16, 32, 64, 128, 256, 512)
 NBITS = {
-    each.name: DType(each.name, each.block, each.zero_offset + _FIELD_BYTES[each.zero], nbits=each)
+    each.name: DType(
+        each.name, each.block, each.zero_offset + _FIELD_BYTES[each.zero], decoder="nbits", nbits=each
+    )
     for each in map(NBits._make, product((4, 8), NBITS_BLOCKS, ("f16", "f32"), _FIELD_BYTES))
 }
 WEIGHTS = (

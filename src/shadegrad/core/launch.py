@@ -9,6 +9,7 @@ from shadegrad.core.dtypes import DType
 from shadegrad.core.kernel import LOOKED_UP, Access, Constant, Kernel, Seams
 from shadegrad.core.limits import MatrixUnit
 from shadegrad.core.module import Grid, Module
+from shadegrad.core.tables import Table, table_bytes
 from shadegrad.core.view import View
 
 Box = tuple[tuple[int, int], ...]
@@ -66,6 +67,10 @@ class Shader(NamedTuple):
     seams: Seams = Seams()
     module: Module | None = None
     """A whole shader of the user's, which has no template, no axes and its own grid."""
+    tables: tuple[Table, ...] = ()
+    """Those of its quantised types. They follow the parameters in `p`."""
+    staged_tables: tuple[Table, ...] = ()
+    """Those that a workgroup first copies to shared memory. Their arrays are the last in `shared`."""
 
     @property
     def writable(self) -> tuple[bool, ...]:
@@ -89,6 +94,12 @@ def param_fields(shader: Shader) -> tuple[tuple[str, str], ...]:
 def param_format(shader: Shader) -> struct.Struct:
     codes = [{"u32": "I", "i32": "i", "f32": "f"}[kind] for _, kind in param_fields(shader)]
     return struct.Struct(f"<{''.join(codes)}{-len(codes) % 4 * 4}x")
+
+
+@lru_cache(maxsize=256)
+def tables_bytes(tables: tuple[Table, ...]) -> bytes:
+    """What follows the parameters in each launch's block."""
+    return b"".join(map(table_bytes, tables))
 
 
 class Window(NamedTuple):

@@ -239,7 +239,7 @@ class Planner:
         return max(1, min(wanted, room // max(1, state_bytes), limits.loop_steps // 64))
 
     def _resolve(self, kernel: Kernel) -> Space:
-        return resolve(kernel, self.limits.features)
+        return resolve(kernel, self.limits)
 
     def _split(self, space: Space, narrow_too: bool = True) -> Stage:
         try:
@@ -248,5 +248,5 @@ class Planner:
             if not narrow_too or not any(binding.wide for binding in space.shader.bindings):
                 raise
         # Wide accesses allow cuts only between groups of four elements.
-        narrow = resolve(space.kernel, self.limits.features - {"vector_loads"})
+        narrow = resolve(space.kernel, self.limits.without("vector_loads"))
         return split(narrow, self.limits, self.error_flag)

@@ -1,7 +1,7 @@
 """Resolves a kernel's declaration into its iteration space and its shader."""
 
 import math
-from collections.abc import Mapping, Set
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,10 +10,13 @@ from shadegrad.core.dtypes import F16
 from shadegrad.core.errors import ShaderError
 from shadegrad.core.kernel import INLINE, Kernel, Operand
 from shadegrad.core.launch import Binding, Shader
+from shadegrad.core.limits import Limits
+from shadegrad.core.tables import Table
 from shadegrad.core.view import View, broadcast_shapes, merge_axes
 
 # Most calls have at most this many batch axes, and so share one shader.
 _USUAL_BATCH_AXES = 2
+_FEWEST_STAGING_LANES = 32
 
 
 class Space(NamedTuple):
@@ -31,8 +34,8 @@ class Space(NamedTuple):
         return self.lengths[self.shader.axes.index(axis)]
 
 
-def resolve(kernel: Kernel, features: Set[str]) -> Space:
-    kernel = checked(kernel)
+def resolve(kernel: Kernel, limits: Limits) -> Space:
+    kernel, features = checked(kernel), limits.features
     vectors = "vector_loads" in features
     named = {name: _named_axes(kernel, name, operand) for name, operand in kernel.operands.items()}
     batch_shape, batched = _merge_batch(kernel, named)
@@ -58,6 +61,8 @@ def resolve(kernel: Kernel, features: Set[str]) -> Space:
         views.append(view)
 
     tiling = kernel.tiling
+    tables = tuple(dict.fromkeys(each.dtype.table for each in bindings if each.dtype.table))
+    staged = _staged(kernel, tables, limits)
     shader = Shader(
         template=INLINE if kernel.text else _path(kernel.template),
         workgroup=tiling.workgroup,
@@ -65,7 +70,7 @@ def resolve(kernel: Kernel, features: Set[str]) -> Space:
         tile=(1,) * len(batch) + tuple(tiling.tile.values()),
         batch=len(batch),
         positions=kernel.positions,
-        shared=tuple(tiling.shared.items()),
+        shared=(*tiling.shared.items(), *((each.staged_name, ("u32", each.nbytes // 4)) for each in staged)),
         bindings=tuple(bindings),
         constants=tuple(kernel.constants.items()),
         params=tuple((k, "f32" if isinstance(v, float) else "i32") for k, v in kernel.params.items()),
@@ -75,8 +80,18 @@ def resolve(kernel: Kernel, features: Set[str]) -> Space:
         # Line 1 is the first that has anything on it.
         inline=kernel.text and kernel.text.lstrip("\ufeff").strip() + "\n",
         guarded=kernel.is_users,
+        tables=tables,
+        staged_tables=staged,
     )
     return Space(kernel, shader, tuple(lengths.values()), tuple(views))
+
+
+def _staged(kernel: Kernel, tables: tuple[Table, ...], limits: Limits) -> tuple[Table, ...]:
+    """The tables to copy to shared memory, which pays on a GPU for a workgroup that loops."""
+    if not tables or limits.software or not kernel.reduction:
+        return ()
+    fits = kernel.tiling.shared_bytes + sum(each.nbytes for each in tables) <= limits.shared_bytes
+    return tables if fits and kernel.tiling.workgroup >= _FEWEST_STAGING_LANES else ()
 
 
 def _path(template: str | Path) -> str:

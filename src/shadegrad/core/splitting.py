@@ -6,7 +6,7 @@ from typing import NamedTuple
 from shadegrad.core.errors import LimitError
 from shadegrad.core.integers import ceil_div, round_up
 from shadegrad.core.kernel import LOOKED_UP, MAX_REACH
-from shadegrad.core.launch import Box, Launch, Stage, Window, param_format
+from shadegrad.core.launch import Box, Launch, Stage, Window, param_format, tables_bytes
 from shadegrad.core.limits import Limits
 from shadegrad.core.space import Space
 
@@ -276,7 +276,8 @@ class Splitter:
         values += self.kernel.params.values()
         surroundings = [self._surroundings(box, axis) for axis in self.shader.seams.axes]
         values += [start for start, _ in surroundings] + [total for _, total in surroundings]
-        return self.pack(*values, *[bound.high + 1 - bound.start for bound, _ in beyond])
+        values += [bound.high + 1 - bound.start for bound, _ in beyond]
+        return self.pack(*values) + tables_bytes(self.shader.tables)
 
     def _surroundings(self, box: Box, axis: str) -> tuple[int, int]:
         """Where a box starts on an axis, and the axis's length. A local axis is cropped to fit 32 bits."""

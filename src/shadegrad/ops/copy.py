@@ -57,8 +57,10 @@ def _quantize(source: View, words: View, dtype: DType) -> Kernel:
         raise ArgumentError(
             f"the device quantises to {' and '.join(CACHE_TYPES)}, not {dtype}; use shadegrad.quantize"
         )
-    divisor = 127.0 if dtype == "q8_0" else -8.0
-    return blockwise("quantize.wgsl.j2", source, words, dtype.block, {"format": dtype}, {"divisor": divisor})
+    divisor = 127.0 if dtype.bits == 8 else -8.0
+    return blockwise(
+        "quantize.wgsl.j2", source, words, dtype.block, {"bits": dtype.bits}, {"divisor": divisor}
+    )
 
 
 def reshaped(planner: Planner, view: View, shape: Shape) -> View:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from shadegrad.core.cases import Case, Draw, Input, integers
-from shadegrad.core.dtypes import I32, WEIGHTS, Array
+from shadegrad.core.dtypes import I32, QUANTIZED, WEIGHTS, Array
 from shadegrad.core.planner import Planner
 from shadegrad.core.view import Shape, View
 from shadegrad.ops import checks
@@ -65,7 +65,8 @@ class Embedding(Op):
     def cases(self) -> Iterator[Case]:
         yield Case(ids=ids_input((3, 23), 50), weight=Input((50, 256)))
         yield Case(ids=ids_input((), 9), weight=Input((9, 515), "f16", layout="transposed"))
-        yield Case(ids=ids_input((19,), 12), weight=Input((12, 256), "q4_0"))
+        for dtype in QUANTIZED:
+            yield Case(ids=ids_input((19,), 12), weight=Input((12, 256), dtype))
 
     def grad_cases(self) -> Iterator[Case]:
         yield Case(ids=ids_input((2, 5), 6), weight=Input((7, 8)))

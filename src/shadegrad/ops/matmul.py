@@ -210,7 +210,8 @@ class Linear(Op):
         for dtype in ("q4_0", "f16"):
             yield Case(x=Input((2, 35, 96)), weight=Input((68, 96), dtype), bias=Input((68,)))
         yield Case(x=Input((300, 2100)), weight=Input((40, 2100)), bias=Input((40,)))
-        for dtype in ("f16", *QUANTIZED):
+        # One of each kind that the kernels tell apart. The cases of `embedding` have every type.
+        for dtype in ("f16", "q8_0", "q4_0", "q5_1", "mxfp4", "q4_k", "q6_k", "iq2_xs"):
             yield Case(x=Input((1024,)), weight=Input((100, 1024), dtype))
         yield Case(x=Input((7, 768)), weight=Input((21, 768), "q6_k"))
         yield Case(x=Input((3, 4352)), weight=Input((21, 4352), "q4_k"))

@@ -33,15 +33,15 @@ def from_dlpack(x: Any, *, device: Device | str | None = None, requires_grad: bo
     return result.requires_grad_(requires_grad)
 
 
-def _one_of(dtype: Any, allowed: tuple[DType, ...], op: str) -> DType:
+def _one_of(dtype: Any, allowed: tuple[DType, ...], op: str, otherwise: str = "") -> DType:
     if not isinstance(dtype, str) or dtype.lower() not in allowed:
-        raise ArgumentError(f"{op}: the type is {dtype!r}; use one of {', '.join(allowed)}")
+        raise ArgumentError(f"{op}: the type is {dtype!r}; use one of {', '.join(allowed)}{otherwise}")
     return as_dtype(dtype)
 
 
 def quantize(array: Any, dtype: str, device: Device | str | None = None) -> Tensor:
     """`array` in ggml blocks along its last axis, rounded as ggml does."""
-    stored = _one_of(dtype, WRITABLE, "quantize")
+    stored = _one_of(dtype, WRITABLE, "quantize", ", or give from_blocks the blocks that llama.cpp made")
     if isinstance(array, Tensor):
         return tensor(array, stored, device)
     return upload(array, stored, discovery.device(device), "quantize: array")

@@ -51,7 +51,8 @@ def check_blocks(shape: tuple[int, ...], dtype: DType, what: str) -> None:
 def _quantize(values: Array, dtype: DType, what: str) -> Array:
     if dtype not in WRITABLE:
         raise ArgumentError(
-            f"{what} cannot be quantised to {dtype}; use {', '.join(WRITABLE)}, or load finished blocks"
+            f"{what} cannot be quantised to {dtype}; use one of {', '.join(WRITABLE)}, or give from_blocks "
+            "the blocks that llama.cpp made"
         )
     if values.size == 0:
         return np.empty(0, np.uint8)

@@ -48,7 +48,9 @@ def assemble(
         words = {binding.name: _word_type(binding) for binding in shader.bindings}
         check(body, shader, words, browser=browser and language == "wgsl")
     if audit:
-        body = auditing.instrument(body, [name for name, _ in shader.shared])
+        # Tables are stored once, before a barrier, and watching each lookup would take long to compile.
+        watched = shader.shared[: len(shader.shared) - len(shader.staged_tables)]
+        body = auditing.instrument(body, [name for name, _ in watched])
     variables["packed_dots"] = "dot4I8Packed" in body.text
     if language == "glsl":
         body = to_glsl(body)

@@ -18,6 +18,8 @@ from shadegrad.runtime.op import Op
 from shadegrad.runtime.tensor import Tensor, from_bytes
 from shadegrad.runtime.tensor_base import viewed_as
 
+_POOL_BLOCKS = 2048
+
 
 def plan_for(op: Op, case: Case, target: Target) -> OpPlan:
     views = {name: each.view(target.limits) for name, each in case.inputs.items()}
@@ -52,6 +54,12 @@ def _decode(data: Array, shape: tuple[int, ...], dtype: DType) -> Array:
 
 def random_blocks(count: int, dtype: DType, rng: np.random.Generator) -> Array:
     """For the types that nothing here can quantise to: any codes, with scales that keep values near 1."""
+    if not (dtype.scales or dtype.nbits):
+        # Its scales cannot be set by themselves, so blocks are picked by their values.
+        pool = rng.integers(0, 256, (_POOL_BLOCKS, dtype.block_bytes), np.uint8)
+        with np.errstate(all="ignore"):
+            peaks = np.abs(host.dequantize(pool, dtype)).reshape(len(pool), -1).max(1)
+        return np.asarray(rng.choice(pool[(peaks > 1 / 16) & (peaks < 16)], count)).reshape(-1)
     data = rng.integers(0, 256, (count, dtype.block_bytes), np.uint8)
     for scales in host.scale_fields(data, dtype):
         scales[:] = rng.uniform(-2e-3, 2e-3, count)

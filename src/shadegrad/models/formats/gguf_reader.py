@@ -101,7 +101,8 @@ class _Header:
         if code not in _DTYPES:
             raise ModelError(
                 f"{self.path}: {name} has the tensor type {_TYPE_NAMES.get(code, code)}; "
-                f"shadegrad supports only {', '.join(GGML_TYPES).upper()}"
+                f"shadegrad reads {', '.join(GGML_TYPES).upper()}. Choose another file of this model, "
+                "such as its Q4_K_M or Q8_0, or its safetensors"
             )
         if not shape or not 0 < math.prod(shape) < 1 << 40 or shape[-1] % _DTYPES[code].block:
             raise self.damaged(f"{name} claims the shape {shape} in {_DTYPES[code]}")

@@ -16,8 +16,8 @@ LANES_PER_GROUP = 128
 """With `Limits.busy_groups`, what a GPU needs in flight to reach its memory's speed."""
 PACKING_STREAM = "packing_stream"
 """The template that rounds its row to 8 bits by itself."""
-_TWINS = {"q6_k": 64}
-"""How far on a run's twin lies, which is decoded from the same bytes."""
+_SMALL_TABLE = 256
+"""The bytes of a lookup table that even the smallest workgroup copies at no cost."""
 _SHORTEST_SPLIT = 8
 """A lane's iterations, times the rows, below which split-K saves less than its merge costs."""
 _PACKING_TEAMS = 4
@@ -60,7 +60,7 @@ class Stream:
     @classmethod
     def of(cls, limits: Limits, sizes: Sizes, dtype: DType, runs: int, packs: bool) -> "Stream":
         """`runs` is the most elements that one raw load of the weight can bring, or 0."""
-        twin = _TWINS.get(dtype, 0) if runs and not limits.software and sizes.inner % dtype.block == 0 else 0
+        twin = dtype.twin if runs and not limits.software and sizes.inner % dtype.block == 0 else 0
         rows = min(ceil_pow2(sizes.rows), most_rows(limits))
         if limits.is_tight and not packs and rows > 1:
             runs, twin = min(runs, 16), 0
@@ -90,7 +90,7 @@ class Stream:
         )
 
 
-def _stream_shapes(limits: Limits, sizes: Sizes, step: int) -> list[tuple[int, int]]:
+def _stream_shapes(limits: Limits, sizes: Sizes, dtype: DType, step: int) -> list[tuple[int, int]]:
     """Workgroups and teams. The first has as many lanes and workgroups as it takes to fill the device."""
     if limits.software:
         # With a lane to each column, all lanes load the same element of left, which a CPU does once.
@@ -100,7 +100,9 @@ def _stream_shapes(limits: Limits, sizes: Sizes, step: int) -> list[tuple[int, i
     best = 32 if pieces >= 32 or (pieces > 8 and teams * 8 < busy) else 8
     if pieces >= 128 and teams * 32 < busy:
         best = 128
-    workgroup = 128 if teams * best >= busy else max(best, 32)
+    # Each workgroup copies the type's table, so several teams share one.
+    has_grid = dtype.table and dtype.table.nbytes > _SMALL_TABLE
+    workgroup = 128 if teams * best >= busy or has_grid else max(best, 32)
     return [(workgroup, best), *((128, team) for team in (8, 32, 128))]
 
 
@@ -135,7 +137,7 @@ def streams(
 ) -> Iterator[Schedule]:
     """For a few rows, whose cost is that of reading the right operand."""
     stream = Stream.of(limits, sizes, dtype, runs, packs)
-    shapes = _stream_shapes(limits, sizes, stream.step)
+    shapes = _stream_shapes(limits, sizes, dtype, stream.step)
     if packs and sizes.batch * sizes.rows == 1 and sizes.cols <= _WIDEST_PACKING and not limits.software:
         yield _packing(stream.schedule(limits, *_packing_shape(limits, *shapes[0]), subgroups))
     for shape in shapes:

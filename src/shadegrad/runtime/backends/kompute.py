@@ -15,7 +15,7 @@ import numpy as np
 
 from shadegrad.core.errors import DeviceError, DeviceLostError, NoDeviceError, OutOfMemoryError
 from shadegrad.core.limits import Limits
-from shadegrad.core.module import MAX_PARAMS_BYTES, ParamLayout
+from shadegrad.core.module import ParamLayout
 from shadegrad.runtime.backends.base import (
     ONE_UNIFORM,
     STAGING_BUFFERS,
@@ -26,6 +26,7 @@ from shadegrad.runtime.backends.base import (
 )
 from shadegrad.runtime.backends.failures import AFTER_A_LOSS
 from shadegrad.runtime.backends.mesa import without_wayland_noise
+from shadegrad.runtime.backends.params import UNIFORM_BYTES
 from shadegrad.runtime.backends.vulkan.api import text
 from shadegrad.runtime.backends.vulkan.discovery import describe, physical_devices, usable
 from shadegrad.runtime.backends.vulkan.physical import PhysicalDevice
@@ -128,7 +129,7 @@ class KomputeBackend(Backend):
         self._free_bytes = _memory_budget(device)
         allocations: int = device.properties.limits.maxMemoryAllocationCount
         self._free_buffers = (allocations - 1) // (2 if self._staged else 1)
-        self._params = self._new_buffer(MAX_PARAMS_BYTES, kp.TensorTypes.host)
+        self._params = self._new_buffer(UNIFORM_BYTES, kp.TensorTypes.host)
         self._recorded: OrderedDict[_Call, Any] = OrderedDict()
         self._reads = [b""] * STAGING_BUFFERS
 

@@ -4,16 +4,19 @@ from collections.abc import Sequence
 
 from shadegrad.core.integers import round_up
 from shadegrad.core.module import BLOCK_ALIGNMENT, MAX_PARAMS_BYTES
+from shadegrad.core.tables import MAX_TABLES_BYTES
 from shadegrad.runtime.backends.base import MAX_BATCH, Dispatch
 
-PARAMS_BYTES = MAX_BATCH * MAX_PARAMS_BYTES
+UNIFORM_BYTES = MAX_PARAMS_BYTES + MAX_TABLES_BYTES
+"""What one dispatch takes at most."""
+PARAMS_BYTES = MAX_BATCH * UNIFORM_BYTES
 """What one batch takes at most."""
 
 
 def pack_params(dispatches: Sequence[Dispatch], base: int = 0) -> tuple[bytes, list[int]]:
     """The blocks as one run of bytes, and each one's offset when that run starts at `base`.
 
-    A binding spans `MAX_PARAMS_BYTES`, so the buffer needs that much from the last offset on.
+    A binding spans `UNIFORM_BYTES`, so the buffer needs that much from the last offset on.
     """
     blocks, offsets = [], []
     for dispatch in dispatches:

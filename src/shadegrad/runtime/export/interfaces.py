@@ -70,7 +70,8 @@ def _blocks(shader: Shader) -> list[Json]:
     fields = enumerate(param_fields(shader))
     members = [{"name": name, "type": kind, "offset": 4 * index} for index, (name, kind) in fields]
     place = {"kind": "uniform", "group": 0, "binding": len(shader.bindings)}
-    return [{"name": "p", **place, "offset": 0, "size": param_format(shader).size, "members": members}]
+    size = param_format(shader).size + sum(each.nbytes for each in shader.tables)
+    return [{"name": "p", **place, "offset": 0, "size": size, "members": members}]
 
 
 def _own_blocks(module: Module) -> Iterator[Json]:

@@ -51,6 +51,7 @@ def _element(name: str) -> Type:
 
 def _prelude(shader: Shader, words: Mapping[str, str]) -> Iterator[Symbol]:
     fields = tuple((name, vector(kind)) for name, kind in param_fields(shader))
+    fields += tuple((each.name, array(vector("u32", 4), each.nbytes // 16)) for each in shader.tables)
     yield Symbol("p", "params", Value(Type("Params", members=fields)))
     for name, (kind, length) in shader.shared:
         yield Symbol(name, "shared", Value(array(_element(kind), length)))

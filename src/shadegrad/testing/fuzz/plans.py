@@ -32,7 +32,7 @@ def check_plan(plan: OpPlan, inputs: Sequence[View], limits: Limits) -> None:
         try:
             _check_shader(stage, limits)
             for launch in stage.launches:
-                values = param_format(stage.shader).unpack(launch.params)
+                values = param_format(stage.shader).unpack_from(launch.params)
                 _check_grid(stage, launch, values, limits)
                 _check_bindings(stage, launch, values, storages, limits)
             _check_partition(stage)
@@ -98,7 +98,8 @@ def _within(need: float, limit: int, what: str) -> None:
 
 def _check_shader(stage: Stage, limits: Limits) -> None:
     _within(stage.shader.workgroup, limits.invocations, "invocations")
-    _within(stage.kernel.tiling.shared_bytes, limits.shared_bytes, "bytes of shared memory")
+    tables = sum(each.nbytes for each in stage.shader.staged_tables)
+    _within(stage.kernel.tiling.shared_bytes + tables, limits.shared_bytes, "bytes of shared memory")
     _within(len(stage.shader.bindings), limits.storage_buffers, "storage buffers")
 
 

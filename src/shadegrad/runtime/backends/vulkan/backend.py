@@ -7,7 +7,7 @@ from itertools import takewhile
 
 from shadegrad.core.errors import DeviceError
 from shadegrad.core.limits import Limits
-from shadegrad.core.module import MAX_PARAMS_BYTES, ParamLayout
+from shadegrad.core.module import ParamLayout
 from shadegrad.runtime.backends.base import (
     MAX_IN_FLIGHT,
     ONE_UNIFORM,
@@ -21,7 +21,7 @@ from shadegrad.runtime.backends.base import (
 from shadegrad.runtime.backends.bindings import BindingCache
 from shadegrad.runtime.backends.failures import DISCARDED, NEVER_TIMED
 from shadegrad.runtime.backends.lifetime import close_with, finish_at_exit
-from shadegrad.runtime.backends.params import PARAMS_BYTES, pack_params
+from shadegrad.runtime.backends.params import PARAMS_BYTES, UNIFORM_BYTES, pack_params
 from shadegrad.runtime.backends.statistics import Statistics
 from shadegrad.runtime.backends.vulkan import executables
 from shadegrad.runtime.backends.vulkan.api import NULL, VK, ffi, struct
@@ -186,7 +186,7 @@ class VulkanBackend(Backend):
     def record(self, dispatches: Sequence[Dispatch]) -> Recording:
         self._device.raise_if_lost()
         params, offsets = pack_params(dispatches)
-        buffer = self._allocator.allocate(len(params) + MAX_PARAMS_BYTES, PARAMS_USAGE)
+        buffer = self._allocator.allocate(len(params) + UNIFORM_BYTES, PARAMS_USAGE)
         recording = Recording(self._device, buffer)
         try:
             recording.encode(dispatches, offsets)

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from shadegrad.core.errors import DeviceError
-from shadegrad.core.module import MAX_PARAMS_BYTES, ParamLayout
+from shadegrad.core.module import ParamLayout
 from shadegrad.runtime.backends.base import Bindings
 from shadegrad.runtime.backends.failures import blaming_the_shader
+from shadegrad.runtime.backends.params import UNIFORM_BYTES
 from shadegrad.runtime.backends.vulkan import spirv
 from shadegrad.runtime.backends.vulkan.api import NULL, VK, Handle, ffi, struct
 from shadegrad.runtime.backends.vulkan.device import LogicalDevice
@@ -65,7 +66,7 @@ class Layout:
         for index, (buffer, offset, nbytes) in enumerate(bindings):
             self._ranges[index] = (buffer.handle, offset, nbytes)
         for index, offset in enumerate(self.uniforms, len(bindings)):
-            self._ranges[index] = (params.handle, offset, MAX_PARAMS_BYTES - offset)
+            self._ranges[index] = (params.handle, offset, UNIFORM_BYTES - offset)
         handle = pointer[0]
         for write in self._each_write:
             write.dstSet = handle

@@ -9,7 +9,7 @@ from typing import Any
 
 from shadegrad.core.errors import DeviceError
 from shadegrad.core.limits import Limits
-from shadegrad.core.module import MAX_PARAMS_BYTES, ParamLayout
+from shadegrad.core.module import ParamLayout
 from shadegrad.runtime.backends.base import (
     MAX_IN_FLIGHT,
     ONE_UNIFORM,
@@ -23,7 +23,7 @@ from shadegrad.runtime.backends.base import (
 from shadegrad.runtime.backends.bindings import BindingCache
 from shadegrad.runtime.backends.failures import DISCARDED, NEVER_TIMED, check_buffer_size
 from shadegrad.runtime.backends.lifetime import close_with, finish_at_exit
-from shadegrad.runtime.backends.params import PARAMS_BYTES, pack_params
+from shadegrad.runtime.backends.params import PARAMS_BYTES, UNIFORM_BYTES, pack_params
 from shadegrad.runtime.backends.webgpu.device import WgpuDevice
 from shadegrad.runtime.backends.webgpu.native import Handle, Native
 from shadegrad.runtime.backends.webgpu.pipelines import Buffer, Layout, Pipeline, create_pipeline
@@ -143,7 +143,7 @@ class WebGPUBackend(Backend):
     def record(self, dispatches: Sequence[Dispatch]) -> Recording:
         self._device.check()
         params, offsets = pack_params(dispatches)
-        buffer = Buffer(self._device.new_buffer(len(params) + MAX_PARAMS_BYTES, "Uniform", "CopyDst"))
+        buffer = Buffer(self._device.new_buffer(len(params) + UNIFORM_BYTES, "Uniform", "CopyDst"))
         groups = BindingCache(buffer, bounded=False)
         recording = Recording(groups)
         try:

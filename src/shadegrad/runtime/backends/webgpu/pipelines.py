@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from functools import partial
 
 from shadegrad.core.errors import LimitError
-from shadegrad.core.module import MAX_PARAMS_BYTES, ParamLayout
+from shadegrad.core.module import ParamLayout
 from shadegrad.runtime.backends.base import Bindings
 from shadegrad.runtime.backends.failures import blaming_the_shader
+from shadegrad.runtime.backends.params import UNIFORM_BYTES
 from shadegrad.runtime.backends.webgpu.device import WgpuDevice
 from shadegrad.runtime.backends.webgpu.native import Handle
 
@@ -38,7 +39,7 @@ class Layout:
             {
                 "type": lib.WGPUBufferBindingType_Uniform,
                 "hasDynamicOffset": 1,
-                "minBindingSize": MAX_PARAMS_BYTES - offset,
+                "minBindingSize": UNIFORM_BYTES - offset,
             }
             for offset in self.uniforms
         ]
@@ -74,7 +75,7 @@ class Layout:
         for index, (buffer, offset, nbytes) in enumerate(bindings):
             self._entries[index] = (null, index, buffer.handle, offset, nbytes)
         for index, offset in enumerate(self.uniforms, len(bindings)):
-            self._entries[index] = (null, index, params.handle, offset, MAX_PARAMS_BYTES - offset)
+            self._entries[index] = (null, index, params.handle, offset, UNIFORM_BYTES - offset)
         return device.checked(
             "BindGroup", device.native.lib.wgpuDeviceCreateBindGroup(device.handle, self._descriptor)
         )
