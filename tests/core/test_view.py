@@ -79,7 +79,12 @@ def test_type_names(given_type, name):
     assert as_dtype(given_type) == name
 
 
-@pytest.mark.parametrize("bad", ["q8_k", "i8", "f8", np.complex64, None, object, 3])
+def test_a_number_is_taken_for_a_misplaced_length():
+    with pytest.raises(sg.ArgumentTypeError, match="shape as one tuple"):
+        as_dtype(3)
+
+
+@pytest.mark.parametrize("bad", ["q8_k", "i8", "f8", np.complex64, None, object])
 def test_unknown_types_are_refused(bad):
     with pytest.raises(sg.ArgumentTypeError, match="q8_0"):
         as_dtype(bad)
