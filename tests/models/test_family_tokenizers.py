@@ -20,7 +20,7 @@ from vocabularies import (
 
 from shadegrad.models.formats.gguf_writer import as_field
 from shadegrad.models.tokenizer import from_folder, from_gguf
-from shadegrad.models.vocabulary import read_folder, write_gguf
+from shadegrad.models.vocabulary import own_keys, read_folder, write_gguf
 from shadegrad.train import data
 from shadegrad.train.packing import IGNORED
 from shadegrad.train.settings import Settings
@@ -117,9 +117,10 @@ def test_gemma_4_is_written_and_read_in_its_own_form(gemma4):
     assert fields["tokenizer.ggml.token_type"][call] == gguf.TokenType.USER_DEFINED
     del fields["tokenizer.ggml.pre"]
     source, converted = from_folder(gemma4), from_gguf(fields | {"tokenizer.ggml.add_bos_token": False}, "x")
-    assert stops(source) == stops(converted) >= {"<turn|>", "<|tool_response>"}
+    exact = from_gguf(fields | values(own_keys.fields(read_folder.read(gemma4), 1300)), "x")
+    assert stops(source) == stops(converted) == stops(exact) >= {"<turn|>", "<|tool_response>"}
     for text in texts(1, 100, GEMMA):
-        assert converted.encode(text) == source.encode(text)
+        assert converted.encode(text) == exact.encode(text) == source.encode(text)
         assert converted.decode(converted.encode(text)[1:]) == text
 
 

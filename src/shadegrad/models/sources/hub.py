@@ -127,13 +127,12 @@ def _without_hub(address: Address, snapshot: hub_cache.Snapshot) -> Path:
 
 def fetch_model(address: Address, progress: bool) -> Path:
     """A folder or a GGUF file. Once all of a model is in the cache, the network is left alone."""
+    readings, failures = address.readings(), []
     try:
-        hub.utils.validate_repo_id(address.repository)
+        if path := next(filter(None, map(_cached, readings)), None):
+            return path
     except errors.HFValidationError:
         raise ModelError(f"{address} is not a file or folder here, nor a valid Hugging Face id") from None
-    readings, failures = address.readings(), []
-    if path := next(filter(None, map(_cached, readings)), None):
-        return path
     for each in readings:
         try:
             return _download(each, progress)
