@@ -105,7 +105,7 @@ class Simulated:
 
     def next_token(self, top_k):
         self.busy_until = end = max(self.now, self.busy_until) + 1
-        return SimpleNamespace(wait=lambda: setattr(self, "now", max(self.now, end)))
+        return SimpleNamespace(wait=lambda: [setattr(self, "now", max(self.now, end))])
 
 
 @pytest.mark.parametrize("on", [False, True])

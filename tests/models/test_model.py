@@ -10,7 +10,8 @@ from model_fixtures import load_small
 import shadegrad as sg
 from shadegrad import models
 from shadegrad.cli import main
-from shadegrad.models.cache import cache_bytes
+from shadegrad.models.layers.step import Capacity, Step
+from shadegrad.models.session import state_bytes
 from shadegrad.models.sources.opening import open_model
 from shadegrad.testing.compare import nmse
 
@@ -32,8 +33,8 @@ def with_windows(plain_model, monkeypatch):
 
     def reload(windows, **options):
         source = open_model(plain_model, progress=False)
-        layers = [replace(each, window=size) for each, size in zip(source.description.layers, cycle(windows))]
-        vars(source)["description"] = replace(source.description, layers=tuple(layers))
+        sizes = tuple(size or 0 for size, _ in zip(cycle(windows), source.hparams.windows))
+        source = replace(source, hparams=replace(source.hparams, windows=sizes))
         monkeypatch.setattr("shadegrad.models.model.open_model", lambda *_, **__: source)
         return load(plain_model, **options)
 
@@ -41,12 +42,8 @@ def with_windows(plain_model, monkeypatch):
 
 
 def without_a_cache(model, tokens):
-    def attend(index, q, k, v, **options):
-        layer = model._description.layers[index]
-        return sg.attention(q, k, v, causal=True, window=layer.window, **options)
-
-    ids, positions = (sg.tensor(each, device=model.device) for each in ([tokens], np.arange(len(tokens))))
-    return model._decoder.logits(model._decoder.hidden(ids, positions, attend)).numpy()[0]
+    ids, positions = (sg.tensor([each], device=model.device) for each in (tokens, list(range(len(tokens)))))
+    return model._decoder.logits(model._decoder.hidden(ids, Step(positions, len(tokens)))).numpy()[0]
 
 
 @pytest.mark.parametrize("chunks", [[1], [16], [16, 32], [64]])
@@ -58,8 +55,9 @@ def test_any_chunking_gives_the_same_logits(with_windows, chunks):
 
 def test_a_window_layer_keeps_only_what_it_can_see(with_windows):
     described = with_windows([7])._description
-    row = 2 * 2 * described.kv_heads * described.head_size * len(described.layers)
-    assert cache_bytes(described, 100_000, 16, "f16") == (7 + 15) * row
+    layers, keys_and_values, position = 2, 2 * 2 * 32 * 2, 4
+    wanted = (7 + 15) * (layers * keys_and_values + position)
+    assert state_bytes(described, Capacity(100_000, 16, "f16")) == wanted
 
 
 def test_a_further_plan_adds_no_weights(plain_model, settled_device):

@@ -13,7 +13,6 @@ import safetensors.numpy
 
 from shadegrad.core.errors import ModelError
 from shadegrad.models import load
-from shadegrad.models.architectures import transformers_name
 from shadegrad.models.export import write_gguf
 from shadegrad.models.sources.opening import open_model
 from shadegrad.models.sources.transformers_config import read_config
@@ -111,10 +110,10 @@ def random_weight(rng, name, shape, norm_mean=1.0):
     values = rng.standard_normal(shape, np.float32)
     if "norm" in name:
         return norm_mean + 0.3 * values
-    if name.endswith("sinks"):
-        return 1 + values
     if name.endswith("bias"):
         return 0.3 * values
+    if len(shape) < 2:
+        return 1 + values * (1 if name.endswith("sinks") else 0.3)
     return values * (3 if "gate_up_proj" in name else 1) / shape[1] ** 0.5
 
 
@@ -124,13 +123,9 @@ def save_family(folder, model_type, **keys):
     config |= {"num_attention_heads": 2, "num_key_value_heads": 1, "intermediate_size": 32}
     (folder / "config.json").write_text(json.dumps(config | keys))
     (hparams, tied), rng, weights = read_config(folder / "config.json"), np.random.default_rng(0), {}
-    for ours, shape in hparams.shapes(tied).items():
-        name = transformers_name(hparams.architecture.name, ours)
-        if "_exps" in ours:
-            outputs = shape[1] * (2 if "gate_up" in name else 1)
-            name, shape = name.replace(".bias", "_bias"), (shape[0], *shape[2:], outputs)
-        name = name.removesuffix(".weight") if "_exps" in ours or "sinks" in ours else name
-        weights[name] = random_weight(rng, name, shape)
+    for ours, shape in hparams.describe().shapes(tied).items():
+        for name, theirs in hparams.recipe(ours, shape, {}).inputs.items():
+            weights[name] = random_weight(rng, name, theirs)
     safetensors.numpy.save_file(weights, folder / "model.safetensors")
     save_tokenizer(folder)
     return folder
@@ -226,7 +221,7 @@ def assert_refused(model, cause):
 
 
 def assert_same_model(a, b):
-    assert a.description.layers == b.description.layers
+    assert a.description.blocks == b.description.blocks
     assert list(a.tensors) == list(b.tensors)
     for name, stored in a.tensors.items():
         np.testing.assert_array_equal(stored.read(), b.tensors[name].read(), name)

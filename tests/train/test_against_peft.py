@@ -5,11 +5,11 @@ import importlib
 import numpy as np
 import pytest
 from model_judges import PROSE, transformers_model
+from shadegrad.models.architectures import deinterleave_rows, is_interleaved, transformers_name
 
 import shadegrad as sg
 from shadegrad.models.adapters.files import write_peft_adapter
 from shadegrad.models.adapters.lora import Lora, initial_weights
-from shadegrad.models.architectures import deinterleave_rows, is_interleaved, transformers_name
 from shadegrad.models.decoder import Decoder
 from shadegrad.models.sources.opening import open_model
 from shadegrad.models.weights import upload_weights

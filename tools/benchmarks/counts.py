@@ -12,9 +12,14 @@ from shadegrad.core.executable import Executable
 from shadegrad.core.limits import Limits
 from shadegrad.core.profiles import PROFILES
 from shadegrad.models.adapters.lora import Lora, LoraWeights
-from shadegrad.models.cache import KVCache
 from shadegrad.models.decoder import Decoder
-from shadegrad.models.decoder_description import Description, Layer, Rope
+from shadegrad.models.description import Description
+from shadegrad.models.layers.attention import Attention
+from shadegrad.models.layers.block import Block
+from shadegrad.models.layers.mlp import Mlp
+from shadegrad.models.layers.rope import Rope
+from shadegrad.models.layers.step import Capacity, Step
+from shadegrad.models.session import Session
 from shadegrad.runtime.capture.tracing import trace
 from shadegrad.runtime.device import planning_device
 from shadegrad.runtime.executors.dry import dry_run
@@ -54,23 +59,17 @@ class Llama(NamedTuple):
             f"{name}_norm.weight": sg.ones((self.width,), device=device) for name in (*norms, "output")
         }
         size = self.width // self.heads
+        rope = Rope(tuple(sg.rope_frequencies(size)), interleaved=True)
+        mixer = Attention(
+            heads=self.heads, kv_heads=self.kv_heads, head_size=size, scale=size**-0.5, rope=rope
+        )
         description = Description(
             architecture="llama",
             vocabulary=self.vocabulary,
             width=self.width,
-            heads=self.heads,
-            kv_heads=self.kv_heads,
-            head_size=size,
             context=1 << 17,
-            layers=(Layer(Rope(tuple(sg.rope_frequencies(size)), 1.0)),) * self.layers,
             norm_eps=1e-5,
-            attention_scale=size**-0.5,
-            embedding_scale=1.0,
-            interleaved=True,
-            activation="swiglu",
-            activation_limit=0.0,
-            experts_used=0,
-            logit_softcap=None,
+            blocks=(Block(mixer=mixer, feed_forward=Mlp(hidden=self.hidden)),) * self.layers,
         )
         return Decoder(description, weights)
 
@@ -96,12 +95,12 @@ class Counts(NamedTuple):
 def decode_step(model: Llama, limits: Limits, precision: str = "fast", context: int = 4096) -> Executable:
     with dry_run(), sg.no_grad(), sg.precision(precision):
         decoder = model.decoder(device := planning_device(limits))
-        cache = KVCache(decoder.description, device, context, 1, "f16")
+        session = Session(decoder, Capacity(context, 1, "f16"))
 
-        def step(token: sg.Tensor, positions: sg.Tensor) -> sg.Tensor:
-            return decoder.logits(decoder.hidden(token, positions, cache.attend(positions, positions + 1)))
+        def step(token: sg.Tensor) -> sg.Tensor:
+            return decoder.logits(session.advance(token))
 
-        return trace(step, sg.zeros((1, 1), "i32", device), sg.zeros((1,), "i32", device)).executable
+        return trace(step, sg.zeros((1, 1), "i32", device)).executable
 
 
 def lora_step(model: Llama, limits: Limits, precision: str = "fast", tokens: int = 2048) -> Executable:
@@ -111,27 +110,25 @@ def lora_step(model: Llama, limits: Limits, precision: str = "fast", tokens: int
         decoder.adapter = lora = model.lora(device)
         lora.parameters.grad = sg.zeros(lora.parameters.shape, device=device)
 
-        def attend(index: int, q: sg.Tensor, k: sg.Tensor, v: sg.Tensor, **options: object) -> sg.Tensor:
-            return sg.attention(q, k, v, causal=True, **options)
-
         def step(rows: sg.Tensor) -> None:
             ids, targets, positions = rows
-            sg.linear_cross_entropy(decoder.hidden(ids, positions, attend), decoder.head, targets).backward()
+            hidden = decoder.hidden(ids, Step(positions, tokens))
+            sg.linear_cross_entropy(hidden, decoder.head, targets).backward()
 
         return trace(step, sg.zeros((3, 1, tokens), "i32", device)).executable
 
 
-Step = Callable[[Llama, Limits, str], Executable]
+Planned = Callable[[Llama, Limits, str], Executable]
 
 
-def per_layer(step: Step, model: Llama, limits: Limits = NVIDIA, precision: str = "fast") -> Counts:
+def per_layer(step: Planned, model: Llama, limits: Limits = NVIDIA, precision: str = "fast") -> Counts:
     """What a third layer adds to two. The first needs no gradient of its input."""
     two, three = (step(model._replace(layers=layers), limits, precision) for layers in (2, 3))
     return Counts(three.dispatches - two.dispatches, three.barriers - two.barriers, three.moved - two.moved)
 
 
 _ONE_TOKEN = Counts(10, 9, 0)
-CASES: dict[str, tuple[Step, Llama, Counts]] = {
+CASES: dict[str, tuple[Planned, Llama, Counts]] = {
     "Llama 8B Q4_0, one token": (decode_step, LLAMA_8B, _ONE_TOKEN),
     "Llama 8B Q4_K_M, one token": (decode_step, LLAMA_8B._replace(dtype="q4_k", finer="q6_k"), _ONE_TOKEN),
     "SmolLM2-135M Q8_0, one token": (decode_step, SMOLLM2._replace(dtype="q8_0"), _ONE_TOKEN),

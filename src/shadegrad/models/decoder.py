@@ -1,29 +1,36 @@
-"""One decoder for every architecture. The description, and which tensors there are, decide each layer."""
+"""One decoder for every family. It holds the weights, which nothing changes, and runs the blocks in turn."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 import shadegrad as sg
 from shadegrad.models.adapters.lora import Lora
-from shadegrad.models.decoder_description import Description
+from shadegrad.models.description import Description
+from shadegrad.models.layers.parameters import Parameters
+from shadegrad.models.layers.step import Step
 
-Attend = Callable[..., sg.Tensor]
-"""`attend(layer, q, k, v, **options)` on [batch, heads, tokens, head size]. It knows what a token sees."""
+Tensors = Sequence[sg.Tensor]
 
 
-def _split(tensor: sg.Tensor, length: int | None, axis: int) -> list[sg.Tensor]:
-    """Views of at most `length` along the axis."""
-    if length is None or tensor.shape[axis] <= length:
+def _split(tensor: sg.Tensor, length: int | None) -> list[sg.Tensor]:
+    """Views of at most `length` tokens."""
+    if length is None or tensor.shape[1] <= length:
         return [tensor]
-    before = [slice(None)] * (axis % tensor.ndim)
-    return [tensor[(*before, slice(at, at + length))] for at in range(0, tensor.shape[axis], length)]
+    return [tensor[:, at : at + length] for at in range(0, tensor.shape[1], length)]
 
 
-def _join(parts: Sequence[sg.Tensor], axis: int) -> sg.Tensor:
-    return sg.concatenate(parts, axis) if len(parts) > 1 else parts[0]
+def _join(parts: Tensors) -> sg.Tensor:
+    return sg.concatenate(parts, 1) if len(parts) > 1 else parts[0]
+
+
+def _split_step(step: Step, length: int | None) -> list[Step]:
+    steps = [replace(step, positions=each) for each in _split(step.positions, length)]
+    if step.long is None or step.long.shape[1] == 1:
+        return steps
+    return [replace(each, long=long) for each, long in zip(steps, _split(step.long, length), strict=True)]
 
 
 class Decoder:
@@ -33,31 +40,55 @@ class Decoder:
         self.table = weights["token_embd.weight"]
         self.head = weights.get("output.weight", self.table)
         self.device = self.table.device
-        self._frequencies = {
-            rope: sg.tensor(np.array(rope.frequencies), device=self.device)
-            for rope in {layer.rope for layer in description.layers}
-        }
+        constants = {each for block in description.blocks for each in block.mixer.constants()}
+        self._constants = {each: sg.tensor(np.array(each), device=self.device) for each in constants}
 
     def hidden(
         self,
         tokens: sg.Tensor,
-        positions: sg.Tensor,
-        attend: Attend,
+        step: Step,
         recompute: bool = False,
         *,
         stretch: int | None = None,
         recompute_stretches: bool = False,
     ) -> sg.Tensor:
-        """What the head reads, [batch, tokens, width]. With `recompute`, only each layer's input is kept.
+        """What the head reads, [batch, tokens, width]. With `recompute`, only each block's input is kept.
 
-        All but attention takes `stretch` tokens of each row at a time. With `recompute_stretches`, the
+        All but the mixing takes `stretch` tokens of each row at a time. With `recompute_stretches`, the
         backward pass holds the feed-forward's intermediates for only one stretch at a time.
         """
-        stretches = [self._embed(each) for each in _split(tokens, stretch, 1)]
-        for index in range(len(self.description.layers)):
-            layer = partial(self._layer, index, positions, attend, stretch, recompute_stretches)
-            stretches = sg.recompute(layer, *stretches) if recompute else layer(*stretches)
-        return _join([self._norm("output_norm", x) for x in stretches], 1)
+        described = self.description
+        parameters = Parameters(self.weights, self._constants, described.norm_eps, self.adapter)
+        ids, steps = _split(tokens, stretch), _split_step(step, stretch)
+        stretches: Tensors = [self._embed(each) for each in ids]
+        own_input = self._block_inputs(parameters, tokens, at_once=step.start is not None)
+        reused: dict[int | None, Tensors] = {block.mixer.reuses: () for block in described.blocks}
+
+        def finish(
+            index: int, ids: sg.Tensor, x: sg.Tensor, mixed: sg.Tensor, *gates: sg.Tensor
+        ) -> sg.Tensor:
+            """The rest of a block after `mix`, in which no token reads another."""
+            block, own = described.blocks[index], parameters.of_block(index)
+            return block.finish(own, x, block.mixer.finish(own, mixed, *gates), own_input(index, ids))
+
+        def run(index: int, *stretches: sg.Tensor) -> tuple[Tensors, Tensors]:
+            block, own = described.blocks[index], parameters.of_block(index)
+            prepared = [block.prepare(own, *each) for each in zip(steps, stretches, strict=True)]
+            inputs = [_join(parts) for parts in zip(*(each.inputs for each in prepared), strict=True)]
+            source = block.mixer.reuses
+            state = step.states[index if source is None else source] if step.states else {}
+            mixed = _split(block.mixer.mix(own, step, state, *inputs, *reused[source]), stretch)
+            rest = partial(sg.recompute, finish) if recompute_stretches else finish
+            each_stretch = zip(ids, stretches, mixed, prepared, strict=True)
+            outputs = [rest(index, own_ids, x, part, *gates) for own_ids, x, part, (_, gates) in each_stretch]
+            return outputs, inputs if index in reused else ()
+
+        for index in range(len(described.blocks)):
+            stretches, kept = sg.recompute(run, index, *stretches) if recompute else run(index, *stretches)
+            if kept:
+                reused[index] = kept
+        # The logits' scale is applied here, so that the fused loss has it too.
+        return _join([_scaled(parameters.norm("output_norm", x), described.logit_scale) for x in stretches])
 
     def logits(self, hidden: sg.Tensor) -> sg.Tensor:
         logits, cap = sg.linear(hidden, self.head), self.description.logit_softcap
@@ -65,86 +96,19 @@ class Decoder:
         return capped
 
     def _embed(self, tokens: sg.Tensor) -> sg.Tensor:
-        x, scale = sg.embedding(tokens, self.table), self.description.embedding_scale
-        return x if scale == 1 else x * scale
+        return _scaled(sg.embedding(tokens, self.table), self.description.embedding_scale)
 
-    def _layer(
-        self,
-        index: int,
-        positions: sg.Tensor,
-        attend: Attend,
-        stretch: int | None,
-        recompute_stretches: bool,
-        *stretches: sg.Tensor,
-    ) -> list[sg.Tensor]:
-        mixed = self._attention(index, stretches, _split(positions, stretch, -1), attend)
-        rest = partial(self._after_attention, f"blk.{index}.")
-        pairs = zip(stretches, _split(mixed, stretch, 2), strict=True)
-        return [sg.recompute(rest, *pair) if recompute_stretches else rest(*pair) for pair in pairs]
+    def _block_inputs(
+        self, parameters: Parameters, tokens: sg.Tensor, at_once: bool
+    ) -> Callable[[int, sg.Tensor], sg.Tensor | None]:
+        """For a block and a stretch's tokens. All at once takes fewer dispatches, but more memory."""
+        if (make := self.description.block_inputs) is None:
+            return lambda *_: None
+        if at_once:
+            whole = make(parameters, tokens, self._embed(tokens), slice(None))
+            return lambda index, _: whole[:, :, index]
+        return lambda index, ids: make(parameters, ids, self._embed(ids), slice(index, index + 1))[:, :, 0]
 
-    def _attention(
-        self, index: int, stretches: Sequence[sg.Tensor], positions: Sequence[sg.Tensor], attend: Attend
-    ) -> sg.Tensor:
-        heads = [self._heads(index, *pair) for pair in zip(stretches, positions, strict=True)]
-        return attend(
-            index,
-            *(_join(parts, 2) for parts in zip(*heads, strict=True)),
-            scale=self.description.attention_scale,
-            sinks=self.weights.get(f"blk.{index}.attn_sinks.weight"),
-        )
 
-    def _heads(self, index: int, x: sg.Tensor, positions: sg.Tensor) -> list[sg.Tensor]:
-        """q, k and v, as `Attend` takes them."""
-        described, block, rows = self.description, f"blk.{index}.", x.shape[:2]
-        x = self._norm(block + "attn_norm", x)
-        q, k, v = (
-            self._project(f"{block}attn_{name}", x).reshape(*rows, -1, described.head_size) for name in "qkv"
-        )
-        rope = described.layers[index].rope
-        rotation: dict[str, Any] = {"interleaved": described.interleaved, "gain": rope.gain}
-        q, k = self._norm(block + "attn_q_norm", q), self._norm(block + "attn_k_norm", k)
-        q, k = (sg.rope(each, positions, self._frequencies[rope], **rotation) for each in (q, k))
-        return [each.transpose(1, 2) for each in (q, k, v)]
-
-    def _after_attention(self, block: str, x: sg.Tensor, mixed: sg.Tensor) -> sg.Tensor:
-        """The rest of a layer, in which no token reads another."""
-        mixed = self._project(block + "attn_output", mixed.transpose(1, 2).reshape(*x.shape[:2], -1))
-        x = x + self._norm(block + "post_attention_norm", mixed)
-        feed_forward = self._experts if self.description.experts_used else self._dense
-        return x + self._norm(block + "post_ffw_norm", feed_forward(block, self._norm(block + "ffn_norm", x)))
-
-    def _dense(self, block: str, x: sg.Tensor) -> sg.Tensor:
-        gated = self._gate(self._project(block + "ffn_gate", x), self._project(block + "ffn_up", x))
-        return self._project(block + "ffn_down", gated)
-
-    def _experts(self, block: str, x: sg.Tensor) -> sg.Tensor:
-        rows = x.reshape(-1, x.shape[-1])
-        shares, ids = sg.route_experts(
-            self._project(block + "ffn_gate_inp", rows), self.description.experts_used
-        )
-
-        def project(name: str, values: sg.Tensor) -> sg.Tensor:
-            name = f"{block}ffn_{name}_exps"
-            result, bias = (
-                sg.linear_id(values, self.weights[name + ".weight"], ids),
-                self.weights.get(name + ".bias"),
-            )
-            result = self.adapter.apply(name, values, result, ids) if self.adapter else result
-            return result if bias is None else sg.add_id(result, bias, ids)
-
-        outputs = project("down", self._gate(project("gate", rows[:, None]), project("up", rows[:, None])))
-        return sg.sum(outputs * shares[..., None], 1).reshape(x.shape)
-
-    def _gate(self, gate: sg.Tensor, up: sg.Tensor) -> sg.Tensor:
-        if self.description.activation == "swiglu_oai":
-            return sg.swiglu_oai(gate, up, limit=self.description.activation_limit)
-        return sg.geglu(gate, up) if self.description.activation == "geglu" else sg.swiglu(gate, up)
-
-    def _project(self, name: str, x: sg.Tensor) -> sg.Tensor:
-        base = sg.linear(x, self.weights[name + ".weight"], self.weights.get(name + ".bias"))
-        return self.adapter.apply(name, x, base) if self.adapter else base
-
-    def _norm(self, name: str, x: sg.Tensor) -> sg.Tensor:
-        """Leaves `x` as it is where the model has no such norm."""
-        weight = self.weights.get(name + ".weight")
-        return x if weight is None else sg.rms_norm(x, weight, eps=self.description.norm_eps)
+def _scaled(x: sg.Tensor, scale: float) -> sg.Tensor:
+    return x if scale == 1 else x * scale

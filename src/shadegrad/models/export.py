@@ -1,23 +1,23 @@
 """Writes a model as a GGUF file that llama.cpp runs."""
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from gguf import GGML_QUANT_VERSION, LlamaFileType
 
-from shadegrad.core.dtypes import F32, FLOATS, WRITABLE, as_dtype
+from shadegrad.core.dtypes import FLOATS, WRITABLE, as_dtype
 from shadegrad.core.errors import ArgumentError, ModelError
 from shadegrad.core.files import as_path
 from shadegrad.models.adapters.files import is_gguf_adapter
-from shadegrad.models.architectures import gguf_name, part_of
+from shadegrad.models.description import settings
+from shadegrad.models.families.family import UnwritableError
+from shadegrad.models.families.names import part_of
 from shadegrad.models.formats.conversion import choose_types
 from shadegrad.models.formats.gguf_writer import as_field, write_file
 from shadegrad.models.formats.tensors import Stored
-from shadegrad.models.sources import gguf_model
-from shadegrad.models.sources.hyperparameters import RopeSettings
+from shadegrad.models.sources.gguf_model import read_hyperparameters
 from shadegrad.models.sources.opening import Source, open_model
 from shadegrad.models.tokenizer import Tokenizer
 from shadegrad.models.vocabulary import own_keys, read_folder
@@ -38,55 +38,27 @@ class Written:
     """Where llama.cpp's reading of the file departs from the model."""
 
 
-def _scaled(stored: Stored, factor: float) -> Stored:
-    return Stored(F32, stored.shape, lambda: stored.read().astype(np.float32) * factor)
-
-
 def _translate(source: Source) -> tuple[dict[str, Any], dict[str, Stored], list[str]]:
     """The file's keys and tensors, and notes. Reading the keys back shows what they cannot express."""
-    hparams, name, notes = source.hparams, source.hparams.architecture.name, []
-    keys = gguf_model.hyperparameter_keys(hparams)
-    tensors = {gguf_name(name, ours): stored for ours, stored in source.tensors.items()}
-    if hparams.experts:
+    hparams, weights = source.hparams.for_gguf(source.tensors)
+    name = hparams.architecture
+    keys = {"general.architecture": name} | {f"{name}.{key}": x for key, x in hparams.gguf_keys().items()}
+    tensors = {hparams.gguf_name(ours): stored for ours, stored in weights.items()}
+    if hparams.gguf_needs_head:
         tensors.setdefault("output.weight", tensors["token_embd.weight"])
-    if hparams.rope.divisors:
-        divisors = np.array(hparams.rope.divisors, np.float32)
-        tensors[gguf_model.ROPE_DIVISORS] = Stored(F32, divisors.shape, lambda: divisors)
-    kept = gguf_model.read_hyperparameters(keys, tensors, source.name)
-    if kept.biases != hparams.biases:
-        raise ModelError(f"{source.name} cannot be written: its biases are not those of llama.cpp's {name}")
-    if name == "qwen2" and hparams.heads * hparams.head_size != hparams.width:
-        raise ModelError(
-            f"{source.name} cannot be written: llama.cpp's qwen2 needs heads that fill the width"
+    tensors |= hparams.gguf_tensors()
+    try:
+        departures = list(hparams.departures(read_hyperparameters(keys, tensors, source.name)))
+        for each in departures:
+            keys |= each.keys
+        ours, kept = (
+            settings(x.describe()) for x in (hparams, read_hyperparameters(keys, tensors, source.name))
         )
-    for ours, theirs in ((hparams.rope, kept.rope), (hparams.window_rope, kept.window_rope)):
-        if replace(ours, round_ends=True) != theirs:
-            raise ModelError(f"{source.name} cannot be written: llama.cpp's {name} lacks its rope scaling")
-    if not hparams.rope.round_ends:
-        keys[gguf_model.OWN_ROUNDING] = False
-        notes.append("shadegrad keeps the ends of this model's YaRN ramp, but llama.cpp rounds them")
-    if hparams.rope.betas != RopeSettings.betas:
-        notes.append(
-            "llama.cpp needs --yarn-beta-fast {:g} --yarn-beta-slow {:g}".format(*hparams.rope.betas)
-        )
-    if kept.attention_scale != hparams.attention_scale:
-        # Only Gemma sets its own scale. Its queries are multiplied by this weight, so the scale folds in.
-        ratio = hparams.attention_scale / kept.attention_scale
-        tensors |= {
-            key: _scaled(each, ratio) for key, each in tensors.items() if part_of(key) == "attn_q_norm"
-        }
-    if kept.windows != hparams.windows:
-        keys[gguf_model.OWN_WINDOWS] = list(hparams.windows)
-        notes.append(
-            "shadegrad keeps this model's sliding windows, but llama.cpp does not, "
-            f"so its results differ after {max(hparams.windows)} tokens"
-        )
-    if kept.activation_limit != hparams.activation_limit:
-        keys[gguf_model.OWN_LIMIT] = hparams.activation_limit
-        notes.append(
-            f"shadegrad keeps this model's swiglu_limit, but llama.cpp uses {kept.activation_limit:g}"
-        )
-    return keys, tensors, notes
+        if lost := [key for key in ours | kept if ours.get(key) != kept.get(key)]:
+            raise UnwritableError(f"llama.cpp's {name} cannot express its {lost[0]}")
+    except UnwritableError as error:
+        raise ModelError(f"{source.name} cannot be written: {error}") from None
+    return keys, tensors, [each.note for each in departures]
 
 
 def _check_output(output: Path) -> None:
@@ -132,16 +104,17 @@ def write_gguf(
     keys, tensors, notes = _translate(source)
     fields = dict(source.fields)
     if source.folder:
-        keys |= {"general.type": "model", "general.name": Path(os.path.abspath(source.name)).name}
-        fields = {key: as_field(value) for key, value in keys.items()}
+        name = Path(source.address.repository if source.address else os.path.abspath(source.name)).name
+        fields = {key: as_field(value) for key, value in (keys | {"general.type": "model"}).items()}
         with reading(source.folder):
-            vocabulary, size = read_folder.read(source.folder), source.hparams.vocabulary
+            vocabulary, size = read_folder.read(source.folder), source.description.vocabulary
+            fields["general.name"] = as_field(vocabulary_keys.model_name(vocabulary, name))
             fields |= vocabulary_keys.fields(vocabulary, size) | own_keys.fields(vocabulary, size)
             # A tokenizer that cannot be built should fail now, not when the file is read.
             Tokenizer(vocabulary)
         notes += vocabulary_keys.notes(vocabulary, fields)
     fields["general.file_type"] = as_field(_FILE_TYPES[wanted])
     fields["general.quantization_version"] = as_field(GGML_QUANT_VERSION)
-    types, architecture = choose_types(tensors, wanted), source.hparams.architecture.name
+    types, architecture = choose_types(tensors, wanted), source.hparams.architecture
     write_file(path, architecture, fields, tensors, types, model=source.name, progress=progress)
     return Written(path, path.stat().st_size, tuple(notes))

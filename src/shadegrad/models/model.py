@@ -15,13 +15,14 @@ from shadegrad.core.dtypes import Array
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError, ModelError
 from shadegrad.models.adapters.files import read_adapter
 from shadegrad.models.adapters.lora import Lora
-from shadegrad.models.cache import CACHE_TYPES, MAX_CONTEXT, cache_bytes
 from shadegrad.models.chat import template_text
 from shadegrad.models.conversation import Tools, checked, checked_options, checked_tools
 from shadegrad.models.decoder import Decoder
-from shadegrad.models.decoding import TimedToken, decode
+from shadegrad.models.decoding import TimedToken, continued
 from shadegrad.models.generation import Generation
+from shadegrad.models.layers.step import Capacity
 from shadegrad.models.plans import GREEDY, InferencePlans
+from shadegrad.models.session import CACHE_TYPES, MAX_CONTEXT, state_bytes, state_specs
 from shadegrad.models.sources.opening import Source, open_model
 from shadegrad.models.tokenizer import Tokenizer
 from shadegrad.models.weights import quantized_type, upload_weights
@@ -73,15 +74,17 @@ def load(
             context = checks.whole("context", context, 1, MAX_CONTEXT)
     target, source = sg.device(device), open_model(model, progress=progress)
     described = source.description
-    if cache_type == "q8_0" and described.head_size % 32:
-        raise ArgumentError(f"load: a q8_0 cache needs heads of a multiple of 32, not {described.head_size}")
     if context and context > described.context:
         warnings.warn(
             f"{source.name} was trained for {described.context} tokens, not {context}", stacklevel=2
         )
     context = context or min(described.context, DEFAULT_CONTEXT)
     lengths = [min(each, context) for each in lengths]
-    reserved = cache_bytes(described, context, max(lengths, default=1), cache_type)
+    capacity = Capacity(context, max(lengths, default=1), cache_type)
+    for spec in state_specs(described, capacity).values():
+        if spec.dtype == "q8_0" and spec.shape[-1] % 32:
+            raise ArgumentError(f"load: a q8_0 cache needs heads of a multiple of 32, not {spec.shape[-1]}")
+    reserved = state_bytes(described, capacity)
     adapter = None if lora is None else read_adapter(lora, source)
     weights = upload_weights(source, target, quantize=quantize, reserved_bytes=reserved, progress=progress)
     decoder = Decoder(described, weights)
@@ -168,23 +171,18 @@ class Model:
             mode = checks.one_of("precision", precision, PRECISIONS)
 
         def picked() -> Iterator[TimedToken]:
-            start, plans, choice = time.perf_counter(), self._plans, GREEDY if greedy else top_k
+            start, plans = time.perf_counter(), self._plans
             self._owner = owner = object()
-            # Decoding starts only after this token, which would otherwise wait while its plan is captured.
-            with sg.precision(mode):
-                plans.set_sampling(temperature, top_p, rng.random(self.context + 1, np.float32))
-                *_, hidden = plans.prefill(tokens)
-                first = plans.first_token(hidden[-1:], choice).wait()
-            yield TimedToken(first, time.perf_counter() - start)
-            steps = min(most - 1, self.context - len(tokens))
-            later = decode(plans, choice, steps)
-            for _ in range(steps):
+            plans.set_sampling(temperature, top_p, rng.random(self.context + 1, np.float32))
+            length = min(len(tokens) + most, self.context + 1)
+            source = continued(plans, tokens, GREEDY if greedy else top_k, length, start)
+            for _ in range(len(tokens), length):
                 if self._owner is not owner:
                     raise ArgumentError(
                         "generate: a later call has taken the KV cache; finish one before the next"
                     )
                 with sg.precision(mode):
-                    timed = next(later)
+                    timed = next(source)
                 yield timed
 
         return Generation(picked(), self.tokenizer, tokens, most, stops)

@@ -6,7 +6,7 @@ Checkpoints store these, so a change to a digest needs a new version of their fo
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -14,10 +14,21 @@ import numpy as np
 
 from shadegrad.core.dtypes import Array
 from shadegrad.models.adapters.lora import LoraWeights
-from shadegrad.models.decoder_description import Description
+from shadegrad.models.description import Description, settings
 from shadegrad.models.formats.checkpoint_file import VERSION, digest
 from shadegrad.models.sources.opening import Source
 from shadegrad.train.settings import Settings
+
+_FIRST_OF_MODEL = {"architecture", "vocabulary", "width", "context", "norm_eps", "blocks"}
+_FIRST_OF_MODEL |= {"embedding_scale", "logit_softcap"}
+_FIRST_BY_BLOCK = {"mixer.window", "mixer.rope.gain", "mixer.rope.frequencies"}
+_FIRST_OF_ALL_BLOCKS = {
+    *(f"mixer.{each}" for each in ("heads", "kv_heads", "head_size", "scale", "rope.interleaved")),
+    *(f"feed_forward.{each}" for each in ("activation", "activation_limit", "used")),
+    # These show in the names and shapes of the weights.
+    *("biases", "post_norms", "mixer.qk_norm", "mixer.sinks", "feed_forward.hidden", "feed_forward.count"),
+}
+"""The settings that there were when checkpoints first recorded a model's configuration."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,25 +103,30 @@ def _weights_digest(source: Source) -> str:
 
 
 def configuration_digest(model: Description) -> str:
-    """Of a fixed list of values, so that a change to `Description` does not change it.
-
-    A setting that is added later goes at the end, and only for models that could not be run without it.
-    Numbers count in f32, as the last bits of a float64 power differ between machines.
-    """
-
-    def f32(*numbers: float) -> list[float]:
-        return [float(np.float32(each)) for each in numbers]
-
+    """Of every setting. A model with only the first settings keeps the digest that its checkpoints hold."""
+    own, blocks = settings(replace(model, blocks=())), [settings(each) for each in model.blocks]
+    first, *others = ({key: each[key] for key in each.keys() - _FIRST_BY_BLOCK} for each in blocks)
+    if own.keys() - _FIRST_OF_MODEL or first.keys() - _FIRST_OF_ALL_BLOCKS or any(x != first for x in others):
+        return json_digest([own, blocks])
+    heads = [first[f"mixer.{each}"] for each in ("heads", "kv_heads", "head_size")]
     return json_digest(
         [
-            [model.architecture, model.activation, model.interleaved],
-            [model.vocabulary, model.width, model.heads, model.kv_heads, model.head_size],
-            [model.context, model.experts_used],
-            f32(model.norm_eps, model.attention_scale, model.embedding_scale),
-            f32(model.activation_limit, model.logit_softcap or 0),
             [
-                ["window" if x.window else "causal", x.window or 0, f32(x.rope.gain, *x.rope.frequencies)]
-                for x in model.layers
+                model.architecture,
+                first.get("feed_forward.activation", "swiglu"),
+                first.get("mixer.rope.interleaved", False),
+            ],
+            [model.vocabulary, model.width, *heads],
+            [model.context, first.get("feed_forward.used", 0)],
+            [own["norm_eps"], first["mixer.scale"], own.get("embedding_scale", 1.0)],
+            [first.get("feed_forward.activation_limit", 7.0), own.get("logit_softcap", 0.0)],
+            [
+                [
+                    "window" if "mixer.window" in each else "causal",
+                    each.get("mixer.window", 0),
+                    [each.get("mixer.rope.gain", 1.0), *each["mixer.rope.frequencies"]],
+                ]
+                for each in blocks
             ],
         ]
     )

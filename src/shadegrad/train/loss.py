@@ -5,12 +5,12 @@ from copy import copy
 from dataclasses import replace
 from enum import IntEnum
 from functools import partial
-from typing import Any
 
 import shadegrad as sg
 from shadegrad.core.dtypes import Array
 from shadegrad.core.integers import ceil_div, round_up
 from shadegrad.models.decoder import Decoder
+from shadegrad.models.layers.step import Step
 from shadegrad.ops.linear_cross_entropy import FORWARD
 from shadegrad.runtime.capture.tracing import Trace, trace
 from shadegrad.runtime.passes.offload import offload
@@ -69,7 +69,7 @@ class Loss:
     def trace_gradients(self, saving: Saving, layers: int | None = None) -> Trace:
         """It adds to `total` and to the adapter's gradient. `layers` cuts the model short, for estimates."""
         decoder = copy(self.decoder)
-        decoder.description = replace(decoder.description, layers=decoder.description.layers[:layers])
+        decoder.description = replace(decoder.description, blocks=decoder.description.blocks[:layers])
         traced = self._trace(lambda *inputs: self._add(decoder, saving, *inputs).backward())
         if saving == Saving.HOST:
             offload(traced.graph, across=next(call for call in traced.graph.calls if call.op is FORWARD))
@@ -91,16 +91,17 @@ class Loss:
         self, decoder: Decoder, saving: Saving, rows: sg.Tensor, bounds: sg.Tensor | None = None
     ) -> sg.Tensor:
         tokens, targets, positions, _ = rows.transpose(0, 1)
-
-        def attend(index: int, q: sg.Tensor, k: sg.Tensor, v: sg.Tensor, **options: Any) -> sg.Tensor:
-            window = decoder.description.layers[index].window
-            mixed: sg.Tensor = sg.attention(q, k, v, bounds=bounds, causal=True, window=window, **options)
-            return mixed
-
+        long, short = None, decoder.description.short_context
+        if short and short < tokens.shape[1]:
+            # Alone in its row, an example is long if it still has a position there: padding's is 0.
+            long = (
+                positions[:, short : short + 1] > 0
+                if bounds is None
+                else bounds[..., 1] - bounds[..., 0] > short
+            )
         hidden = decoder.hidden(
             tokens,
-            positions,
-            attend,
+            Step(positions, tokens.shape[1], long, bounds),
             recompute=saving >= Saving.LAYERS,
             stretch=self.stretch,
             recompute_stretches=saving >= Saving.STRETCHES,

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from rich.filesize import decimal
@@ -10,7 +10,11 @@ from rich.filesize import decimal
 from shadegrad.core.errors import OutOfMemoryError
 from shadegrad.core.executable import Executable
 from shadegrad.core.limits import UNLIMITED
+from shadegrad.core.view import Shape
 from shadegrad.models.decoder import Decoder
+from shadegrad.models.description import settings
+from shadegrad.models.families.names import split_name
+from shadegrad.models.layers.block import Block
 from shadegrad.runtime.capture.plan import CapturedPlan
 from shadegrad.runtime.capture.tracing import Trace
 from shadegrad.runtime.device import Device, free_bytes
@@ -21,6 +25,7 @@ from shadegrad.train.loss import Loss, Saving
 
 _FEW_LAYERS = 8
 """Up to this many, planning the whole model costs little more than a lower bound does."""
+_SIZELESS = ("mixer.window", "mixer.rope.frequencies", "mixer.rope.gain")
 _MEANS = {
     Saving.NOTHING: "with nothing computed again",
     Saving.LAYERS: "with layers computed again",
@@ -124,28 +129,43 @@ def _savings(loss: Loss, recompute: str) -> list[Saving]:
 
 
 def _lower_bound(loss: Loss, saving: Saving) -> Bytes:
-    """From the graphs of two and of three layers. It spares planning a deep model in ways that cannot fit."""
-    layers = len(loss.decoder.description.layers)
-    if layers <= _FEW_LAYERS or not _adapted_alike(loss.decoder):
+    """From the graphs of the first layers. It spares planning a deep model in ways that cannot fit.
+
+    The first layer needs no gradient of its input. Each repeat of a pattern of layers after it adds at
+    least as much as the one before, and layers that follow the repeats take nothing away.
+    """
+    period, layers = _repeats(loss.decoder)
+    if layers <= max(_FEW_LAYERS, 3 * period):
         return Bytes(0, 0)
-    two, three = (loss.trace_gradients(saving, count).graph for count in (2, 3))
-    pairs = ((_most_alive(two, host), _most_alive(three, host)) for host in (False, True))
-    return Bytes(*(low + (layers - 2) * (high - low) for low, high in pairs))
+    once, twice = (loss.trace_gradients(saving, 1 + count * period).graph for count in (1, 2))
+    pairs = ((_most_alive(once, host), _most_alive(twice, host)) for host in (False, True))
+    return Bytes(*(low + ((layers - 1) // period - 1) * (high - low) for low, high in pairs))
 
 
-def _adapted_alike(decoder: Decoder) -> bool:
-    """Whether the first layers stand for all. A starting adapter may skip layers, or vary their ranks."""
+def _repeats(decoder: Decoder) -> tuple[int, int]:
+    """The length of the pattern that the layers keep to for longest, and how many from the first do so.
+
+    An adapter may skip layers or vary their ranks, so it counts too.
+    """
     assert decoder.adapter
     shaped = decoder.adapter.weights(np.empty(decoder.adapter.parameters.size, np.float32))
-    layers = [
-        {
-            name.removeprefix(block): a.shape
-            for name, (a, _) in shaped.matrices.items()
-            if name.startswith(block)
-        }
-        for block in (f"blk.{index}." for index in range(len(decoder.description.layers)))
-    ]
-    return all(layer == layers[0] for layer in layers)
+    adapted: list[dict[str, Shape]] = [{} for _ in decoder.description.blocks]
+    for name, (a, _) in shaped.matrices.items():
+        index, part, _ = split_name(name)
+        adapted[index or 0][part] = a.shape
+    kinds = list(zip(map(_sizes, decoder.description.blocks), adapted, strict=True))
+
+    def reach(period: int) -> int:
+        breaks = (at for at in range(period, len(kinds)) if kinds[at] != kinds[at - period])
+        return next(breaks, len(kinds)) if any(adapted[:period]) else 0
+
+    period = max(range(1, _FEW_LAYERS + 1), key=reach)
+    return period, reach(period)
+
+
+def _sizes(block: Block) -> dict[str, Any]:
+    """Its settings, less those that change no temporary's size."""
+    return {key: each for key, each in settings(block).items() if key not in _SIZELESS}
 
 
 def _most_alive(graph: Graph, host: bool) -> int:

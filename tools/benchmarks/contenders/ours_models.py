@@ -10,9 +10,10 @@ import numpy as np
 import shadegrad as sg
 from shadegrad import models
 from shadegrad.models.adapters.lora import Lora, initial_weights
-from shadegrad.models.cache import cache_bytes
 from shadegrad.models.decoder import Decoder
 from shadegrad.models.formats.conversion import byte_sizes
+from shadegrad.models.layers.step import Capacity
+from shadegrad.models.session import state_bytes
 from shadegrad.models.sources.opening import open_model
 from shadegrad.models.weights import upload_weights
 from shadegrad.train.packing import Example, pack
@@ -56,7 +57,7 @@ class Generator(Shadegrad):
         """The peak; then the weights as the file holds them, the cache, and the largest plan."""
         peak, tensors, chunk = self.device.memory().peak, self._source.tensors, len(self._prompt)
         weights = sum(byte_sizes(tensors, {name: each.dtype for name, each in tensors.items()}).values())
-        cache = cache_bytes(self._source.description, self._model.context, chunk, "f16")
+        cache = state_bytes(self._source.description, Capacity(self._model.context, chunk, "f16"))
         with sg.precision("fast"):
             return peak, weights, cache, self._model._plans.prefill_plan(chunk).memory
 

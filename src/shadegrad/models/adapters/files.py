@@ -63,7 +63,7 @@ def _read_checkpoint(path: Path, source: Source) -> LoraWeights:
 
 
 def _read_gguf(path: Path, source: Source) -> LoraWeights:
-    file, architecture = read_gguf(path), source.hparams.architecture.name
+    file, architecture = read_gguf(path), source.hparams.architecture
     keys = Values(file.values, path.name)
     if keys.get(Keys.General.TYPE, GGUFType.MODEL) == GGUFType.MODEL:
         raise ModelError("it is a model, not an adapter")
@@ -91,7 +91,7 @@ def write_gguf_adapter(weights: LoraWeights, source: Source, path: Path) -> None
         Keys.Adapter.LORA_ALPHA: float(weights.alpha),
     }
     fields, types = {key: as_field(value) for key, value in keys.items()}, dict.fromkeys(tensors, F32)
-    write_file(path, source.hparams.architecture.name, fields, tensors, types, model="the adapter")
+    write_file(path, source.hparams.architecture, fields, tensors, types, model="the adapter")
 
 
 def write_peft_adapter(weights: LoraWeights, source: Source, folder: Path) -> None:

@@ -8,8 +8,7 @@ import numpy as np
 from shadegrad.core.dtypes import FLOATS, Array
 from shadegrad.core.errors import ModelError
 from shadegrad.core.view import Shape
-from shadegrad.models.adapters.lora import LoraWeights
-from shadegrad.models.architectures import ATTENTION, DENSE, EXPERTS, part_of
+from shadegrad.models.adapters.lora import LoraWeights, is_projection
 from shadegrad.models.formats.tensors import Stored, Tensors
 from shadegrad.models.sources.opening import Source
 from shadegrad.runtime import host
@@ -20,7 +19,7 @@ def projections(source: Source) -> dict[str, Shape]:
     return {
         name.removesuffix(".weight"): stored.shape
         for name, stored in source.tensors.items()
-        if name.endswith(".weight") and part_of(name) in (*ATTENTION, *DENSE, *EXPERTS)
+        if is_projection(name, stored.shape)
     }
 
 
@@ -42,7 +41,7 @@ def _stray(name: str, source: Source) -> ModelError:
         return ModelError(f"{name} changes the embedding or the head, which shadegrad does not adapt")
     return ModelError(
         f"{name[:200]} is not a low-rank matrix for a projection of the base, "
-        f"a {source.hparams.architecture.name} model of {len(source.hparams.windows)} layers"
+        f"a {source.hparams.architecture} model of {len(source.description.blocks)} layers"
     )
 
 

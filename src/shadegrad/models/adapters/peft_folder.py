@@ -15,9 +15,9 @@ import safetensors.numpy
 from shadegrad.core.dtypes import Array
 from shadegrad.core.errors import ModelError
 from shadegrad.core.files import replacing
-from shadegrad.models import architectures as names
 from shadegrad.models.adapters.fitting import gather, projections
 from shadegrad.models.adapters.lora import LoraWeights
+from shadegrad.models.families import names
 from shadegrad.models.formats.disk import read_json
 from shadegrad.models.formats.safetensors_reader import read_safetensors
 from shadegrad.models.formats.values import Values
@@ -27,7 +27,6 @@ from shadegrad.models.sources.transformers_folder import CONFIG as MODEL_CONFIG
 CONFIG, WEIGHTS, PICKLE = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
 FILES = (CONFIG, WEIGHTS, PICKLE)
 _PREFIX = "base_model.model."
-_MULTIMODAL_GEMMA_LAYERS = (34, 48, 62)
 _KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 """Other ways to initialise an adapter, such as PiSSA, change the base's weights too."""
 _HARMLESS = (
@@ -68,12 +67,14 @@ def _matrix_names(module: str) -> tuple[str, str]:
     return f"{_PREFIX}{module}.lora_A.weight", f"{_PREFIX}{module}.lora_B.weight"
 
 
-def _reordered(weights: LoraWeights, source: Source, order: Callable[[Array, int], Array]) -> LoraWeights:
-    architecture, size = source.hparams.architecture.name, source.hparams.head_size
-    matrices = {
-        name: (a, order(b, size) if names.is_interleaved(architecture, name) else b)
-        for name, (a, b) in weights.matrices.items()
-    }
+def _reordered(weights: LoraWeights, source: Source, to_peft: bool) -> LoraWeights:
+    def order(ours: Array | slice) -> Array | slice:
+        return np.argsort(ours) if to_peft and not isinstance(ours, slice) else ours
+
+    matrices = {}
+    for name, (a, b) in weights.matrices.items():
+        layout = source.hparams.layout(f"{name}.weight", source.tensors[f"{name}.weight"].shape)
+        matrices[name] = a[:, order(layout.columns)], b[order(layout.rows)]
     return LoraWeights(weights.alpha, matrices)
 
 
@@ -129,31 +130,30 @@ def read_peft(folder: Path, source: Source) -> LoraWeights:
     modules = {}
     for name in projections(source):
         if names.part_of(name) not in names.EXPERTS:
-            module = names.transformers_name(source.hparams.architecture.name, name)
+            module = source.hparams.transformers_name(name)
             modules[name] = as_held.get(module, module)
     matrix_names = {name: _matrix_names(module) for name, module in modules.items()}
     weights = gather(found, matrix_names, source, lambda name, rank: alpha(modules[name], rank))
-    return _reordered(weights, source, names.interleave_rows)
+    return _reordered(weights, source, to_peft=False)
 
 
 def _is_multimodal(source: Source) -> bool:
     if source.folder:
         return "text_config" in read_json(source.folder / MODEL_CONFIG)
-    # A GGUF file holds the text model alone, so only the number of layers can show it.
-    hparams = source.hparams
-    return hparams.architecture.name == "gemma3" and len(hparams.windows) in _MULTIMODAL_GEMMA_LAYERS
+    return source.hparams.is_multimodal
 
 
 def _config(weights: LoraWeights, source: Source, modules: dict[str, str], in_full: bool) -> dict[str, Any]:
     ranks = {modules[name]: len(a) for name, (a, _) in weights.matrices.items()}
     rank, short = mode(ranks.values()), {module.rpartition(".")[2] for module in ranks}
     # A short name stands for that module in every layer, an image encoder's too.
-    in_full |= len(ranks) < len(short) * len(source.hparams.windows)
-    from_hub = source.folder and not os.path.exists(os.path.expanduser(source.name))
+    in_full |= len(ranks) < len(short) * len(source.description.blocks)
+    hub = source.address if source.folder else None
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": source.name if from_hub else None,
+        "base_model_name_or_path": hub and hub.repository,
+        **({"revision": hub.revision} if hub and hub.revision else {}),
         "r": rank,
         "lora_alpha": int(weights.alpha) if weights.alpha % 1 == 0 else weights.alpha,
         "rank_pattern": {module: own for module, own in ranks.items() if own != rank},
@@ -168,8 +168,8 @@ def write_peft(weights: LoraWeights, source: Source, folder: Path) -> None:
     if not fits_peft(weights):
         raise ModelError(f"{folder} cannot be written: PEFT has no such adapter for experts; use GGUF")
     multimodal, modules, tensors = _is_multimodal(source), {}, {}
-    for name, pair in _reordered(weights, source, names.deinterleave_rows).matrices.items():
-        module = names.transformers_name(source.hparams.architecture.name, name)
+    for name, pair in _reordered(weights, source, to_peft=True).matrices.items():
+        module = source.hparams.transformers_name(name)
         modules[name] = module.replace("model.", "model.language_model.", 1) if multimodal else module
         for key, values in zip(_matrix_names(modules[name]), pair, strict=True):
             tensors[key] = np.ascontiguousarray(values, np.float32)

@@ -15,6 +15,8 @@ from shadegrad.runtime import host
 
 _PIECE = 1 << 18
 """Elements that are converted at once."""
+_ALWAYS_F32 = (".ffn_gate_inp.weight", ".ssm_conv1d.weight")
+_NEVER_QUANTIZED = ("per_layer_model_proj.weight",)
 
 
 def choose_types(tensors: Tensors, wanted: DType | None) -> dict[str, DType]:
@@ -22,9 +24,9 @@ def choose_types(tensors: Tensors, wanted: DType | None) -> dict[str, DType]:
     head = "output.weight" if "output.weight" in tensors else "token_embd.weight"
 
     def choose(name: str, stored: Stored) -> DType:
-        if len(stored.shape) == 1 or name.endswith((".bias", ".ffn_gate_inp.weight")):
+        if len(stored.shape) == 1 or not name.endswith(".weight") or name.endswith(_ALWAYS_F32):
             return F32
-        if wanted is None or stored.dtype.quantized:
+        if wanted is None or stored.dtype.quantized or (wanted.quantized and name in _NEVER_QUANTIZED):
             return stored.dtype
         if stored.shape[-1] % wanted.block:
             return F16

@@ -22,16 +22,7 @@ class Stored(NamedTuple):
 
 
 Tensors = Mapping[str, Stored]
-"""By GGUF's names and in its layout. A layer's are `blk.N.`, one of these, and `.weight` or `.bias`:
-
-    attn_norm, attn_q, attn_k, attn_v, attn_output, ffn_norm
-    ffn_gate, ffn_up, ffn_down, or with experts ffn_gate_inp, ffn_gate_exps, ffn_up_exps, ffn_down_exps
-    if the model has them: attn_q_norm, attn_k_norm, attn_sinks, post_attention_norm, post_ffw_norm
-
-`ffn_norm` always comes before the feed-forward part, and the two `post_` norms before a residual sum.
-Beside the layers there are `token_embd`, `output_norm`, and `output` unless the head is tied. Norms multiply
-by their weight.
-"""
+"""By GGUF's names and in its layout. The layers say which there are, and `blk.N.` goes before a block's."""
 
 
 class MappedFile:

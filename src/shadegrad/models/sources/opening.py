@@ -8,7 +8,8 @@ from pathlib import Path
 
 from shadegrad.core.errors import ArgumentTypeError, ModelError
 from shadegrad.models import tokenizer
-from shadegrad.models.decoder_description import Description
+from shadegrad.models.description import Description
+from shadegrad.models.families.family import Family
 from shadegrad.models.formats.disk import first_bytes
 from shadegrad.models.formats.gguf_reader import MAGIC, Field, read_gguf
 from shadegrad.models.formats.tensors import Tensors
@@ -16,7 +17,6 @@ from shadegrad.models.sources import gguf_choice
 from shadegrad.models.sources.address import Address, has_host, is_gguf, parse, stays_inside
 from shadegrad.models.sources.gguf_model import read_model
 from shadegrad.models.sources.hub import fetch_model
-from shadegrad.models.sources.hyperparameters import Hyperparameters
 from shadegrad.models.sources.transformers_folder import read_folder
 
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
@@ -28,7 +28,7 @@ class Source:
     """A checked model whose tensors are still in their files."""
 
     name: str
-    hparams: Hyperparameters = field(repr=False)
+    hparams: Family = field(repr=False)
     tensors: Tensors = field(repr=False)
     files: tuple[Path, ...] = field(repr=False)
     """Every file that the model and its tokenizer are read from, as absolute paths. Some may be links."""

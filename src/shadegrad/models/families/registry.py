@@ -1,0 +1,64 @@
+"""Every family, and how a file picks its own."""
+
+from collections.abc import Collection
+from difflib import get_close_matches
+from importlib import import_module
+from typing import NoReturn
+
+from shadegrad.models.families.family import Family
+from shadegrad.models.formats.values import Values
+
+_CLASSES = (
+    "llama.Llama",
+    "llama.Mistral",
+    "qwen2.Qwen2",
+    "qwen3.Qwen3",
+    "gemma3.Gemma3",
+    "gpt_oss.GptOss",
+)
+"""Of several with one architecture, the first reads GGUF files."""
+
+FAMILIES: tuple[type[Family], ...] = tuple(
+    getattr(import_module(f"{__package__}.{module}"), name)
+    for module, name in (each.split(".") for each in _CLASSES)
+)
+MODEL_TYPES = {name: family for family in FAMILIES for name in family.model_types}
+WRAPPERS = {name: inner for family in FAMILIES for name, inner in family.wrappers.items()}
+ARCHITECTURES = {
+    family.architecture: next(each for each in FAMILIES if each.architecture == family.architecture)
+    for family in FAMILIES
+}
+
+
+def _refuse(values: Values, key: str, supported: Collection[str], way: str = "") -> NoReturn:
+    near = get_close_matches(str(values.get(key))[:80], supported, 1, 0.7)
+    example = f", such as {near[0]}" if near else ""
+    way = (
+        way
+        or f"Choose a model of one of these kinds{example}, or add a family as docs/adding-models.md shows"
+    )
+    values.refuse(key, f"shadegrad supports only {', '.join(supported)}. {way}")
+
+
+def family_of_config(outer: Values) -> tuple[type[Family], Values]:
+    """Also gives the text model's config, with its type and its defaults filled in."""
+    model_type, inner = outer.get("model_type"), outer
+    if model_type in list(WRAPPERS):
+        inner, allowed = outer.section("text_config"), WRAPPERS[model_type]
+        # As in transformers, a wrapper of only one type does not look at what the text model calls itself.
+        model_type = inner.choice("model_type", allowed, allowed[0]) if allowed[1:] else allowed[0]
+    if model_type not in list(MODEL_TYPES):
+        text = outer.get("text_config")
+        known = isinstance(text, dict) and text.get("model_type") in list(MODEL_TYPES)
+        way = "Its text model is one of these: save that alone with transformers, or give a GGUF file of it"
+        _refuse(outer, "model_type", [*MODEL_TYPES, *WRAPPERS], way * known)
+    family = MODEL_TYPES[model_type]
+    values = {**family.model_types[model_type], **inner.values, "model_type": model_type}
+    return family, Values(values, outer.file, inner.prefix)
+
+
+def family_of_gguf(keys: Values) -> type[Family]:
+    if (name := keys.get("general.architecture")) not in list(ARCHITECTURES):
+        way = "This file is only the encoder of images (mmproj); give the text model's file beside it"
+        _refuse(keys, "general.architecture", ARCHITECTURES, way * (name == "clip"))
+    return ARCHITECTURES[name]
