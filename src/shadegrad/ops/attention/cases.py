@@ -35,7 +35,7 @@ def _case(
     )
 
 
-def _bounds(shape: Shape, mean: int, layout: str = "dense") -> Input:
+def packed_bounds(shape: Shape, mean: int, layout: str = "dense") -> Input:
     """Bounds [..., tokens, 2] of examples whose lengths average `mean`."""
 
     def fill(rng: np.random.Generator, shape: Shape) -> Array:
@@ -84,8 +84,8 @@ def backward() -> Iterator[Case]:
     yield _everything(37, 75, 32)
     yield _gpt_oss(24, 200)
     packed: dict[str, Any] = {"batch": 2, "layout": "swapped", "softcap": 2.0, "sinks": Input((4,))}
-    yield _case((4, 2), 150, 150, 32, **packed, bounds=_bounds((2, 150), 60, "transposed"))
-    yield _case((4, 2), 131, 131, 32, **packed, bounds=_bounds((131,), 20), window=25)
+    yield _case((4, 2), 150, 150, 32, **packed, bounds=packed_bounds((2, 150), 60, "transposed"))
+    yield _case((4, 2), 131, 131, 32, **packed, bounds=packed_bounds((131,), 20), window=25)
     yield _everything(37, 75, 32, **_dropout(0.3))
     yield _case((2, 1), 21, 37, 576, dv=512, types="f32 f16 f16", causal=True)
 
@@ -136,7 +136,7 @@ def gradients() -> Iterator[Case]:
         alibi_max_bias=4.0,
         return_lse=True,
     )
-    yield _case((4, 2), 7, 7, 8, causal=True, bounds=_bounds((1, 7), 3))
+    yield _case((4, 2), 7, 7, 8, causal=True, bounds=packed_bounds((1, 7), 3))
     yield _case((4, 2), 5, 7, 8, sinks=Input((4,)), return_lse=True, **_dropout(0.4))
 
 
@@ -146,7 +146,7 @@ def prefill_timings() -> Iterator[Case]:
     yield _case((8, 2), 512, 512, 128, types="f16 f16 f16", causal=True)
     yield _gpt_oss(512, 512)
     for size, types in ((64, "f32 f32 f32"), (128, "f32 f32 f32"), (128, "f16 f16 f16")):
-        yield _case((8, 2), 512, 512, size, types=types, causal=True, bounds=_bounds((1, 512), 128))
+        yield _case((8, 2), 512, 512, size, types=types, causal=True, bounds=packed_bounds((1, 512), 128))
     yield _case((8, 2), 512, 512, causal=True, **_dropout(0.1))
     for dk in (512, 576):
         yield _case((8, 1), 512, 512, dk, dv=512, types="f32 f16 f16", causal=True)
@@ -193,7 +193,7 @@ def draw(draw: Draw) -> Case:
     if lengths == "bounds":
         extras = {name: each for name, each in extras.items() if name == "sinks"}
         shape = (*draw.broadcast("bounds", (batch,)), keys)
-        extras["bounds"] = _bounds(
+        extras["bounds"] = packed_bounds(
             shape, draw.choice("example", (40, 1, 5, 200)), draw.choice("bounds_layout", LAYOUTS)
         )
     kv_length: Input | int | None = draw.length("length", keys) if lengths == "number" else None
