@@ -38,6 +38,7 @@ from shadegrad.ops.frequencies import llama3_frequencies, rope_frequencies, yarn
 from shadegrad.ops.gather import gather, take_along_axis
 from shadegrad.ops.geglu import geglu, geglu_backward
 from shadegrad.ops.layer_norm import layer_norm, layer_norm_backward
+from shadegrad.ops.linear_attention.convolution import causal_conv1d
 from shadegrad.ops.linear_cross_entropy import linear_cross_entropy
 from shadegrad.ops.linear_id import linear_id
 from shadegrad.ops.log_softmax import log_softmax, logsumexp
@@ -115,6 +116,7 @@ __all__ = [
     "attention",
     "attention_backward",
     "capture",
+    "causal_conv1d",
     "clip",
     "concatenate",
     "cos",
