@@ -39,6 +39,7 @@ from shadegrad.ops.gather import gather, take_along_axis
 from shadegrad.ops.geglu import geglu, geglu_backward
 from shadegrad.ops.layer_norm import layer_norm, layer_norm_backward
 from shadegrad.ops.linear_attention.convolution import causal_conv1d
+from shadegrad.ops.linear_attention.delta_rule import gated_delta_rule
 from shadegrad.ops.linear_cross_entropy import linear_cross_entropy
 from shadegrad.ops.linear_id import linear_id
 from shadegrad.ops.log_softmax import log_softmax, logsumexp
@@ -133,6 +134,7 @@ __all__ = [
     "from_nbits",
     "full",
     "full_like",
+    "gated_delta_rule",
     "gather",
     "geglu",
     "geglu_backward",
