@@ -13,10 +13,11 @@ import pytest
 from model_fixtures import TEMPLATE, assert_refused, assert_same_model
 from safetensors.numpy import load_file, save_file
 
-from shadegrad.core.errors import ModelError
+from shadegrad.core.errors import ArgumentError, ModelError
 from shadegrad.models import write_gguf
 from shadegrad.models.formats.gguf_reader import read_gguf
 from shadegrad.models.sources.opening import open_model
+from shadegrad.train import finetune
 
 COMMIT, MODEL = "a" * 40, "own/model"
 INDEX = "model.safetensors.index.json"
@@ -311,3 +312,15 @@ def test_names_from_the_hub_stay_in_the_cache(quants, tmp_path):
     for name in ("own/model/../m.gguf", "own/model@../../x:Q4_K_M", "own/model@%2E%2E%2Fx"):
         assert_refused(name, "no such file or folder")
     assert not quants.fetched
+
+
+def test_what_is_written_names_the_repository_and_spares_the_cache(hub, model_file, tmp_path):
+    hub.refs["refs/pr/1"] = COMMIT
+    shutil.copy(model_file, hub.folder / "m-F32.gguf")
+    written = write_gguf("hf.co/own/model@refs/pr/1", tmp_path / "m.gguf", progress=False)
+    assert read_gguf(written.path).values["general.name"] == "model"
+    (tmp_path / "link.gguf").symlink_to(open_model("own/model:F32").files[0])
+    with pytest.raises(ArgumentError, match="is part of the model"):
+        write_gguf("own/model:F32", tmp_path / "link.gguf")
+    with pytest.raises(ArgumentError, match="is an input of this run"):
+        finetune("own/model:F32", [{"text": "a"}], tmp_path / "link.gguf", progress=False)
