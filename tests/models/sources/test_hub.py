@@ -322,5 +322,5 @@ def test_what_is_written_names_the_repository_and_spares_the_cache(hub, model_fi
     (tmp_path / "link.gguf").symlink_to(open_model("own/model:F32").files[0])
     with pytest.raises(ArgumentError, match="is part of the model"):
         write_gguf("own/model:F32", tmp_path / "link.gguf")
-    with pytest.raises(ArgumentError, match="is an input of this run"):
+    with pytest.raises(ArgumentError, match="belongs to Hugging Face's cache"):
         finetune("own/model:F32", [{"text": "a"}], tmp_path / "link.gguf", progress=False)
