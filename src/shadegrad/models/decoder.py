@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -78,7 +79,7 @@ class Decoder:
             source = block.mixer.reuses
             state = step.states[index if source is None else source] if step.states else {}
             mixed = _split(block.mixer.mix(own, step, state, *inputs, *reused[source]), stretch)
-            rest = partial(sg.recompute, finish) if recompute_stretches else finish
+            rest: Any = partial(sg.recompute, finish) if recompute_stretches else finish
             each_stretch = zip(ids, stretches, mixed, prepared, strict=True)
             outputs = [rest(index, own_ids, x, part, *gates) for own_ids, x, part, (_, gates) in each_stretch]
             return outputs, inputs if index in reused else ()

@@ -89,11 +89,9 @@ class InferencePlans:
         self._uniform_samples.copy_(uniform_samples[:, None])
 
     def room(self, length: int) -> int:
-        """How many steps of decoding a text can take. If that falls short of the context, prefill it again."""
-        described, context = self.decoder.description, self.session.capacity.context
-        return (
-            context if described.is_long(length) else min(context, described.short_context or context)
-        ) - length
+        """The steps of decoding that a text can take until the context ends or it needs a new prefill."""
+        short, context = self.decoder.description.short_context, self.session.capacity.context
+        return (min(short, context) if short and length <= short else context) - length
 
     def first_token(self, hidden: sg.Tensor, top_k: int, sequence: int = 0) -> PendingToken:
         """The token that follows a prefill, from its last hidden state [1, width]."""

@@ -45,6 +45,15 @@ def stretch_length(rows: int, context: int) -> int:
     return min(round_up(ceil_div(context, count), _STRETCH_GRAIN), context)
 
 
+def _long_examples(short: int | None, positions: sg.Tensor, bounds: sg.Tensor | None) -> sg.Tensor | None:
+    """`Step.long`. An example has one token more than it takes places, and padding has the position 0."""
+    if short is None or short > positions.shape[1]:
+        return None
+    places = positions[:, short - 1 : short] + 1 if bounds is None else bounds[..., 1] - bounds[..., 0]
+    long: sg.Tensor = places >= short
+    return long
+
+
 class Loss:
     """Rows are as `packing.pack` gives them. Unless they are `packed`, each holds one example."""
 
@@ -91,14 +100,7 @@ class Loss:
         self, decoder: Decoder, saving: Saving, rows: sg.Tensor, bounds: sg.Tensor | None = None
     ) -> sg.Tensor:
         tokens, targets, positions, _ = rows.transpose(0, 1)
-        long, short = None, decoder.description.short_context
-        if short and short < tokens.shape[1]:
-            # Alone in its row, an example is long if it still has a position there: padding's is 0.
-            long = (
-                positions[:, short : short + 1] > 0
-                if bounds is None
-                else bounds[..., 1] - bounds[..., 0] > short
-            )
+        long = _long_examples(decoder.description.short_context, positions, bounds)
         hidden = decoder.hidden(
             tokens,
             Step(positions, tokens.shape[1], long, bounds),

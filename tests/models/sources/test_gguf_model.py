@@ -109,7 +109,7 @@ def after(data, name):
             "items in tokenizer.ggml.tokens",
         ),
         (lambda data: put(data, after(data, b"token_embd.weight") + 4, "<Q", 2**60), "claims the shape"),
-        (lambda data: put(data, after(data, b"token_embd.weight") + 20, "<I", 10), "tensor type Q2_K"),
+        (lambda data: put(data, after(data, b"token_embd.weight") + 20, "<I", 15), "tensor type Q8_K"),
         (lambda data: put(data, after(data, b"token_embd.weight") + 20, "<I", 999), "tensor type 999"),
         (lambda data: put(data, after(data, b"token_embd.weight") + 24, "<Q", 32), "does not start where"),
     ],

@@ -9,7 +9,6 @@ from model_fixtures import LFS_POINTER, TINY, YARN, assert_refused, assert_same_
 from model_judges import their_logits, transformers_model
 from safetensors.numpy import load_file, save_file
 
-from shadegrad.models import architectures
 from shadegrad.models.export import write_gguf
 from shadegrad.models.sources.opening import open_model
 from shadegrad.models.sources.transformers_config import read_config
@@ -19,14 +18,13 @@ Q = "model.layers.0.self_attn.q_proj.weight"
 
 def test_a_folder_comes_in_the_layout_of_gguf(plain_model):
     source, saved = open_model(plain_model), load_file(plain_model / "model.safetensors")
-    assert source.description.interleaved
     rows = source.tensors["blk.0.attn_q.weight"].read()
     np.testing.assert_array_equal(rows[[0, 1, 2, 3, 32, 33]], saved[Q][[0, 16, 1, 17, 32, 48]])
     for name, stored in source.tensors.items():
         values = stored.read()
-        if architectures.is_interleaved("llama", name):
-            values = architectures.deinterleave_rows(values, 32)
-        np.testing.assert_array_equal(values, saved.pop(architectures.transformers_name("llama", name)))
+        if ".attn_q." in name or ".attn_k." in name:
+            values = values.reshape(-1, 16, 2, 64).swapaxes(1, 2).reshape(-1, 64)
+        np.testing.assert_array_equal(values, saved.pop(source.hparams.transformers_name(name)))
     assert not saved
 
 
@@ -161,7 +159,7 @@ def test_tensors_outside_the_text_model_are_ignored(plain_model, changed_model):
 
 def test_old_and_new_spellings_agree(changed_model):
     def layers(**keys):
-        return read_config(changed_model(**keys) / "config.json")[0].describe().layers
+        return [x.mixer for x in read_config(changed_model(**keys) / "config.json")[0].describe().blocks]
 
     yarn = {"factor": 4.0, "original_max_position_embeddings": 128}
     old = layers(rope_theta=5e5, rope_scaling=yarn | {"type": "yarn"})
@@ -201,7 +199,7 @@ def test_rope_equals_that_of_transformers(changed_model, rope):
     folder = changed_model(rope_scaling={"factor": 4.0, "original_max_position_embeddings": 128} | rope)
     config = transformers.AutoConfig.from_pretrained(folder)
     frequencies, gain = transformers.ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
-    ours = open_model(folder).description.layers[0].rope
+    ours = open_model(folder).description.blocks[0].mixer.rope
     np.testing.assert_allclose(ours.frequencies, frequencies, rtol=1e-6)
     assert ours.gain == pytest.approx(gain)
 

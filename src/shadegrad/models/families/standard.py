@@ -196,7 +196,9 @@ class Standard(Family):
         return cls(
             vocabulary=header.tensors["token_embd.weight"].shape[0],
             width=width,
-            hidden=keys.whole("feed_forward_length", experts and experts.hidden, least=0 if experts else 1),
+            hidden=keys.whole("feed_forward_length", experts.hidden, least=0)
+            if experts
+            else keys.whole("feed_forward_length"),
             heads=heads,
             kv_heads=kv_heads,
             head_size=head_size,

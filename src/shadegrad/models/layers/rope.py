@@ -23,10 +23,14 @@ class Rope:
     def __call__(self, parameters: Parameters, step: Step, x: sg.Tensor) -> sg.Tensor:
         """For [batch, tokens, heads, head size]."""
 
-        def rotated(frequencies: Constant) -> sg.Tensor:
-            table = parameters.constants[frequencies]
+        def rotated(table: sg.Tensor) -> sg.Tensor:
             return sg.rope(x, step.positions, table, interleaved=self.interleaved, gain=self.gain)
 
+        short = parameters.constants[self.frequencies]
         if step.long is None or not self.long_frequencies:
-            return rotated(self.frequencies)
-        return sg.where(step.long[..., None, None], rotated(self.long_frequencies), rotated(self.frequencies))
+            return rotated(short)
+        long = parameters.constants[self.long_frequencies]
+        if step.long.size == 1:
+            # One rotation, which still fuses with the cache's writes.
+            return rotated(sg.where(step.long[0], long, short))
+        return sg.where(step.long[..., None, None], rotated(long), rotated(short))
