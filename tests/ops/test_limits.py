@@ -10,6 +10,7 @@ from shadegrad.ops.scores import mask_input
 from shadegrad.runtime.registry import OPS
 from shadegrad.testing import runner
 from shadegrad.testing.arguments import plan_case
+from shadegrad.testing.compare import nmse
 
 Q, KV = Input((1, 4, 70, 32)), Input((1, 2, 1100, 32), "f16")
 ATTENTION = {"q": Q, "k": KV, "v": KV, "sinks": Input((4,)), "mask": mask_input((70, 1100), "bool", "blocks")}
@@ -57,8 +58,7 @@ def test_a_600_mb_weight_under_a_128_mib_range(device):
     )
     x, grad = rng.normal(size=cols).astype(np.float32), rng.normal(size=(rows, 1)).astype(np.float32)
     values = stretch.numpy().astype(np.float64)
-    assert runner.nmse(sg.linear(x, weight).numpy(), np.tile(values @ x, rows // 1000)) <= 1e-9
+    assert nmse(sg.linear(x, weight).numpy(), np.tile(values @ x, rows // 1000)) <= 1e-9
     assert (
-        runner.nmse(sg.out_prod(weight, grad).numpy()[0], grad.reshape(-1, 1000).sum(0, np.float64) @ values)
-        <= 1e-9
+        nmse(sg.out_prod(weight, grad).numpy()[0], grad.reshape(-1, 1000).sum(0, np.float64) @ values) <= 1e-9
     )
