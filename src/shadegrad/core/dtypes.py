@@ -157,7 +157,7 @@ QUANTIZED = (
     DType("iq1_s", 256, 50, decoder="iq1_s", table=tables.IQ1_GRID, scales=(0,)),
     DType("iq1_m", 256, 56, decoder="iq1_m", run=16, twin=16, table=tables.IQ1_GRID),
     DType("tq1_0", 256, 54, decoder="tq1_0", run=16, scales=(52,)),
-    DType("tq2_0", 256, 66, decoder="tq2_0", twin=64, scales=(64,)),
+    DType("tq2_0", 256, 66, decoder="tq2_0", scales=(64,)),
     DType("nvfp4", 64, 36, decoder="nvfp4", run=16, twin=16),
 )
 PLAIN = (*FLOATS, I32, BOOL)
