@@ -66,7 +66,12 @@ def yarn_frequencies(
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, dims - 1)
     kept = 1 - (np.arange(len(plain)) - first) / max(last - first, 0.001)
-    return _blend(plain, factor, kept), 1 + 0.1 * math.log(factor)
+    return _blend(plain, factor, kept), yarn_gain(factor)
+
+
+def yarn_gain(factor: float, weight: float = 1) -> float:
+    """Configs call `weight` mscale."""
+    return 1 + 0.1 * weight * math.log(factor)
 
 
 def _plain(op: str, dims: Any, base: Any) -> Array:

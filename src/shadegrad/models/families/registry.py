@@ -15,6 +15,12 @@ _CLASSES = (
     "qwen3.Qwen3",
     "gemma3.Gemma3",
     "gpt_oss.GptOss",
+    "granite.Granite",
+    "granite.GraniteHybrid",
+    "smollm3.SmolLM3",
+    "ministral3.Ministral3",
+    "ministral3.Ministral",
+    "phi3.Phi3",
 )
 """Of several with one architecture, the first reads GGUF files."""
 
