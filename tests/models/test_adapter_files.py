@@ -19,8 +19,10 @@ from safetensors.numpy import load_file, save_file
 from shadegrad import models
 from shadegrad.core.errors import ModelError
 from shadegrad.models.adapters.files import read_adapter, write_gguf_adapter, write_peft_adapter
-from shadegrad.models.adapters.lora import LoraWeights, initial_weights
+from shadegrad.models.adapters.lora import LoraWeights
 from shadegrad.models.adapters.peft_folder import CONFIG, WEIGHTS
+from shadegrad.models.adapters.projections import initial_weights
+from shadegrad.models.sources.address import Address
 from shadegrad.models.sources.opening import open_model
 from shadegrad.testing.compare import nmse
 
@@ -35,7 +37,7 @@ A, B = np.ones((4, 64), np.float32), np.ones((128, 4), np.float32)
 def random_adapter(source, modules=("all",)):
     """The first projection has a rank of its own."""
     rng, matrices = np.random.default_rng(1), {}
-    for name, (a, b) in initial_weights(source.tensors, modules, 4, 6.0, 0).matrices.items():
+    for name, (a, b) in initial_weights(source, modules, 4, 6.0, 0).matrices.items():
         rank = 4 if matrices else 3
         matrices[name] = a[..., :rank, :], 0.2 * rng.standard_normal(b.shape, np.float32)[..., :rank]
     return LoraWeights(6.0, matrices)
@@ -112,7 +114,7 @@ def test_the_files_have_the_layout_that_others_expect(source, tmp_path):
     reader = gguf.GGUFReader(tmp_path / "a.gguf")
     assert reader.fields["adapter.lora.alpha"].types == [gguf.GGUFValueType.FLOAT32]
     assert {each.name: each.data for each in reader.tensors}[Q + "b"].tolist() == rows.tolist()
-    for base, named in ((source, None), (replace(source, name="owner/model"), "owner/model")):
+    for base, named in ((source, None), (replace(source, address=Address("owner/model")), "owner/model")):
         write_peft_adapter(weights, base, tmp_path)
         config = json.loads((tmp_path / CONFIG).read_text())
         assert (config["base_model_name_or_path"], config["target_modules"]) == (named, ["q_proj"])
@@ -195,7 +197,7 @@ def test_a_gguf_adapter_that_does_not_fit_is_refused(source, gguf_adapter, tenso
         ("lora_bias", True),
         ("modules_to_save", ["norm"]),
         ("alora_invocation_tokens", [5]),
-        ("target_parameters", ["mlp.experts.down_proj"]),
+        ("target_parameters", "mlp.experts.down_proj"),
         ("fan_in_fan_out", True),
         ("layer_replication", [[0, 2]]),
         ("init_lora_weights", "pissa"),
@@ -281,11 +283,7 @@ def assert_peft_agrees(folder, adapter):
 @pytest.mark.parametrize("name", ADAPTED)
 def test_peft_loads_our_folder(tiny, name, tmp_path):
     source = open_model(tiny(name))
-    if name == "gpt_oss":
-        with pytest.raises(ModelError, match="experts; use GGUF"):
-            write_peft_adapter(random_adapter(source), source, tmp_path)
-    modules = ["attn_q", "attn_k", "attn_v", "attn_o"] if name == "gpt_oss" else ["all"]
-    weights = random_adapter(source, modules)
+    weights = random_adapter(source)
     if name == "qwen3":
         del weights.matrices["blk.1.attn_q"]
     write_peft_adapter(weights, source, tmp_path)

@@ -6,7 +6,8 @@ from model_fixtures import load_small
 
 import shadegrad as sg
 from shadegrad.core.profiles import PROFILES
-from shadegrad.models.adapters.lora import Lora, initial_weights
+from shadegrad.models.adapters.lora import Lora
+from shadegrad.models.adapters.projections import initial_weights
 from shadegrad.models.sources.opening import open_model
 from shadegrad.testing.compare import ROUNDING_TOLERANCE, nmse
 
@@ -50,7 +51,7 @@ def test_a_layer_takes_nine_dispatches_at_most(counts, limits, size, types, prec
 def logits(folder, device, adapted):
     model = load_small(folder, device=device, quantize="q8_0", chunks=[1], cache_type="f32")
     if adapted:
-        weights = initial_weights(open_model(folder, progress=False).tensors, ["all"], 4, 8, 0)
+        weights = initial_weights(open_model(folder, progress=False), ["all"], 4, 8, 0)
         for _, b in weights.matrices.values():
             b[...] = np.random.default_rng(0).normal(0, 0.1, b.shape)
         model._decoder.adapter = Lora(weights, device)

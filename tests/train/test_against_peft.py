@@ -9,7 +9,8 @@ from shadegrad.models.architectures import deinterleave_rows, is_interleaved, tr
 
 import shadegrad as sg
 from shadegrad.models.adapters.files import write_peft_adapter
-from shadegrad.models.adapters.lora import Lora, initial_weights
+from shadegrad.models.adapters.lora import Lora
+from shadegrad.models.adapters.projections import initial_weights
 from shadegrad.models.decoder import Decoder
 from shadegrad.models.sources.opening import open_model
 from shadegrad.models.weights import upload_weights
@@ -64,7 +65,7 @@ def test_smollm2_follows_peft(torch, smollm2, smollm2_gguf, perplexities, python
     for name, weight in upload_weights(source, sg.device(), progress=False).items():
         values = deinterleave_rows(weight.numpy(), 64) if is_interleaved("llama", name) else weight.numpy()
         base.get_parameter(transformers_name("llama", name)).data.copy_(torch.from_numpy(values))
-    write_peft_adapter(initial_weights(source.tensors, ["all"], 8, 16, 0), source, tmp_path / "start")
+    write_peft_adapter(initial_weights(source, ["all"], 8, 16, 0), source, tmp_path / "start")
     model = importlib.import_module("peft").PeftModel.from_pretrained(
         base, tmp_path / "start", is_trainable=True
     )
@@ -86,7 +87,7 @@ def test_smollm2_follows_peft(torch, smollm2, smollm2_gguf, perplexities, python
 @pytest.mark.parametrize("name", ["gemma3", "gpt_oss"])
 def test_gradients_of_a_tiny_model(torch, tiny, name):
     source, rng = open_model(tiny(name), progress=False), np.random.default_rng(0)
-    start, settings = initial_weights(source.tensors, ["all"], 4, 8, 0), Settings(context=64, val_split=0)
+    start, settings = initial_weights(source, ["all"], 4, 8, 0), Settings(context=64, val_split=0)
     for _, b in start.matrices.values():
         b[...] = rng.normal(0, 0.1, b.shape)
     texts = [{"text": TEXT[:40]}, {"text": TEXT[40:65]}]

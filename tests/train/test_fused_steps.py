@@ -7,7 +7,8 @@ import pytest
 
 import shadegrad as sg
 from shadegrad.core.profiles import PROFILES
-from shadegrad.models.adapters.lora import Lora, initial_weights
+from shadegrad.models.adapters.lora import Lora
+from shadegrad.models.adapters.projections import initial_weights
 from shadegrad.models.decoder import Decoder
 from shadegrad.models.sources.opening import open_model
 from shadegrad.models.weights import upload_weights
@@ -38,7 +39,7 @@ def test_fusion_saves_work_and_takes_no_more_memory(counts, monkeypatch, profile
 def two_runs(model, device, precision):
     """The gradient of each of an adapter's matrices, from two replays of one captured step."""
     source, rng = open_model(model, progress=False), np.random.default_rng(0)
-    start = initial_weights(source.tensors, ["all"], 4, 8, 0)
+    start = initial_weights(source, ["all"], 4, 8, 0)
     for _, b in start.matrices.values():
         b[...] = rng.normal(0, 0.02, b.shape)
     decoder = Decoder(source.description, upload_weights(source, device, quantize="q8_0", progress=False))

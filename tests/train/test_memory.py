@@ -10,7 +10,8 @@ import pytest
 import shadegrad as sg
 from shadegrad.core.limits import UNLIMITED
 from shadegrad.core.profiles import PROFILES
-from shadegrad.models.adapters.lora import Lora, LoraWeights, initial_weights
+from shadegrad.models.adapters.lora import Lora, LoraWeights
+from shadegrad.models.adapters.projections import initial_weights
 from shadegrad.models.decoder import Decoder
 from shadegrad.models.sources.opening import open_model
 from shadegrad.models.weights import upload_weights
@@ -130,7 +131,7 @@ def test_the_ranks_of_a_machine_share_the_hosts_memory(monkeypatch):
 def gradients(model, spec, saving, rows=1, context=192, precision="exact"):
     """Also gives the plan's executable, and the pool's peak while it was bound and run."""
     source, device, rng = open_model(model, progress=False), sg.device(spec), np.random.default_rng(0)
-    start = initial_weights(source.tensors, ["all"], 4, 8, 0)
+    start = initial_weights(source, ["all"], 4, 8, 0)
     for _, b in start.matrices.values():
         b[...] = rng.normal(0, 0.02, b.shape)
     sizes = [context // 2, context // 3] * rows

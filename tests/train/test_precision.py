@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import shadegrad as sg
-from shadegrad.models.adapters.lora import Lora, initial_weights
+from shadegrad.models.adapters.lora import Lora
+from shadegrad.models.adapters.projections import initial_weights
 from shadegrad.models.decoder import Decoder
 from shadegrad.models.sources.opening import open_model
 from shadegrad.models.weights import upload_weights
@@ -16,7 +17,7 @@ from shadegrad.train.steps import Steps
 
 def gradients(model, spec, **options):
     source, device, rng = open_model(model, progress=False), sg.device(spec), np.random.default_rng(0)
-    start = initial_weights(source.tensors, ["all"], 4, 8, 0)
+    start = initial_weights(source, ["all"], 4, 8, 0)
     for _, b in start.matrices.values():
         b[...] = rng.normal(0, 0.02, b.shape)
     rows = pack([Example(rng.integers(0, source.description.vocabulary, 65), np.ones(65, bool))], 64)

@@ -12,8 +12,8 @@ from shadegrad.core.errors import ArgumentError, ArgumentTypeError, TrainingErro
 from shadegrad.core.files import as_path
 from shadegrad.core.streams import lossy_stderr
 from shadegrad.models.adapters.files import read_adapter
-from shadegrad.models.adapters.lora import Lora, LoraWeights, initial_weights
-from shadegrad.models.adapters.peft_folder import fits_peft
+from shadegrad.models.adapters.lora import Lora, LoraWeights
+from shadegrad.models.adapters.projections import initial_weights
 from shadegrad.models.decoder import Decoder
 from shadegrad.models.sources.opening import Source, open_model
 from shadegrad.models.weights import quantized_type, upload_weights
@@ -34,7 +34,7 @@ from shadegrad.train.writer import Writer
 @dataclass(frozen=True)
 class Result:
     adapter: Path
-    peft_folder: Path | None
+    peft_folder: Path
     losses: list[float]
     """Of every step, those before a resumption included."""
     held_out_losses: list[float]
@@ -100,7 +100,7 @@ def finetune(
             console.print(f"wrote {', '.join(map(str, writer.finish(weights, loop.history)))}")
         ranks.wait()
     losses, held_out_losses = (list(loop.history.series(name).values()) for name in ("loss", "held_out_loss"))
-    return Result(outputs.adapter, outputs.peft if fits_peft(weights) else None, losses, held_out_losses)
+    return Result(outputs.adapter, outputs.peft, losses, held_out_losses)
 
 
 def _console(shown: bool) -> Console:
@@ -122,7 +122,7 @@ def _identify(
         start = read_adapter(inputs.lora, source)
     else:
         chosen = settings.modules, settings.lora_rank, settings.lora_alpha, settings.lora_seed
-        start = initial_weights(source.tensors, *chosen)
+        start = initial_weights(source, *chosen)
     tokenizer = source.load_tokenizer()
     rows, held_out = prepare(
         inputs.data,

@@ -10,7 +10,6 @@ from pathlib import Path
 from shadegrad.core.errors import ModelError
 from shadegrad.models.adapters.files import read_adapter, write_gguf_adapter, write_peft_adapter
 from shadegrad.models.adapters.lora import LoraWeights
-from shadegrad.models.adapters.peft_folder import fits_peft
 from shadegrad.train import checkpoint
 from shadegrad.train.history import History, is_plot
 from shadegrad.train.identity import Identity, adapter_digest
@@ -79,13 +78,10 @@ class Writer:
         outputs, source = self._outputs, self._identity.source
         self._make_room()
         write_gguf_adapter(weights, source, outputs.adapter)
-        if plain := fits_peft(weights):
-            write_peft_adapter(weights, source, outputs.peft)
+        write_peft_adapter(weights, source, outputs.peft)
         self.write_log(history)
         history.write_plot(outputs.plot)
-        if not plain:
-            self._say("PEFT has no form for adapters of experts")
-        return [outputs.adapter, *[outputs.peft] * plain, outputs.log, outputs.plot]
+        return [outputs.adapter, outputs.peft, outputs.log, outputs.plot]
 
     def _earlier_checkpoints(self) -> list[Path]:
         """A folder that the user named may also hold those of runs with other outputs, which stay."""

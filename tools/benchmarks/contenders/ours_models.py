@@ -9,7 +9,8 @@ import numpy as np
 
 import shadegrad as sg
 from shadegrad import models
-from shadegrad.models.adapters.lora import Lora, initial_weights
+from shadegrad.models.adapters.lora import Lora
+from shadegrad.models.adapters.projections import initial_weights
 from shadegrad.models.decoder import Decoder
 from shadegrad.models.formats.conversion import byte_sizes
 from shadegrad.models.layers.step import Capacity
@@ -96,7 +97,7 @@ class Trainer(Shadegrad):
         decoder = Decoder(source.description, upload_weights(source, self.device, progress=False))
         self.device.reset_peak_memory()
         weights = self.device.memory().in_use
-        start = initial_weights(source.tensors, ["all"], cases.LORA_RANK, cases.LORA_ALPHA, 0)
+        start = initial_weights(source, ["all"], cases.LORA_RANK, cases.LORA_ALPHA, 0)
         settings = Settings(context=context, recompute=recompute)
         self._steps = Steps(decoder, Lora(start, self.device, trainable=True), settings)
         self._rows = pack([Example(tokens, np.ones(len(tokens), bool))], context)

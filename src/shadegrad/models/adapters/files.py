@@ -1,6 +1,7 @@
 """Reads and writes LoRA adapters, as the GGUF files that llama.cpp loads and as PEFT's folders."""
 
 import os
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -11,8 +12,10 @@ from shadegrad.core.dtypes import F32, Array
 from shadegrad.core.errors import ModelError
 from shadegrad.core.files import as_path
 from shadegrad.models.adapters import peft_folder
-from shadegrad.models.adapters.fitting import gather, projections
+from shadegrad.models.adapters.fitting import Matrices
 from shadegrad.models.adapters.lora import LoraWeights
+from shadegrad.models.adapters.low_rank import Place, Update, join, split
+from shadegrad.models.adapters.projections import projections
 from shadegrad.models.formats import checkpoint_file
 from shadegrad.models.formats.disk import first_bytes, writing
 from shadegrad.models.formats.gguf_reader import MAGIC, read_gguf
@@ -55,11 +58,34 @@ def _stored(values: Array) -> Stored:
     return Stored(F32, values.shape, partial(np.asarray, values, np.float32))
 
 
+def _gather(matrices: Matrices, source: Source, alpha_of: Callable[[int], float]) -> LoraWeights:
+    """The experts' gate and up may be fused in the file and apart in the base, or the other way round."""
+    shapes = {name: each.shape for name, each in projections(source).items()}
+    matrices.drop(name.removesuffix(".weight") for name in source.hparams.unused_tensors())
+    updates: dict[str, Update] = {}
+    for name, shape in shapes.items():
+        if update := matrices.take(name, shape, alpha_of):
+            updates[name] = update
+    for down in (name for name in shapes if name.endswith(".ffn_down_exps")):
+        count, width, hidden = shapes[down]
+        gate, up, both = (down.replace("down", each) for each in ("gate", "up", "gate_up"))
+        places = {gate: Place(slice(hidden)), up: Place(slice(hidden, None))}
+        if not updates.keys().isdisjoint((gate, up, both)):
+            continue
+        if both in shapes:
+            halves = {name: matrices.take(name, (count, hidden, width), alpha_of) for name in places}
+            if parts := [(update, places[name]) for name, update in halves.items() if update]:
+                updates[both] = join(parts, 2 * hidden)
+        elif update := matrices.take(both, (count, 2 * hidden, width), alpha_of):
+            updates |= split(update, places)
+    return matrices.finish(updates, source)
+
+
 def _read_checkpoint(path: Path, source: Source) -> LoraWeights:
     state, parts = checkpoint_file.read(path)
     tensors = {name: _stored(values) for name, values in parts["weights"].items()}
-    names = {each: (f"{each}.lora_a", f"{each}.lora_b") for each in projections(source)}
-    return gather(tensors, names, source, lambda *_: float(state["alpha"]))
+    matrices = Matrices(tensors, lambda name: (f"{name}.lora_a", f"{name}.lora_b"))
+    return _gather(matrices, source, lambda _: float(state["alpha"]))
 
 
 def _read_gguf(path: Path, source: Source) -> LoraWeights:
@@ -73,9 +99,8 @@ def _read_gguf(path: Path, source: Source) -> LoraWeights:
         keys.refuse(Keys.General.ARCHITECTURE, f"the base's is {architecture!r}")
     keys.refuse_set(["adapter.alora.invocation_tokens"])
     alpha = keys.number(Keys.Adapter.LORA_ALPHA, 0.0, least=0)
-    names = {projection: _matrix_names(projection) for projection in projections(source)}
     # Without an alpha, or with 0, llama.cpp adds b @ a as it is.
-    return gather(file.tensors, names, source, lambda _, rank: alpha or float(rank))
+    return _gather(Matrices(file.tensors, _matrix_names), source, lambda rank: alpha or float(rank))
 
 
 def write_gguf_adapter(weights: LoraWeights, source: Source, path: Path) -> None:
@@ -95,6 +120,6 @@ def write_gguf_adapter(weights: LoraWeights, source: Source, path: Path) -> None
 
 
 def write_peft_adapter(weights: LoraWeights, source: Source, folder: Path) -> None:
-    """In f32, for the model as transformers loads it. Not for adapters of experts."""
+    """In f32, for the model as transformers loads it."""
     with writing(folder):
         peft_folder.write_peft(weights, source, folder)

@@ -1,36 +1,15 @@
 """Low-rank adapters: their matrices on the host, and on a device."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 import shadegrad as sg
 from shadegrad.core.dtypes import Array
-from shadegrad.core.errors import ArgumentError
-from shadegrad.core.view import Shape
-from shadegrad.models.families.names import part_of, split_name
-from shadegrad.models.formats.tensors import Tensors
 
 Values = TypeVar("Values", Array, sg.Tensor)
-
-MODULES = {
-    "attn_q": ("attn_q", "attn_qkv"),
-    "attn_k": ("attn_k", "attn_qkv"),
-    "attn_v": ("attn_v", "attn_qkv"),
-    "attn_o": ("attn_output", "ssm_out"),
-    "ffn_gate": ("ffn_gate", "ffn_gate_exps", "ffn_gate_shexp"),
-    "ffn_up": ("ffn_up", "ffn_up_exps", "ffn_up_shexp"),
-    "ffn_down": ("ffn_down", "ffn_down_exps", "ffn_down_shexp"),
-}
-"""What users call a module, and the projections of a layer that it stands for."""
-
-
-def is_projection(name: str, shape: Shape) -> bool:
-    """Whether a tensor can have an adapter."""
-    index, part, ending = split_name(name)
-    return index is not None and ending == ".weight" and len(shape) > 1 and part != "ssm_conv1d"
 
 
 class LoraWeights(NamedTuple):
@@ -44,24 +23,6 @@ class LoraWeights(NamedTuple):
         return np.concatenate(
             [each.reshape(-1) for _, pair in sorted(self.matrices.items()) for each in pair]
         )
-
-
-def initial_weights(
-    tensors: Tensors, modules: Sequence[str], rank: int, alpha: float, seed: int
-) -> LoraWeights:
-    """As PEFT starts them: `a` uniform within 1 / sqrt(in), and `b` zero, so that the model is unchanged."""
-    if unknown := [module for module in modules or [""] if module not in (*MODULES, "all")]:
-        raise ArgumentError(f"lora_modules has {unknown[0]!r}; use {', '.join(MODULES)} or all")
-    chosen = {part for module in modules for part in MODULES.get(module, ())}
-    if "all" in modules:
-        chosen = set(map(part_of, tensors)) - {"ffn_gate_inp"}
-    rng, matrices = np.random.default_rng(seed), {}
-    for name in sorted(tensors):
-        if is_projection(name, tensors[name].shape) and part_of(name) in chosen:
-            *experts, rows, cols = tensors[name].shape
-            a = rng.uniform(-(cols**-0.5), cols**-0.5, (*experts, rank, cols)).astype(np.float32)
-            matrices[name.removesuffix(".weight")] = a, np.zeros((*experts, rows, rank), np.float32)
-    return LoraWeights(alpha, matrices)
 
 
 class Lora:

@@ -1,22 +1,23 @@
-"""Adapters as PEFT saves them: a config, and matrices under transformers' names and in its order of rows."""
+"""Adapters as PEFT saves them: a config, and matrices for transformers' tensors, in their layout."""
 
 import json
-import math
 import os
-import re
-from collections.abc import Callable
+from collections import defaultdict
+from functools import partial
 from pathlib import Path
-from statistics import mode
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import safetensors.numpy
 
-from shadegrad.core.dtypes import Array
 from shadegrad.core.errors import ModelError
 from shadegrad.core.files import replacing
-from shadegrad.models.adapters.fitting import gather, projections
+from shadegrad.core.view import Shape
+from shadegrad.models.adapters.fitting import Matrices
 from shadegrad.models.adapters.lora import LoraWeights
+from shadegrad.models.adapters.low_rank import Place, Update, join, split, stack
+from shadegrad.models.adapters.peft_config import CONFIG, PeftConfig, Target, describe
+from shadegrad.models.adapters.projections import ROUTER, projections
 from shadegrad.models.families import names
 from shadegrad.models.formats.disk import read_json
 from shadegrad.models.formats.safetensors_reader import read_safetensors
@@ -24,23 +25,57 @@ from shadegrad.models.formats.values import Values
 from shadegrad.models.sources.opening import Source
 from shadegrad.models.sources.transformers_folder import CONFIG as MODEL_CONFIG
 
-CONFIG, WEIGHTS, PICKLE = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
+WEIGHTS, PICKLE = "adapter_model.safetensors", "adapter_model.bin"
 FILES = (CONFIG, WEIGHTS, PICKLE)
 _PREFIX = "base_model.model."
-_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
-"""Other ways to initialise an adapter, such as PiSSA, change the base's weights too."""
-_HARMLESS = (
-    *("auto_mapping", "base_model_name_or_path", "inference_mode", "peft_version", "revision", "task_type"),
-    *("exclude_modules", "layers_pattern", "layers_to_transform", "ensure_weight_tying", "lora_dropout"),
-    *("corda_config", "eva_config", "loftq_config", "megatron_core", "qalora_group_size", "runtime_config"),
-)
-_CHOICE = re.compile(r"\((?:\?:)?|[*+?{]")
-_MAX_CHOICES, _MAX_PATTERNS, _MAX_PATTERN_LENGTH = 4, 1 << 11, 1 << 10
 
 
-def fits_peft(weights: LoraWeights) -> bool:
-    """transformers keeps experts and their router as bare parameters, with gate and up as one."""
-    return not any(names.part_of(name) in names.EXPERTS for name in weights.matrices)
+class _Weight(NamedTuple):
+    """One of transformers' tensors, and where our projections lie in it."""
+
+    module: str
+    attribute: str
+    shape: Shape
+    """[out, in], after any axis of experts, even if it is stored `transposed`."""
+    transposed: bool
+    places: dict[str, Place]
+
+    @property
+    def name(self) -> str:
+        return f"{self.module}.{self.attribute}"
+
+    @property
+    def is_experts(self) -> bool:
+        return len(self.shape) == 3
+
+    @property
+    def is_parameter(self) -> bool:
+        """Whether PEFT reaches it by `target_parameters`, as its module is no Linear."""
+        return self.is_experts or names.part_of(next(iter(self.places))) == ROUTER
+
+    @property
+    def target(self) -> str:
+        return self.name if self.is_parameter else self.module
+
+
+def _weights(source: Source) -> list[_Weight]:
+    weights: dict[str, _Weight] = {}
+    for name, (shape, layout) in projections(source).items():
+        module, _, attribute = layout.name.rpartition(".")
+        whole = (*shape[:-2], layout.row_count or shape[-2], shape[-1])
+        weight = weights.setdefault(layout.name, _Weight(module, attribute, whole, layout.transposed, {}))
+        weight.places[name] = Place(layout.rows, layout.columns)
+    return list(weights.values())
+
+
+def _wrappers(targeted: list[_Weight]) -> dict[str, str]:
+    """The module that holds each one's matrices. PEFT wraps a module once for each of its targets in turn."""
+    depths: dict[str, int] = defaultdict(int)
+    wrappers = {}
+    for weight in reversed(targeted):
+        wrappers[weight.name] = weight.module + ".base_layer" * depths[weight.module]
+        depths[weight.module] += 1
+    return wrappers
 
 
 def files_of(adapter: Path) -> list[Path]:
@@ -67,52 +102,47 @@ def _matrix_names(module: str) -> tuple[str, str]:
     return f"{_PREFIX}{module}.lora_A.weight", f"{_PREFIX}{module}.lora_B.weight"
 
 
-def _reordered(weights: LoraWeights, source: Source, to_peft: bool) -> LoraWeights:
-    def order(ours: Array | slice) -> Array | slice:
-        return np.argsort(ours) if to_peft and not isinstance(ours, slice) else ours
-
-    matrices = {}
-    for name, (a, b) in weights.matrices.items():
-        layout = source.hparams.layout(f"{name}.weight", source.tensors[f"{name}.weight"].shape)
-        matrices[name] = a[:, order(layout.columns)], b[order(layout.rows)]
-    return LoraWeights(weights.alpha, matrices)
+def _are_swapped(config: PeftConfig, matrices: Matrices, experts: list[tuple[_Weight, str]]) -> bool:
+    """Whether a is on the side of the experts' outputs. Shapes show it, unless all are square."""
+    for weight, wrapper in experts:
+        _, rows, cols = weight.shape
+        if rows != cols and (shape := matrices.shape_of_a(wrapper)):
+            return shape[-1] == rows
+    return any(config.swaps_experts(weight.transposed) for weight, _ in experts)
 
 
-def _by_module(config: Values, key: str, default: float) -> Callable[[str], float]:
-    """As in PEFT, the first pattern that matches the end of a module's name gives its number."""
-    section, patterns = config.section(key), []
-    if len(section.values) > _MAX_PATTERNS:
-        config.refuse(key, f"the limit is {_MAX_PATTERNS:,} patterns")
-    for pattern in section.values:
-        # Matching takes exponential time in the number of choices.
-        tangled = len(_CHOICE.findall(pattern)) > _MAX_CHOICES or re.search(r"\)[*+{]", pattern)
-        if tangled or len(pattern) > _MAX_PATTERN_LENGTH:
-            config.refuse(key, f"the pattern {pattern[:80]!r} is too intricate; list the modules instead")
-        try:
-            patterns.append((re.compile(rf"(.*\.)?({pattern})$"), section.number(pattern)))
-        except (re.error, OverflowError) as error:
-            config.refuse(key, f"{pattern[:80]!r} is not a regular expression: {error}")
-    return lambda module: next((number for each, number in patterns if each.match(module)), default)
+def _take_stacked(
+    config: PeftConfig, matrices: Matrices, weight: _Weight, wrapper: str, swapped: bool
+) -> Update | None:
+    """a is [experts * rank, in], and b [out, rank * experts]."""
+    count, *sides = weight.shape
+    rows, cols = sides[::-1] if swapped else sides
+
+    def alpha(all_ranks: int) -> float:
+        if all_ranks % count:
+            raise ModelError(f"{wrapper} has {all_ranks} ranks in all, but the base has {count} experts")
+        return config.alpha(weight.name, all_ranks // count)
+
+    if not (flat := matrices.take(wrapper, (rows, cols), alpha)):
+        return None
+    a, b = flat.a.reshape(count, -1, cols), flat.b.reshape(rows, -1, count).transpose(2, 0, 1)
+    return Update(*((b.swapaxes(1, 2), a.swapaxes(1, 2)) if swapped else (a, b)), flat.alpha)
 
 
-def _alphas(config: Values) -> Callable[[str, int], float]:
-    """For a module and the rank of its matrices, PEFT's scale times that rank."""
-    config.choice("peft_type", ["LORA"])
-    config.choice("bias", ["none"], "none")
-    config.choice("init_lora_weights", _KEEP_THE_BASE, True)
-    rank_of = _by_module(config, "rank_pattern", config.whole("r", 8))
-    alpha_of = _by_module(config, "alpha_pattern", config.number("lora_alpha", 8))
-    stabilised, targets = config.flag("use_rslora"), config.get("target_modules")
-    config.refuse_unread(_HARMLESS)
-
-    def alpha(module: str, rank: int) -> float:
-        if isinstance(targets, list) and not any(f".{module}".endswith(f".{each}") for each in targets):
-            config.refuse("target_modules", f"it leaves out {module}, which has matrices")
-        if rank != rank_of(module):
-            raise ModelError(f"{module} has rank {rank}, but {CONFIG} says {rank_of(module):g}")
-        return alpha_of(module) * (math.sqrt(rank) if stabilised else 1)
-
-    return alpha
+def _take_one_by_one(config: PeftConfig, matrices: Matrices, weight: _Weight) -> Update | None:
+    """transformers 4 had a Linear for each projection of each expert."""
+    count, rows, cols = weight.shape
+    linears = ("gate_proj", "up_proj") if weight.attribute == "gate_up_proj" else (weight.attribute,)
+    height, parts = rows // len(linears), []
+    for at, linear in enumerate(linears):
+        experts = {}
+        for index in range(count):
+            module = f"{weight.module}.{index}.{linear}"
+            if update := matrices.take(module, (height, cols), partial(config.alpha, module)):
+                experts[index] = update
+        if experts:
+            parts.append((stack(experts, count), Place(slice(at * height, (at + 1) * height))))
+    return join(parts, rows) if parts else None
 
 
 def read_peft(folder: Path, source: Source) -> LoraWeights:
@@ -121,59 +151,62 @@ def read_peft(folder: Path, source: Source) -> LoraWeights:
             raise ModelError("it is a model, not an adapter")
         hint = next((f"; give the path of {each.name} instead" for each in sorted(folder.glob("*.gguf"))), "")
         raise ModelError(f"{folder} has no {CONFIG}{hint}")
-    alpha = _alphas(Values(read_json(folder / CONFIG), CONFIG))
+    config = PeftConfig(Values(read_json(folder / CONFIG), CONFIG))
     if (folder / PICKLE).exists() and not (folder / WEIGHTS).exists():
         raise ModelError(f"{PICKLE} is a pickle, which could run code; save the adapter as safetensors")
     found = read_safetensors(folder / WEIGHTS, lambda name: not names.is_of_images(name))
-    held = {name.removeprefix(_PREFIX).rpartition(".lora_")[0] for name in found}
-    as_held = {names.text_model_name(module): module for module in sorted(held)}
-    modules = {}
-    for name in projections(source):
-        if names.part_of(name) not in names.EXPERTS:
-            module = source.hparams.transformers_name(name)
-            modules[name] = as_held.get(module, module)
-    matrix_names = {name: _matrix_names(module) for name, module in modules.items()}
-    weights = gather(found, matrix_names, source, lambda name, rank: alpha(modules[name], rank))
-    return _reordered(weights, source, to_peft=False)
+    matrices = Matrices(found, _matrix_names)
+    # The class that it was trained with decides what comes before the layers.
+    prefixes = {name.removeprefix(_PREFIX).partition("layers.")[0] for name in found}
+    prefix = min((each for each in prefixes if names.text_model_name(each) == "model."), default="model.")
+    weights = [each._replace(module=each.module.replace("model.", prefix, 1)) for each in _weights(source)]
+    unused = map(source.hparams.transformers_name, source.hparams.unused_tensors())
+    matrices.drop(name.removesuffix(".weight").replace("model.", prefix, 1) for name in unused)
+    wrappers = _wrappers([each for each in weights if config.targets_parameter(each.name)])
+    stacked = [(each, wrappers[each.name]) for each in weights if each.is_experts and each.name in wrappers]
+    swapped, updates = _are_swapped(config, matrices, stacked), {}
+    for weight in weights:
+        wrapper = wrappers.get(weight.name)
+        if weight.is_experts:
+            update = _take_stacked(config, matrices, weight, wrapper, swapped) if wrapper else None
+            update = update or _take_one_by_one(config, matrices, weight)
+        else:
+            target = weight.name if wrapper else weight.module
+            update = matrices.take(weight.module, weight.shape, partial(config.alpha, target))
+        if update:
+            updates |= split(update, weight.places)
+    for weight in weights:
+        if weight.is_experts and matrices.shape_of_a(weight.module):
+            raise ModelError(f"{weight.module} has matrices, but {CONFIG} lacks them in target_parameters")
+    return matrices.finish(updates, source)
 
 
-def _is_multimodal(source: Source) -> bool:
-    if source.folder:
-        return "text_config" in read_json(source.folder / MODEL_CONFIG)
-    return source.hparams.is_multimodal
+def _prefix(source: Source) -> str:
+    """What comes before the layers in the class that transformers loads the model with."""
+    folder = source.folder
+    multimodal = "text_config" in read_json(folder / MODEL_CONFIG) if folder else source.hparams.is_multimodal
+    return "model.language_model." if multimodal else "model."
 
 
-def _config(weights: LoraWeights, source: Source, modules: dict[str, str], in_full: bool) -> dict[str, Any]:
-    ranks = {modules[name]: len(a) for name, (a, _) in weights.matrices.items()}
-    rank, short = mode(ranks.values()), {module.rpartition(".")[2] for module in ranks}
-    # A short name stands for that module in every layer, an image encoder's too.
-    in_full |= len(ranks) < len(short) * len(source.description.blocks)
+def write_peft(lora: LoraWeights, source: Source, folder: Path) -> None:
+    weights, prefix, targets, tensors = _weights(source), _prefix(source), {}, {}
+    adapted = [each for each in weights if not lora.matrices.keys().isdisjoint(each.places)]
+    wrappers = _wrappers(adapted)
+    for weight in adapted:
+        places = weight.places.items()
+        parts = [(Update(*lora.matrices[x], lora.alpha), place) for x, place in places if x in lora.matrices]
+        a, b, alpha = update = join(parts, weight.shape[-2])
+        targets[weight.target] = Target(update.rank, alpha, weight.is_parameter)
+        if weight.is_experts:
+            a, b = a.reshape(-1, a.shape[-1]), b.transpose(1, 2, 0).reshape(b.shape[1], -1)
+        keys = _matrix_names(wrappers[weight.name].replace("model.", prefix, 1))
+        tensors |= {key: np.ascontiguousarray(x, np.float32) for key, x in zip(keys, (a, b), strict=True)}
     hub = source.address if source.folder else None
-    return {
-        "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": hub and hub.repository,
-        **({"revision": hub.revision} if hub and hub.revision else {}),
-        "r": rank,
-        "lora_alpha": int(weights.alpha) if weights.alpha % 1 == 0 else weights.alpha,
-        "rank_pattern": {module: own for module, own in ranks.items() if own != rank},
-        "target_modules": sorted(ranks if in_full else short),
-        "lora_dropout": 0.0,
-        "bias": "none",
-        "inference_mode": True,
-    }
-
-
-def write_peft(weights: LoraWeights, source: Source, folder: Path) -> None:
-    if not fits_peft(weights):
-        raise ModelError(f"{folder} cannot be written: PEFT has no such adapter for experts; use GGUF")
-    multimodal, modules, tensors = _is_multimodal(source), {}, {}
-    for name, pair in _reordered(weights, source, to_peft=True).matrices.items():
-        module = source.hparams.transformers_name(name)
-        modules[name] = module.replace("model.", "model.language_model.", 1) if multimodal else module
-        for key, values in zip(_matrix_names(modules[name]), pair, strict=True):
-            tensors[key] = np.ascontiguousarray(values, np.float32)
-    text = json.dumps(_config(weights, source, modules, multimodal), indent=2).encode() + b"\n"
+    described = describe(targets, [each.target for each in weights], prefix)
+    described["base_model_name_or_path"] = hub and hub.repository
+    if hub and hub.revision:
+        described["revision"] = hub.revision
+    text = json.dumps(described, indent=2).encode() + b"\n"
     folder.mkdir(parents=True, exist_ok=True)
     with replacing(folder / CONFIG) as config, replacing(folder / WEIGHTS) as matrices:
         for file, data in ((config, text), (matrices, safetensors.numpy.save(tensors, {"format": "pt"}))):

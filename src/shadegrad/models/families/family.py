@@ -139,6 +139,10 @@ class Family(ABC):
         modules = ("model.layers", *self.outer_parts.values())
         return f"{name}.".startswith(tuple(f"{each}." for each in modules)) and not _BUFFER.search(name)
 
+    def unused_tensors(self) -> set[str]:
+        """Our names for weights that files may hold though nothing reads them. So may their adapters."""
+        return set()
+
     def folder_tensors(self, found: Tensors) -> Tensors:
         """A folder's tensors as `recipe` expects them. Any that no recipe takes refuses the model."""
         return found

@@ -13,6 +13,7 @@ _CLASSES = (
     "llama.Mistral",
     "qwen2.Qwen2",
     "qwen3.Qwen3",
+    "qwen3_moe.Qwen3Moe",
     "gemma3.Gemma3",
     "gpt_oss.GptOss",
     "granite.Granite",

@@ -9,12 +9,12 @@ from typing import Any, ClassVar, Self
 
 from shadegrad.core.view import Shape
 from shadegrad.models.description import Description
-from shadegrad.models.families import rope_settings, windows
+from shadegrad.models.families import expert_tensors, rope_settings, windows
 from shadegrad.models.families.family import Departure, Family, Header, UnwritableError
-from shadegrad.models.families.names import ATTENTION, Layout, interleaved_rows, part_of
+from shadegrad.models.families.names import ATTENTION, Layout, Recipe, interleaved_rows, part_of
 from shadegrad.models.families.rope_settings import RopeSettings
 from shadegrad.models.families.windows import MAX_LENGTH
-from shadegrad.models.formats.tensors import Stored
+from shadegrad.models.formats.tensors import Stored, Tensors
 from shadegrad.models.formats.values import Values
 from shadegrad.models.layers.attention import Attention
 from shadegrad.models.layers.block import Block, FeedForward, Mixer
@@ -111,7 +111,14 @@ class Standard(Family):
         layout = super().layout(name, shape)
         if self.interleaved and part_of(name) in ("attn_q", "attn_k"):
             return layout._replace(rows=interleaved_rows(shape[0], self.head_size))
-        return layout
+        return expert_tensors.layout(layout, name, shape)
+
+    def recipe(self, name: str, shape: Shape, found: Tensors) -> Recipe:
+        own = expert_tensors.recipe(self.transformers_name(name), name, shape, found)
+        return own or super().recipe(name, shape, found)
+
+    def folder_tensors(self, found: Tensors) -> Tensors:
+        return expert_tensors.stacked(found, self.experts, self.width) if self.experts else found
 
     @classmethod
     def from_config(cls, config: Values) -> Self:
@@ -217,7 +224,8 @@ class Standard(Family):
         keys, count = header.keys, header.keys.whole("expert_count")
         keys.choice("expert_group_count", (0, 1), 0)
         used, hidden = keys.whole("expert_used_count", most=count), keys.whole("expert_feed_forward_length")
-        return Experts(count=count, used=used, hidden=hidden, activation=cls.activation)
+        fused = any(part_of(name) == "ffn_gate_up_exps" for name in header.tensors)
+        return Experts(count=count, used=used, hidden=hidden, activation=cls.activation, fused=fused)
 
     def gguf_keys(self) -> dict[str, Any]:
         keys: dict[str, Any] = {
