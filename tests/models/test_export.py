@@ -1,34 +1,31 @@
 import argparse
 import json
 import random
-from dataclasses import replace
 
 import gguf
 import numpy as np
 import pytest
-from model_fixtures import LLAMA3, TINY, YARN, load_small, save_family
+from model_fixtures import LLAMA3, TINY, YARN, save_family
 from model_judges import ONE_CORE
 
 from shadegrad.cli import quantize
 from shadegrad.core.dtypes import BF16, Q4_0
 from shadegrad.core.errors import ArgumentError, ModelError
+from shadegrad.models.description import settings
 from shadegrad.models.export import TYPES, write_gguf
 from shadegrad.models.formats.conversion import choose_types
 from shadegrad.models.formats.tensors import Stored
 from shadegrad.models.sources.opening import open_model
-from shadegrad.testing.compare import nmse
 
 DOWN = "model.layers.1.mlp.down_proj.weight"
 
 
-def assert_same_description(a, b):
+def assert_same_description(a, b, but=()):
     """GGUF holds its numbers as f32."""
-    assert replace(a, layers=(), norm_eps=0) == replace(b, layers=(), norm_eps=0)
-    assert a.norm_eps == pytest.approx(b.norm_eps)
-    for first, second in zip(a.layers, b.layers, strict=True):
-        assert first.window == second.window
-        assert first.rope.frequencies == pytest.approx(second.rope.frequencies, rel=1e-6, abs=0)
-        assert first.rope.gain == pytest.approx(second.rope.gain)
+    first, second = ({k: v for k, v in settings(x).items() if not k.endswith(but)} for x in (a, b))
+    assert first.keys() == second.keys()
+    for key, value in first.items():
+        assert second[key] == pytest.approx(value, rel=1e-6, abs=0), key
 
 
 @pytest.mark.parametrize("dtype", TYPES)
@@ -135,8 +132,8 @@ def test_every_family_is_written_as_it_was_read(tmp_path, model_type):
             continue
         source = open_model(folder)
         for written in map(open_model, (first, write_gguf(first, tmp_path / "b.gguf", "f32").path)):
-            ratio = source.description.attention_scale / written.description.attention_scale
-            assert_same_description(*(replace(x.description, attention_scale=1) for x in (source, written)))
+            ratio = source.hparams.attention_scale / written.hparams.attention_scale
+            assert_same_description(source.description, written.description, but="mixer.scale")
             assert ratio == 1 or model_type == "gemma3_text"
             for name, stored in source.tensors.items():
                 wanted = stored.read() * (ratio if "attn_q_norm" in name else 1)
@@ -145,13 +142,6 @@ def test_every_family_is_written_as_it_was_read(tmp_path, model_type):
                 )
     lacking = {"llama": [], "mistral": [], "gemma3_text": [LLAMA3, *ROPES[-2:]]}.get(model_type, [LLAMA3])
     assert refused == lacking * 2
-
-
-@pytest.mark.heavy
-@pytest.mark.parametrize("name", TINY)
-def test_a_written_file_gives_the_logits_of_its_folder(tiny, tmp_path, name):
-    written = write_gguf(tiny(name), tmp_path / "m.gguf", "f32").path
-    assert nmse(*(load_small(each).logits(list(range(60))) for each in (written, tiny(name)))) < 1e-7
 
 
 @pytest.mark.parametrize(("value", "dtype", "cause"), [(np.nan, "q8_0", "NaN"), (1e6, "f16", "too large")])

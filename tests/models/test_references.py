@@ -1,36 +1,14 @@
-"""Whole models against transformers and llama.cpp."""
+"""A real model against transformers and llama.cpp."""
 
 import importlib
 
 import pytest
-from model_fixtures import TINY, load_small
+from model_fixtures import load_small
 from model_judges import their_logits, transformers_model
 
-from shadegrad import models
 from shadegrad.testing.compare import nmse
 
 pytestmark = pytest.mark.heavy
-TEXT = "the rain in the north stays on the hills, and 12 sheep do not mind it at all"
-
-
-@pytest.mark.parametrize("name", TINY)
-def test_a_tiny_model_through_safetensors(tiny, name, device):
-    model = load_small(tiny(name), device=device)
-    tokens = model.tokenizer.encode(TEXT)
-    assert len(tokens) > 40
-    assert nmse(model.logits(tokens), their_logits(transformers_model(tiny(name)), tokens)) <= 1e-5
-
-
-@pytest.mark.parametrize("name", TINY)
-def test_a_tiny_model_through_gguf(tiny, name, llama_results, tmp_path):
-    # llama.cpp has no windows for the llama architecture, and always rounds the ends of YaRN's ramp.
-    rounded = TINY["gpt_oss"][1]["rope_parameters"] | {"truncate": True}
-    changes = {"mistral": {"sliding_window": None}, "gpt_oss": {"rope_parameters": rounded}}
-    folder = tiny(name, **changes.get(name, {}))
-    path = models.write_gguf(folder, tmp_path / "model.gguf", "f32", progress=False).path
-    model, (tokens, logits) = load_small(path), llama_results(path, TEXT)
-    assert model.tokenizer.encode(TEXT) == tokens
-    assert nmse(model.logits(TEXT), logits) <= 1e-5
 
 
 def test_smollm2_against_transformers(smollm2, device):

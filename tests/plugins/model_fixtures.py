@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 import string
+from copy import deepcopy
 from functools import cache
 
 import numpy as np
@@ -18,7 +19,7 @@ from shadegrad.models.sources.opening import open_model
 from shadegrad.models.sources.transformers_config import read_config
 from shadegrad.models.vocabulary.common import ALPHABET
 
-pytest_plugins = ["model_judges"]
+pytest_plugins = ["model_judges", "family_checks"]
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 269060552\n"
@@ -117,16 +118,34 @@ def random_weight(rng, name, shape, norm_mean=1.0):
     return values * (3 if "gate_up_proj" in name else 1) / shape[1] ** 0.5
 
 
-def save_family(folder, model_type, **keys):
-    """A model of any family with three layers of random weights, made without PyTorch."""
-    config = SIZES | {"model_type": model_type, "num_hidden_layers": 3, "num_local_experts": 2}
-    config |= {"num_attention_heads": 2, "num_key_value_heads": 1, "intermediate_size": 32}
+def save_family(folder, model_type, shrunk=True, **keys):
+    """A model of any family with random weights, made without PyTorch. `shrunk` has three narrower layers."""
+    config = SIZES | {"model_type": model_type}
+    if shrunk:
+        config |= {"num_hidden_layers": 3, "num_local_experts": 2, "intermediate_size": 32}
+        config |= {"num_attention_heads": 2, "num_key_value_heads": 1}
     (folder / "config.json").write_text(json.dumps(config | keys))
     (hparams, tied), rng, weights = read_config(folder / "config.json"), np.random.default_rng(0), {}
     for ours, shape in hparams.describe().shapes(tied).items():
         for name, theirs in hparams.recipe(ours, shape, {}).inputs.items():
             weights[name] = random_weight(rng, name, theirs)
     safetensors.numpy.save_file(weights, folder / "model.safetensors")
+    save_tokenizer(folder)
+    return folder
+
+
+def save_tiny(folder, model_type, **keys):
+    """A random f32 model that transformers saves."""
+    torch, transformers = importlib.import_module("torch"), importlib.import_module("transformers")
+    # The config keeps and changes the dictionaries that it is given.
+    config = transformers.AutoConfig.for_model(model_type, **SIZES | deepcopy(keys))
+    model, rng = transformers.AutoModelForCausalLM.from_config(config), np.random.default_rng(0)
+    saved_buffers = [each for each in model.named_buffers() if each[0] in model.state_dict()]
+    for name, weight in (*model.named_parameters(), *saved_buffers):
+        # A norm starts as the identity, which is 0 in some families and 1 in others.
+        values = random_weight(rng, name, tuple(weight.shape), norm_mean=float(weight.data.any()))
+        weight.data = torch.from_numpy(values)
+    model.save_pretrained(folder)
     save_tokenizer(folder)
     return folder
 
@@ -176,20 +195,11 @@ def changed_model(plain_model, tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """Gives the folder of a random f32 model that transformers saved. Keywords change its config."""
-    torch, transformers = importlib.import_module("torch"), importlib.import_module("transformers")
 
     @cache
     def save(name, changes):
-        model_type, options = json.loads(json.dumps(TINY[name]))
-        config = transformers.AutoConfig.for_model(model_type, **SIZES | options | json.loads(changes))
-        model, rng = transformers.AutoModelForCausalLM.from_config(config), np.random.default_rng(0)
-        for key, weight in model.named_parameters():
-            values = random_weight(rng, key, tuple(weight.shape), norm_mean=float(name != "gemma3"))
-            weight.data = torch.from_numpy(values)
-        folder = tmp_path_factory.mktemp(name)
-        model.save_pretrained(folder)
-        save_tokenizer(folder)
-        return folder
+        model_type, options = TINY[name]
+        return save_tiny(tmp_path_factory.mktemp(name), model_type, **options | json.loads(changes))
 
     return lambda name, **changes: save(name, json.dumps(changes))
 

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from shadegrad.models import load
+from shadegrad.train import packing
 
 ONE_CORE = ["-ngl", 0, "-dev", "none", "-t", 1]
 EXACT = [*ONE_CORE, "-ctk", "f32", "-ctv", "f32", "-fa", "off"]
@@ -26,6 +27,16 @@ def their_logits(model, tokens):
     torch = importlib.import_module("torch")
     with torch.no_grad():
         return model.eval()(torch.tensor([tokens])).logits[0].numpy()
+
+
+def separate_loss(model, rows):
+    """Each example goes through the model alone, which shows that packed ones do not see each other."""
+    torch, total = importlib.import_module("torch"), 0
+    for tokens, targets, _, examples in torch.from_numpy(rows).long():
+        for number in examples[targets != packing.IGNORED].unique():
+            logits = model(tokens[examples == number][None]).logits[0]
+            total += torch.nn.functional.cross_entropy(logits, targets[examples == number], reduction="sum")
+    return total / packing.counted(rows)
 
 
 @pytest.fixture(scope="session")

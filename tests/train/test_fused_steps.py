@@ -10,6 +10,7 @@ from shadegrad.core.profiles import PROFILES
 from shadegrad.models.adapters.lora import Lora
 from shadegrad.models.adapters.projections import initial_weights
 from shadegrad.models.decoder import Decoder
+from shadegrad.models.layers.step import Step
 from shadegrad.models.sources.opening import open_model
 from shadegrad.models.weights import upload_weights
 from shadegrad.testing.compare import nmse
@@ -48,12 +49,8 @@ def two_runs(model, device, precision):
     positions = sg.tensor(np.arange(64)[None], "i32", device)
     upstream = sg.tensor(rng.normal(0, 1e-7, (1, 64, source.description.width)), "f32", device)
 
-    def attend(index, q, k, v, **options):
-        with sg.precision("exact"):
-            return sg.attention(q, k, v, causal=True, **options)
-
     def step(tokens):
-        decoder.hidden(tokens, positions, attend).backward(upstream)
+        decoder.hidden(tokens, Step(positions, 64)).backward(upstream)
 
     tokens = sg.tensor(rng.integers(0, source.description.vocabulary, (1, 64)), "i32", device)
     with sg.precision(precision):
@@ -64,7 +61,13 @@ def two_runs(model, device, precision):
         yield [each for pair in lora.weights(lora.parameters.grad.numpy()).matrices.values() for each in pair]
 
 
+@pytest.fixture
+def exact_attention(monkeypatch):
+    monkeypatch.setattr(sg, "attention", sg.precision("exact")(sg.attention))
+
+
 @pytest.mark.heavy
+@pytest.mark.usefixtures("exact_attention")
 @pytest.mark.needs("matrices")
 @pytest.mark.parametrize(("profile", "most"), [("lavapipe", 1e-5), ("nvidia", 1e-2)])
 def test_gradients_agree_with_fusion_off_and_keep_their_bits(plain_model, held, profile, most):

@@ -88,8 +88,12 @@ def test_another_model_is_not_resumed(changed_model, plain_model, unbroken, tmp_
 
 def test_every_setting_of_a_model_is_in_its_digest(plain_model):
     def variants(value):
-        if isinstance(value, tuple):
+        if isinstance(value, frozenset):
+            return []
+        if isinstance(value, tuple) and value:
             return [(*value[:-1], each) for each in variants(value[-1])]
+        if value == ():
+            return [(1.0,)]
         if isinstance(value, str | int | float | None):
             return [value + "x" if isinstance(value, str) else (value or 0) + 1]
         return [

@@ -27,6 +27,8 @@ class PendingToken:
     """Each sequence's token on its way to the host, in one read-back with the states it was picked from."""
 
     def __init__(self, token: sg.Tensor, hidden: sg.Tensor) -> None:
+        self.hidden = hidden
+        """On the device, until the next step overwrites it."""
         self._read = PendingRead(token.device, value_of(token), value_of(hidden))
 
     def wait(self) -> list[int]:
