@@ -26,8 +26,7 @@ from shadegrad.models.vocabulary.common import reading
 from shadegrad.ops import checks
 
 TYPES = (*WRITABLE, *FLOATS)
-_FILE_TYPES = {each.name.partition("_")[2].lower(): int(each) for each in LlamaFileType} | {"mxfp4": 38}
-"""The last is MOSTLY_MXFP4_MOE, which gguf 0.18 has no name for."""
+_FILE_TYPES = {each.name.partition("_")[2].lower().removesuffix("_moe"): int(each) for each in LlamaFileType}
 
 
 @dataclass(frozen=True)
@@ -102,7 +101,9 @@ def write_gguf(
                 "quality; start from its float weights"
             )
     keys, tensors, notes = _translate(source)
-    fields = dict(source.fields)
+    stale = [f"{source.hparams.architecture}.{key}" for key in source.hparams.gguf_recomputed]
+    fields = {key: field for key, field in source.fields.items() if key not in stale}
+    fields |= {key: as_field(keys[key]) for key in stale if key in keys}
     if source.folder:
         name = Path(source.address.repository if source.address else os.path.abspath(source.name)).name
         fields = {key: as_field(value) for key, value in (keys | {"general.type": "model"}).items()}

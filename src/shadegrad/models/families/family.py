@@ -71,6 +71,9 @@ class Family(ABC):
     """transformers adds this to the weights of norms at run time. In GGUF files it is already added."""
     gguf_needs_head: ClassVar[bool] = False
     """Whether llama.cpp needs `output.weight` even where the head is tied."""
+    gguf_recomputed: ClassVar[tuple[str, ...]] = ()
+    """The keys that are not copied from one GGUF file to another, as they may not fit what `file_tensors`
+    keeps. They come from `gguf_keys`, or are dropped."""
 
     @classmethod
     @abstractmethod

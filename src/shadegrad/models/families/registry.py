@@ -14,6 +14,8 @@ _CLASSES = (
     "qwen2.Qwen2",
     "qwen3.Qwen3",
     "qwen3_moe.Qwen3Moe",
+    "qwen35.Qwen35",
+    "qwen35_moe.Qwen35Moe",
     "gemma3.Gemma3",
     "gpt_oss.GptOss",
     "granite.Granite",
