@@ -70,7 +70,6 @@ def test_a_tied_head_is_kept_only_if_it_differs(plain_model, changed_model):
         ({"hidden_size": 64.5}, "hidden_size is 64.5"),
         ({"tensors": {Q + "_scale": np.ones(1, np.float32)}}, "q_proj.weight_scale, for which"),
         ({"layer_types": ["linear_attention"] * 2}, "layer_types"),
-        ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "its own Python code"),
         ({"num_hidden_layers": 10**12}, "num_hidden_layers is 1000000000000"),
         ({"head_dim": 2**40}, "head_dim is"),
         ({"hidden_size": "64"}, "hidden_size is '64'"),
@@ -113,6 +112,12 @@ def test_a_config_saved_by_an_editor(plain_model, changed_model, encoding):
     path = changed_model() / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()), indent=2), encoding, newline="\r\n")
     assert open_model(path.parent).description == open_model(plain_model).description
+
+
+def test_a_models_own_code_is_left_unrun_with_a_warning(plain_model, changed_model):
+    with pytest.warns(UserWarning, match="own Python code.*plain llama"):
+        opened = open_model(changed_model(auto_map={"AutoModelForCausalLM": "own.Model"}))
+    assert opened.description == open_model(plain_model).description
 
 
 def with_unread_settings(config):

@@ -59,3 +59,8 @@ class Mistral(Llama):
     @classmethod
     def read_biases(cls, config: Values) -> tuple[str, ...]:
         return ()
+
+    @classmethod
+    def is_tied(cls, outer: Values, config: Values) -> bool:
+        """Unlike its text models, the multimodal Mistral 3 is tied by default."""
+        return outer.flag("tie_word_embeddings", outer.get("model_type") == "mistral3")

@@ -1,8 +1,8 @@
 """RoPE's settings, as config.json and GGUF hold them."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -14,7 +14,7 @@ from shadegrad.models.families.windows import FULL, MAX_LENGTH, SLIDING
 from shadegrad.models.formats.tensors import Stored
 from shadegrad.models.formats.values import Values
 from shadegrad.models.layers.rope import Rope
-from shadegrad.ops.frequencies import llama3_frequencies, rope_frequencies, yarn_frequencies
+from shadegrad.ops.frequencies import llama3_frequencies, rope_frequencies, yarn_frequencies, yarn_gain
 
 DIVISORS = "rope_freqs.weight"
 _OWN_ROUNDING = "shadegrad.rope.yarn_truncate"
@@ -107,10 +107,7 @@ def rope_from_config(section: Values, base: float, dims: int, context: int) -> R
 
 def _yarn(section: Values, plain: RopeSettings, original: int, context: int) -> RopeSettings:
     factor = section.number("factor", context / original, 1)
-
-    def gain(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(factor)
-
+    gain = partial(yarn_gain, factor)
     above, below = section.number("mscale", 0, 0), section.number("mscale_all_dim", 0, 0)
     wanted = section.number("attention_factor", gain(above) / gain(below) if above and below else gain(1))
     return replace(

@@ -9,11 +9,12 @@ import safetensors
 from shadegrad.core.dtypes import BF16, F16, F32, RAW8
 from shadegrad.core.errors import ModelError
 from shadegrad.models.formats.disk import first_bytes, read_json
+from shadegrad.models.formats.fp8 import E4M3
 from shadegrad.models.formats.tensors import MappedFile, Stored
 from shadegrad.models.formats.values import Values
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
-_DTYPES = {"F32": F32, "F16": F16, "BF16": BF16, "U8": RAW8}
+_DTYPES = {"F32": F32, "F16": F16, "BF16": BF16, "U8": RAW8, "F8_E4M3": E4M3}
 _MAX_HEADER_BYTES = 100_000_000
 
 

@@ -1,9 +1,11 @@
 """A model's hyperparameters from config.json, read as transformers 4 and 5 write it."""
 
+import warnings
 from pathlib import Path
 
 from shadegrad.models.families.family import Family
 from shadegrad.models.families.registry import family_of_config
+from shadegrad.models.formats import fp8
 from shadegrad.models.formats.disk import read_json
 from shadegrad.models.formats.safetensors_reader import INDEX, SINGLE
 from shadegrad.models.formats.values import Values
@@ -13,13 +15,13 @@ def _refuse_unsupported(config: Values, family: type[Family]) -> None:
     """What applies to a multimodal checkpoint as a whole, as well as to its text model."""
     if config.get("quantization_config"):
         quantization = config.section("quantization_config")
-        if quantization.get("quant_method") not in family.quant_methods:
+        if quantization.get("quant_method") not in (fp8.QUANT_METHOD, *family.quant_methods):
             quantization.refuse("quant_method", "give the model's float weights, or a GGUF file of it")
     if config.section("auto_map").get("AutoModelForCausalLM") and not family.ships_standard_code:
-        config.refuse(
-            "auto_map",
-            "the model has its own Python code, which shadegrad never runs; "
-            f"if that computes a plain {family.architecture}, remove the key",
+        warnings.warn(
+            f"{config.file}: auto_map names the model's own Python code, which shadegrad never runs; "
+            f"it computes a plain {family.architecture}, as transformers does without trust_remote_code",
+            stacklevel=2,
         )
     config.choice("is_causal", (True,), True)
     config.choice("transformers_weights", (SINGLE, INDEX), SINGLE)

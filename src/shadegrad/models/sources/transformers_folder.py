@@ -11,6 +11,7 @@ from shadegrad.core.errors import ModelError
 from shadegrad.core.view import Shape
 from shadegrad.models.families.family import Family
 from shadegrad.models.families.names import Recipe, text_model_name
+from shadegrad.models.formats.fp8 import dequantized
 from shadegrad.models.formats.safetensors_reader import INDEX, SINGLE, read_safetensors, shard_names
 from shadegrad.models.formats.tensors import Stored, Tensors, check_tensors
 from shadegrad.models.sources.transformers_config import read_config
@@ -71,7 +72,7 @@ def read_folder(folder: Path) -> tuple[Family, Tensors, tuple[Path, ...]]:
         for name, stored in weights.items():
             if found.setdefault(text_model_name(name), stored) is not stored:
                 raise ModelError(f"{folder} holds the tensor {name} twice")
-    found = dict(hparams.folder_tensors(found))
+    found = dict(hparams.folder_tensors(dequantized(folder, found)))
     if tied and _HEAD in found:
         # As in transformers, a head that differs from the embedding counts for more than the config.
         tied = _EMBEDDING not in found or _same(found[_HEAD], found[_EMBEDDING])
