@@ -46,11 +46,19 @@ class Lora:
         """Its own values, or those of an array like `parameters`."""
         return LoraWeights(self.alpha, self._split(self.parameters.numpy() if flat is None else flat))
 
-    def apply(self, name: str, x: sg.Tensor, base: sg.Tensor, ids: sg.Tensor | None = None) -> sg.Tensor:
-        """The result of a projection, given the frozen weight's. `ids` picks experts."""
+    def apply(
+        self,
+        name: str,
+        x: sg.Tensor,
+        base: sg.Tensor,
+        ids: sg.Tensor | None = None,
+        rows: slice | None = None,
+    ) -> sg.Tensor:
+        """The result of a projection, given the frozen weight's. `ids` picks experts, and `rows` outputs."""
         if name not in self._matrices:
             return base
         a, b = self._matrices[name]
+        b = b if rows is None else b[rows]
 
         def project(values: sg.Tensor, matrix: sg.Tensor) -> sg.Tensor:
             return sg.linear(values, matrix) if ids is None else sg.linear_id(values, matrix, ids)

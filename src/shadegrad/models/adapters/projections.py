@@ -20,6 +20,8 @@ _MODULES = {
 }
 """The names that every family takes, and the parts that do that job."""
 ROUTER, _SHARED_GATE = "ffn_gate_inp", "ffn_gate_inp_shexp"
+_PER_LAYER = "per_layer_model_proj"
+"""It lies outside the blocks. PEFT may adapt it, but no run here starts to, as llama.cpp would ignore that."""
 
 
 class Projection(NamedTuple):
@@ -34,7 +36,8 @@ def projections(source: Source) -> dict[str, Projection]:
     for name, stored in source.tensors.items():
         index, part, ending = split_name(name)
         shape = (1, *stored.shape) if part == _SHARED_GATE else stored.shape
-        if index is not None and ending == ".weight" and len(shape) > 1 and part != "ssm_conv1d":
+        adaptable = part == _PER_LAYER or (index is not None and part != "ssm_conv1d")
+        if adaptable and ending == ".weight" and len(shape) > 1:
             found[name.removesuffix(ending)] = Projection(shape, source.hparams.layout(name, stored.shape))
     return found
 
@@ -60,7 +63,7 @@ def initial_weights(
     source: Source, modules: Sequence[str], rank: int, alpha: float, seed: int
 ) -> LoraWeights:
     """As PEFT starts them: `a` uniform within 1 / sqrt(in), and `b` zero, so that the model is unchanged."""
-    base = projections(source)
+    base = {name: each for name, each in projections(source).items() if name != _PER_LAYER}
     names = {name: _names(name, each.layout) for name, each in base.items()}
     known = {*_MODULES, "all"}.union(*names.values())
     if unknown := [module for module in modules or [""] if module not in known]:

@@ -17,6 +17,7 @@ _CLASSES = (
     "qwen35.Qwen35",
     "qwen35_moe.Qwen35Moe",
     "gemma3.Gemma3",
+    "gemma4.Gemma4",
     "gpt_oss.GptOss",
     "granite.Granite",
     "granite.GraniteHybrid",

@@ -33,6 +33,12 @@ class Parameters:
         base = sg.linear(x, self.weights[name + ".weight"], self.weights.get(name + ".bias"))
         return self.adapter.apply(name, x, base) if self.adapter else base
 
+    def project_rows(self, part: str, x: sg.Tensor, rows: slice) -> sg.Tensor:
+        """Only some outputs of a part that has no bias."""
+        name = self.prefix + part
+        base = sg.linear(x, self.weights[name + ".weight"][rows])
+        return self.adapter.apply(name, x, base, rows=rows) if self.adapter else base
+
     def project_experts(self, part: str, x: sg.Tensor, ids: sg.Tensor) -> sg.Tensor:
         """The same through the experts that `ids` picks, with `x` as `sg.linear_id` takes it."""
         name = self.prefix + part
