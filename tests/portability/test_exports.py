@@ -9,8 +9,10 @@ import pytest
 from chromium import run_page
 
 import shadegrad as sg
+from shadegrad.core.dtypes import as_dtype
 from shadegrad.custom import Op, Shader
 from shadegrad.ops.copy import add_copy
+from shadegrad.testing.arguments import random_blocks
 from shadegrad.testing.compare import nmse
 
 pytestmark = pytest.mark.heavy
@@ -140,6 +142,17 @@ def inlined_plan(device):
     inner = sg.capture(lambda x: sg.linear(x, weight) * normal(48), sg.zeros((3, 64), device=device))
     plan = sg.capture(lambda x: inner(x) * 1 + inner(x + 1), sg.zeros((3, 64), device=device))
     return plan, [[normal(3, 64)], [normal(3, 64, seed=1)]]
+
+
+@scenario
+def lookup_grids(device):
+    rng = np.random.default_rng(0)
+    table, weight = (
+        sg.from_blocks(random_blocks(48, as_dtype(each), rng).reshape(48, -1), each, device)
+        for each in ("iq4_xs", "iq1_s")
+    )
+    ids = sg.zeros((2,), "i32", device)
+    return sg.capture(lambda ids: sg.linear(sg.embedding(ids, table), weight), ids), [[np.array([3, 47])]]
 
 
 @scenario

@@ -56,6 +56,8 @@ class DType(str):
     """How far on a second run lies that is decoded from the same loads, or 0."""
     has_base: bool
     """A run adds a value of its own to its scaled codes."""
+    f16_gain: float
+    """The power of two that brings its usual values well within f16's range, for matrix units."""
     table: tables.Table | None
     scales: tuple[int, ...]
     """Where a ggml block keeps its f16 scales, in bytes."""
@@ -74,6 +76,7 @@ class DType(str):
         run: int = 32,
         twin: int = 0,
         has_base: bool = False,
+        f16_gain: float = 512.0,
         table: tables.Table | None = None,
         scales: tuple[int, ...] = (),
         nbits: NBits | None = None,
@@ -81,7 +84,8 @@ class DType(str):
         self = super().__new__(cls, name)
         self.block, self.block_bytes, self._numpy = block, block_bytes, numpy
         self.run, self.scales, self.nbits = min(run, block), scales, nbits
-        self.decoder, self.bits, self.twin, self.has_base, self.table = decoder, bits, twin, has_base, table
+        self.decoder, self.bits, self.twin, self.has_base = decoder, bits, twin, has_base
+        self.f16_gain, self.table = f16_gain, table
         return self
 
     def __eq__(self, other: object) -> bool:
@@ -158,7 +162,8 @@ QUANTIZED = (
     DType("iq1_m", 256, 56, decoder="iq1_m", run=16, twin=16, table=tables.IQ1_GRID),
     DType("tq1_0", 256, 54, decoder="tq1_0", run=16, scales=(52,)),
     DType("tq2_0", 256, 66, decoder="tq2_0", scales=(64,)),
-    DType("nvfp4", 64, 36, decoder="nvfp4", run=16, twin=16),
+    # Its values reach 2688, as a model keeps one more scale for each matrix.
+    DType("nvfp4", 64, 36, decoder="nvfp4", run=16, twin=16, f16_gain=16.0),
 )
 PLAIN = (*FLOATS, I32, BOOL)
 DTYPES: dict[str, DType] = {dtype: dtype for dtype in (*PLAIN, *QUANTIZED)}

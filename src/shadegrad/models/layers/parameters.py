@@ -7,6 +7,8 @@ import shadegrad as sg
 from shadegrad.models.adapters.lora import Lora
 
 Constant = tuple[float, ...]
+WEIGHT_SCALE = ".weight_scale"
+"""After a part's name: a factor of its quantised weight, or one for each expert, as NVFP4 files have."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +32,12 @@ class Parameters:
     def project(self, part: str, x: sg.Tensor) -> sg.Tensor:
         """With the part's bias and its adapter, where it has them."""
         name = self.prefix + part
-        base = sg.linear(x, self.weights[name + ".weight"], self.weights.get(name + ".bias"))
+        weight, bias = self.weights[name + ".weight"], self.weights.get(name + ".bias")
+        if (scale := self.weights.get(name + WEIGHT_SCALE)) is None:
+            base = sg.linear(x, weight, bias)
+        else:
+            base = sg.linear(x, weight) * scale
+            base = base if bias is None else base + bias
         return self.adapter.apply(name, x, base) if self.adapter else base
 
     def project_rows(self, part: str, x: sg.Tensor, rows: slice) -> sg.Tensor:
@@ -43,6 +50,8 @@ class Parameters:
         """The same through the experts that `ids` picks, with `x` as `sg.linear_id` takes it."""
         name = self.prefix + part
         result, bias = sg.linear_id(x, self.weights[name + ".weight"], ids), self.weights.get(name + ".bias")
+        if (scales := self.weights.get(name + WEIGHT_SCALE)) is not None:
+            result = result * sg.embedding(ids, scales[:, None])
         result = self.adapter.apply(name, x, result, ids) if self.adapter else result
         return result if bias is None else sg.add_id(result, bias, ids)
 
