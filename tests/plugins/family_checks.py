@@ -185,8 +185,12 @@ class FamilyChecks:
         config = peft.LoraConfig(r=_RANK, lora_alpha=2, target_modules="all-linear", init_lora_weights=False)
         adapted = peft.get_peft_model(transformers_model(folder), config)
         adapted.save_pretrained(tmp_path)
-        assert read_adapter(tmp_path, open_model(folder, progress=False)).alpha == 2
         self.assert_adapted_alike(folder, reference, adapted, tmp_path)
+        # A run that goes on from it writes it back, with what `all` leaves out, such as routers.
+        source = open_model(folder, progress=False)
+        write_peft_adapter(read_adapter(tmp_path, source), source, tmp_path / "back")
+        back = peft.PeftModel.from_pretrained(transformers_model(folder), tmp_path / "back")
+        assert nmse(their_logits(back, TOKENS), their_logits(adapted, TOKENS)) <= 1e-9
 
     @staticmethod
     def assert_adapted_alike(folder, reference, adapted, adapter):

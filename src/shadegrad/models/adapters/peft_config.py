@@ -96,7 +96,7 @@ class Target(NamedTuple):
 
 def _in_layer(name: str) -> str:
     """ "mlp.up_proj" for "model.layers.0.mlp.up_proj"."""
-    return name.split(".", 3)[3]
+    return re.sub(r"^model\.(layers\.\d+\.)?", "", name)
 
 
 def _whole(number: float) -> float:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import safetensors.numpy
 
+from shadegrad.core.dtypes import Array
 from shadegrad.core.errors import ModelError
 from shadegrad.core.files import replacing
 from shadegrad.core.view import Shape
@@ -164,7 +165,8 @@ def read_peft(folder: Path, source: Source) -> LoraWeights:
     matrices.drop(name.removesuffix(".weight").replace("model.", prefix, 1) for name in unused)
     wrappers = _wrappers([each for each in weights if config.targets_parameter(each.name)])
     stacked = [(each, wrappers[each.name]) for each in weights if each.is_experts and each.name in wrappers]
-    swapped, updates = _are_swapped(config, matrices, stacked), {}
+    swapped = _are_swapped(config, matrices, stacked)
+    updates: dict[str, Update] = {}
     for weight in weights:
         wrapper = wrappers.get(weight.name)
         if weight.is_experts:
@@ -189,7 +191,8 @@ def _prefix(source: Source) -> str:
 
 
 def write_peft(lora: LoraWeights, source: Source, folder: Path) -> None:
-    weights, prefix, targets, tensors = _weights(source), _prefix(source), {}, {}
+    weights, prefix, targets = _weights(source), _prefix(source), {}
+    tensors: dict[str, Array] = {}
     adapted = [each for each in weights if not lora.matrices.keys().isdisjoint(each.places)]
     wrappers = _wrappers(adapted)
     for weight in adapted:
