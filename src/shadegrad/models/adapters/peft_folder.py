@@ -22,6 +22,7 @@ from shadegrad.models.adapters.projections import ROUTER, projections
 from shadegrad.models.families import names
 from shadegrad.models.formats.disk import read_json
 from shadegrad.models.formats.safetensors_reader import read_safetensors
+from shadegrad.models.formats.tensors import Tensors
 from shadegrad.models.formats.values import Values
 from shadegrad.models.sources.opening import Source
 from shadegrad.models.sources.transformers_folder import CONFIG as MODEL_CONFIG
@@ -146,6 +147,16 @@ def _take_one_by_one(config: PeftConfig, matrices: Matrices, weight: _Weight) ->
     return join(parts, rows) if parts else None
 
 
+def _once_each(found: Tensors) -> Tensors:
+    """Without the copies that `write_peft` makes for a second class."""
+
+    def is_copy(name: str) -> bool:
+        twin = name.replace(".language_model.", ".", 1)
+        return twin != name and twin in found and np.array_equal(found[twin].read(), found[name].read())
+
+    return {name: stored for name, stored in found.items() if not is_copy(name)}
+
+
 def read_peft(folder: Path, source: Source) -> LoraWeights:
     if not (folder / CONFIG).exists():
         if (folder / MODEL_CONFIG).exists():
@@ -155,7 +166,7 @@ def read_peft(folder: Path, source: Source) -> LoraWeights:
     config = PeftConfig(Values(read_json(folder / CONFIG), CONFIG))
     if (folder / PICKLE).exists() and not (folder / WEIGHTS).exists():
         raise ModelError(f"{PICKLE} is a pickle, which could run code; save the adapter as safetensors")
-    found = read_safetensors(folder / WEIGHTS, lambda name: not names.is_of_images(name))
+    found = _once_each(read_safetensors(folder / WEIGHTS, lambda name: not names.is_of_images(name)))
     matrices = Matrices(found, _matrix_names)
     # The class that it was trained with decides what comes before the layers.
     prefixes = {name.removeprefix(_PREFIX).partition("layers.")[0] for name in found}
@@ -202,8 +213,11 @@ def write_peft(lora: LoraWeights, source: Source, folder: Path) -> None:
         targets[weight.target] = Target(update.rank, alpha, weight.is_parameter)
         if weight.is_experts:
             a, b = a.reshape(-1, a.shape[-1]), b.transpose(1, 2, 0).reshape(b.shape[1], -1)
-        keys = _matrix_names(wrappers[weight.name].replace("model.", prefix, 1))
-        tensors |= {key: np.ascontiguousarray(x, np.float32) for key, x in zip(keys, (a, b), strict=True)}
+        pair = np.ascontiguousarray(a, np.float32), np.ascontiguousarray(b, np.float32)
+        # PEFT renames nothing between a model's two classes, and only warns of matrices that it lacks.
+        for each in {prefix, "model."} if source.hparams.has_text_class else {prefix}:
+            keys = _matrix_names(wrappers[weight.name].replace("model.", each, 1))
+            tensors.update(zip(keys, pair, strict=True))
     hub = source.address if source.folder else None
     described = describe(targets, [each.target for each in weights], prefix)
     described["base_model_name_or_path"] = hub and hub.repository

@@ -56,6 +56,8 @@ class Family(ABC):
     """For each `model_type` in config.json, what transformers assumes for the keys that are left out."""
     wrappers: ClassVar[Mapping[str, tuple[str, ...]]] = _NOTHING
     """Multimodal model types, and the types that their `text_config` may have. The first is the default."""
+    has_text_class: ClassVar[bool] = False
+    """Whether `AutoModelForCausalLM` loads a multimodal checkpoint as its text model, with other names."""
     quant_methods: ClassVar[tuple[str, ...]] = ()
     """Those of a `quantization_config` that `recipe` can read."""
     ships_standard_code: ClassVar[bool] = False
