@@ -21,7 +21,7 @@ _MODULES = {
 """The names that every family takes, and the parts that do that job."""
 ROUTER, _SHARED_GATE = "ffn_gate_inp", "ffn_gate_inp_shexp"
 _PER_LAYER = "per_layer_model_proj"
-"""It lies outside the blocks. PEFT may adapt it, but no run here starts to, as llama.cpp would ignore that."""
+"""It lies outside the blocks. PEFT may adapt it, but a new adapter never does: llama.cpp would ignore it."""
 
 
 class Projection(NamedTuple):

@@ -174,7 +174,9 @@ class Gemma4(Standard):
         sizes = {SLIDING: model.head_size} | {x: each.size for x, each in zip(kinds, heads, strict=True)}
         ropes = _changed(config, {"rope_parameters": config.get("rope_parameters", _ROPES)})
         sections = ropes.section("rope_parameters")
-        rope = {x: cls._rope(config, sections.section(x), sizes[x], model.context) for x in set(kinds)}
+        rope = {
+            x: cls._rope(config, sections.section(x), sizes[x], model.context) for x in sorted(set(kinds))
+        }
         wide = model.hidden * (2 if config.flag("use_double_wide_mlp") else 1)
         plain = config.get("model_type") == _UNIFIED
         return replace(
