@@ -25,7 +25,7 @@ def assert_same_description(a, b, but=()):
     first, second = ({k: v for k, v in settings(x).items() if not k.endswith(but)} for x in (a, b))
     assert first.keys() == second.keys()
     for key, value in first.items():
-        assert second[key] == pytest.approx(value, rel=1e-6, abs=0), key
+        assert second[key] == value or second[key] == pytest.approx(value, rel=1e-6, abs=0), key
 
 
 @pytest.mark.parametrize("dtype", TYPES)

@@ -2,6 +2,7 @@
 
 import gc
 import signal
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -13,6 +14,7 @@ from shadegrad.core.profiles import PROFILES
 from shadegrad.models.adapters.lora import Lora, LoraWeights
 from shadegrad.models.adapters.projections import initial_weights
 from shadegrad.models.decoder import Decoder
+from shadegrad.models.layers.mlp import Mlp
 from shadegrad.models.sources.opening import open_model
 from shadegrad.models.weights import upload_weights
 from shadegrad.runtime.capture.plan import CapturedPlan
@@ -119,6 +121,30 @@ def test_an_adapter_of_some_layers_is_not_judged_by_the_first(tool, monkeypatch,
         loss.decoder.adapter = Lora(weights, loss.decoder.device, trainable=True)
         exactly = StepTraces(Saving.NOTHING, lowered_gradients(loss, Saving.NOTHING), None).needs
         assert next(fitting(loss, "off", False, exactly)).needs == exactly
+
+
+@pytest.mark.parametrize(
+    ("wide", "saving"),
+    [
+        ("0010000000", Saving.NOTHING),
+        pytest.param("0101010101", Saving.NOTHING, marks=pytest.mark.heavy),
+        pytest.param("1111110000", Saving.NOTHING, marks=pytest.mark.heavy),
+        pytest.param("0010010010", Saving.LAYERS, marks=pytest.mark.heavy),
+    ],
+)
+def test_layers_that_differ_are_not_judged_by_the_first(tool, wide, saving):
+    with tool.planned_loss(tool.Llama(256, 64, 2, 1, 256, len(wide)), NVIDIA, "exact", 512) as (loss, _):
+        decoder, blocks = loss.decoder, list(loss.decoder.description.blocks)
+        for index in (index for index, mark in enumerate(wide) if mark == "1"):
+            blocks[index] = replace(blocks[index], feed_forward=Mlp(hidden=4096))
+            for name, shape in blocks[index].feed_forward.shapes(256).items():
+                decoder.weights[f"blk.{index}.{name}"] = sg.zeros(shape, device=decoder.device)
+        decoder.description = replace(decoder.description, blocks=tuple(blocks))
+        pair = np.zeros((4, 256), np.float32), np.zeros((256, 4), np.float32)
+        weights = LoraWeights(8, {f"blk.{index}.attn_q": pair for index in range(len(wide))})
+        decoder.adapter = Lora(weights, decoder.device, trainable=True)
+        exactly = StepTraces(saving, lowered_gradients(loss, saving), None).needs
+        assert next(fitting(loss, "on" if saving else "off", False, exactly)).needs == exactly
 
 
 def test_the_ranks_of_a_machine_share_the_hosts_memory(monkeypatch):

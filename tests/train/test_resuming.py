@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.numpy
+from model_fixtures import TINY, save_family
 from tiny_run import OPTIONS, RECORDS
 
 import shadegrad as sg
@@ -84,6 +85,24 @@ def test_another_model_is_not_resumed(changed_model, plain_model, unbroken, tmp_
     folder = unbroken.adapter.with_name("adapter-checkpoints")
     with pytest.raises(sg.ModelError, match="another model"):
         finetune(other, RECORDS, tmp_path / "a.gguf", **OPTIONS, resume_from=folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "digest"),
+    [
+        ("llama3", "36e673d07b009fe4"),
+        ("mistral", "b989f5ad2f6291db"),
+        ("qwen2", "ed531292ae0b467d"),
+        ("qwen3", "5f0dd7084e794b38"),
+        ("gemma3", "654f977de1fdd503"),
+        ("gpt_oss", "ab371e131a876059"),
+    ],
+)
+def test_the_first_families_keep_the_digests_that_checkpoints_hold(tmp_path, name, digest):
+    model_type, keys = TINY[name]
+    assert (
+        configuration_digest(open_model(save_family(tmp_path, model_type, **keys)).description)[:16] == digest
+    )
 
 
 def test_every_setting_of_a_model_is_in_its_digest(plain_model):

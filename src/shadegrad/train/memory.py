@@ -25,6 +25,7 @@ from shadegrad.train.loss import Loss, Saving
 
 _FEW_LAYERS = 8
 """Up to this many, planning the whole model costs little more than a lower bound does."""
+_LONGEST_PATTERN = 8
 _SIZELESS = ("mixer.window", "mixer.rope.frequencies", "mixer.rope.gain")
 _MEANS = {
     Saving.NOTHING: "with nothing computed again",
@@ -131,36 +132,34 @@ def _savings(loss: Loss, recompute: str) -> list[Saving]:
 def _lower_bound(loss: Loss, saving: Saving) -> Bytes:
     """From the graphs of the first layers. It spares planning a deep model in ways that cannot fit.
 
-    The first layer needs no gradient of its input. Each repeat of a pattern of layers after it adds at
-    least as much as the one before, and layers that follow the repeats take nothing away.
+    Layers before the first adapted one have no backward pass, and that one needs no gradient of its input.
+    Each repeat of a pattern of layers after it adds at least as much as the one before, and the layers that
+    follow the repeats take nothing away.
     """
-    period, layers = _repeats(loss.decoder)
-    if layers <= max(_FEW_LAYERS, 3 * period):
+    adapted = _adapted(loss.decoder)
+    first = next(index for index, each in enumerate(adapted) if each)
+    kinds = list(zip(map(_sizes, loss.decoder.description.blocks), adapted, strict=True))[first:]
+
+    def reach(period: int) -> int:
+        return next((at for at in range(period, len(kinds)) if kinds[at] != kinds[at - period]), len(kinds))
+
+    period = max(range(1, _LONGEST_PATTERN + 1), key=lambda each: reach(each) // each > 2 and reach(each))
+    if len(adapted) <= _FEW_LAYERS or (repeats := (reach(period) - 1) // period) < 3:
         return Bytes(0, 0)
-    once, twice = (loss.trace_gradients(saving, 1 + count * period).graph for count in (1, 2))
+    once, twice = (loss.trace_gradients(saving, first + 1 + count * period).graph for count in (1, 2))
     pairs = ((_most_alive(once, host), _most_alive(twice, host)) for host in (False, True))
-    return Bytes(*(low + ((layers - 1) // period - 1) * (high - low) for low, high in pairs))
+    return Bytes(*(low + (repeats - 1) * (high - low) for low, high in pairs))
 
 
-def _repeats(decoder: Decoder) -> tuple[int, int]:
-    """The length of the pattern that the layers keep to for longest, and how many from the first do so.
-
-    An adapter may skip layers or vary their ranks, so it counts too.
-    """
+def _adapted(decoder: Decoder) -> list[dict[str, Shape]]:
+    """Each layer's adapter. A starting adapter may skip layers, or vary their ranks."""
     assert decoder.adapter
     shaped = decoder.adapter.weights(np.empty(decoder.adapter.parameters.size, np.float32))
     adapted: list[dict[str, Shape]] = [{} for _ in decoder.description.blocks]
     for name, (a, _) in shaped.matrices.items():
         index, part, _ = split_name(name)
         adapted[index or 0][part] = a.shape
-    kinds = list(zip(map(_sizes, decoder.description.blocks), adapted, strict=True))
-
-    def reach(period: int) -> int:
-        breaks = (at for at in range(period, len(kinds)) if kinds[at] != kinds[at - period])
-        return next(breaks, len(kinds)) if any(adapted[:period]) else 0
-
-    period = max(range(1, _FEW_LAYERS + 1), key=reach)
-    return period, reach(period)
+    return adapted
 
 
 def _sizes(block: Block) -> dict[str, Any]:
