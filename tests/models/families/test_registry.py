@@ -27,8 +27,8 @@ def test_the_manual_lists_them_all():
 @pytest.mark.parametrize(
     ("config", "way"),
     [
-        ({"model_type": "gemma2"}, "Choose one of these, such as gemma"),
-        ({"model_type": "mamba"}, "Choose one of these, or add a family"),
+        ({"model_type": "gemma2"}, "Choose a model of one of these kinds, such as gemma"),
+        ({"model_type": "mamba"}, "Choose a model of one of these kinds, or add a family"),
         ({"model_type": "llava", "text_config": {"model_type": "llama"}}, "Its text model is one of these"),
     ],
 )
@@ -40,7 +40,7 @@ def test_a_refused_config_is_told_what_would_work(changed_model, config, way):
 
 @pytest.mark.parametrize(
     ("architecture", "way"),
-    [("qwen2moe", "Choose one of these, such as qwen"), ("clip", "This file is only")],
+    [("qwen2moe", "Choose a model of one of these kinds, such as qwen"), ("clip", "This file is only")],
 )
 def test_so_is_a_refused_gguf_file(tmp_path, architecture, way):
     writer = GGUFWriter(tmp_path / "m.gguf", architecture)
