@@ -78,6 +78,11 @@ class Family(ABC):
     keeps. They come from `gguf_keys`, or are dropped."""
 
     @classmethod
+    def variant(cls, config: Values) -> "type[Family]":
+        """The family that reads this config, where one `model_type` covers several."""
+        return cls
+
+    @classmethod
     @abstractmethod
     def from_config(cls, config: Values) -> Self:
         """From the text model's config, with its `model_type` and its defaults filled in."""
@@ -109,7 +114,7 @@ class Family(ABC):
     @classmethod
     def is_tied(cls, outer: Values, config: Values) -> bool:
         """`outer` is the whole config.json, which is also `config` unless the model is multimodal."""
-        defaults = cls.model_types[config.get("model_type")]
+        defaults = cls.model_types.get(config.get("model_type"), {})
         return outer.flag("tie_word_embeddings", defaults.get("tie_word_embeddings", False))
 
     @property

@@ -8,35 +8,33 @@ from shadegrad.models.description import Description
 from shadegrad.models.families import windows
 from shadegrad.models.families.family import Header
 from shadegrad.models.families.llama import LLAMA, Llama
-from shadegrad.models.families.names import ATTENTION, Layout, part_of
+from shadegrad.models.families.names import DENSE, Layout, part_of, split_name
 from shadegrad.models.formats.values import Values
 from shadegrad.models.layers.attention import Attention
 from shadegrad.models.layers.block import Block
 
-_HYBRID = "granitemoehybrid"
-_SHARED_LENGTH, _ROTATES = "expert_shared_feed_forward_length", "rope.scaling.finetuned"
-_INSTEAD = (
-    "The dense Granite 3 models work, and those of Granite 4 with no -h- in their name, "
-    "such as ibm-granite/granite-4.0-350m, granite-4.0-1b and granite-4.0-micro"
+HYBRID = "granitemoehybrid"
+SHARED_LENGTH = "expert_shared_feed_forward_length"
+_ROTATES = "rope.scaling.finetuned"
+_NO_MAMBA = (
+    "shadegrad has no Mamba layers. Granite 3 works, and so do the models of Granite 4 with only attention, "
+    "which have no -h- in their name: ibm-granite/granite-4.0-350m, granite-4.0-1b and granite-4.0-micro"
 )
-_NO_MAMBA = f"shadegrad has no Mamba layers. {_INSTEAD}"
-_NO_EXPERTS = f"shadegrad does not implement Granite's experts. {_INSTEAD}"
+_SHARED_MLP = {"ffn_gate": "input_linear", "ffn_up": "input_linear", "ffn_down": "output_linear"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Granite(Llama):
     architecture = "granite"
-    model_types = {
-        "granite": LLAMA,
-        _HYBRID: LLAMA | {"num_local_experts": 8, "shared_intermediate_size": 1024},
-    }
+    model_types = {"granite": LLAMA}
+    """It reads a hybrid without experts too, which `GraniteMoe` hands over."""
 
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_divisor: float = 1.0
     rotates: bool = True
     shared_mlp: bool = False
-    """Whether transformers has it as a hybrid, which keeps gate and up as one tensor."""
+    """Whether transformers has the feed-forward under this name, with gate and up as one tensor."""
 
     def describe(self) -> Description:
         scale = 1 / self.logit_divisor
@@ -50,18 +48,17 @@ class Granite(Llama):
         return attention if self.rotates else replace(attention, rope=None)
 
     def transformers_name(self, name: str) -> str:
-        theirs = super().transformers_name(name)
-        if not self.shared_mlp:
-            return theirs
-        for plain, shared in (("gate", "input"), ("up", "input"), ("down", "output")):
-            theirs = theirs.replace(f".mlp.{plain}_proj", f".shared_mlp.{shared}_linear")
-        return theirs
+        index, part, ending = split_name(name)
+        if self.shared_mlp and (linear := _SHARED_MLP.get(part.removesuffix("_shexp"))):
+            return f"model.layers.{index}.shared_mlp.{linear}{ending}"
+        return super().transformers_name(name)
 
     def layout(self, name: str, shape: Shape) -> Layout:
-        layout, first = super().layout(name, shape), {"ffn_gate": 0, "ffn_up": self.hidden}.get(part_of(name))
-        if first is None or not self.shared_mlp:
+        layout, rows = super().layout(name, shape), shape[0]
+        if ".input_linear." not in layout.name:
             return layout
-        return layout._replace(rows=slice(first, first + self.hidden), row_count=2 * self.hidden)
+        first = 0 if part_of(name).startswith("ffn_gate") else rows
+        return layout._replace(rows=slice(first, first + rows), row_count=2 * rows)
 
     @classmethod
     def from_config(cls, config: Values) -> Self:
@@ -72,21 +69,18 @@ class Granite(Llama):
             residual_scale=config.number("residual_multiplier", 1),
             logit_divisor=config.number("logits_scaling", 1),
         )
-        if config.get("model_type") != _HYBRID:
+        if config.get("model_type") != HYBRID:
             return model
-        if config.get("num_local_experts"):
-            config.refuse("num_local_experts", _NO_EXPERTS)
         return replace(
             model,
             hidden=config.whole("shared_intermediate_size"),
-            biases=model.biases.intersection(ATTENTION),
             rotates=config.get("position_embedding_type") == "rope",
             shared_mlp=True,
         )
 
     @classmethod
     def read_windows(cls, config: Values, layers: int) -> tuple[int, ...]:
-        if config.get("model_type") != _HYBRID:
+        if config.get("model_type") != HYBRID:
             return super().read_windows(config, layers)
         key = "layers_block_type" if config.get("layers_block_type") else "layer_types"
         # Without the list, every layer is Mamba.
@@ -97,12 +91,15 @@ class Granite(Llama):
         return (0,) * layers
 
     @classmethod
+    def read_biases(cls, config: Values) -> tuple[str, ...]:
+        biases = super().read_biases(config)
+        return biases if config.get("model_type") == "granite" else tuple(set(biases) - set(DENSE))
+
+    @classmethod
     def from_gguf(cls, header: Header) -> Self:
         keys = header.keys
         if any(part_of(name).startswith("ssm_") for name in header.tensors):
             header.all_keys.refuse("general.architecture", _NO_MAMBA)
-        if keys.get("expert_count"):
-            keys.refuse("expert_count", _NO_EXPERTS)
         model = super().from_gguf(header)
         # A scale of 0 is none.
         return replace(
@@ -112,7 +109,7 @@ class Granite(Llama):
             residual_scale=keys.number("residual_scale", 0, 0) or 1.0,
             logit_divisor=keys.number("logit_scale", 0, 0) or 1.0,
             rotates=keys.flag(_ROTATES, True),
-            shared_mlp=bool(keys.get(_SHARED_LENGTH)),
+            shared_mlp=bool(keys.get(SHARED_LENGTH)),
         )
 
     def gguf_keys(self) -> dict[str, Any]:
@@ -122,7 +119,7 @@ class Granite(Llama):
             "residual_scale": self.residual_scale,
             "logit_scale": self.logit_divisor,
         }
-        return keys | ({_SHARED_LENGTH: self.hidden, _ROTATES: self.rotates} if self.shared_mlp else {})
+        return keys | {_ROTATES: self.rotates} | ({SHARED_LENGTH: self.hidden} if self.shared_mlp else {})
 
 
 class GraniteHybrid(Granite):

@@ -21,6 +21,7 @@ _CLASSES = (
     "gpt_oss.GptOss",
     "granite.Granite",
     "granite.GraniteHybrid",
+    "granite_moe.GraniteMoe",
     "smollm3.SmolLM3",
     "ministral3.Ministral3",
     "ministral3.Ministral",
@@ -64,7 +65,8 @@ def family_of_config(outer: Values) -> tuple[type[Family], Values]:
         _refuse(outer, "model_type", [*MODEL_TYPES, *WRAPPERS], way * known)
     family = MODEL_TYPES[model_type]
     values = {**family.model_types[model_type], **inner.values, "model_type": model_type}
-    return family, Values(values, outer.file, inner.prefix)
+    config = Values(values, outer.file, inner.prefix)
+    return family.variant(config), config
 
 
 def family_of_gguf(keys: Values) -> type[Family]:

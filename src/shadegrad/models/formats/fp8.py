@@ -1,5 +1,6 @@
 """transformers' FP8 checkpoints, whose matrices come with a scale for the whole or for each block."""
 
+import importlib
 from functools import partial
 
 import numpy as np
@@ -37,10 +38,9 @@ def dequantized(model: object, found: Tensors) -> Tensors:
 
 
 def _read(what: str, weight: Stored, scales: Stored, grid: tuple[int, ...]) -> Array:
-    # It takes over a second to load.
-    from ml_dtypes import float8_e4m3fn
-
-    values = np.arange(256, dtype=np.uint8).view(float8_e4m3fn).astype(np.float32)
+    # Only now, as it takes over a second to load.
+    e4m3 = importlib.import_module("ml_dtypes").float8_e4m3fn
+    values = np.arange(256, dtype=np.uint8).view(e4m3).astype(np.float32)
     by_row = scales.read().astype(np.float32).reshape(grid)
     for axis, size in enumerate(weight.shape[:-1]):
         by_row = by_row.repeat(size // grid[axis], axis)

@@ -21,7 +21,9 @@ class Experts(FeedForward):
     fused: bool = False
     """`ffn_gate_up_exps` holds each expert's gate rows, and then those of up."""
     shared: Mlp | None = None
-    """An expert that every token goes through, weighted by a sigmoid gate of its own."""
+    """An expert that every token goes through."""
+    shared_gate: bool = True
+    """Whether that one is weighted by a sigmoid gate of its own."""
 
     def shapes(self, width: int) -> dict[str, Shape]:
         rows = {"gate_up": 2 * self.hidden} if self.fused else {"gate": self.hidden, "up": self.hidden}
@@ -31,7 +33,8 @@ class Experts(FeedForward):
             "ffn_down_exps.weight": (self.count, width, self.hidden),
         }
         if self.shared:
-            shapes |= {"ffn_gate_inp_shexp.weight": (width,), **self.shared.shapes(width)}
+            gate = {"ffn_gate_inp_shexp.weight": (width,)} if self.shared_gate else {}
+            shapes |= gate | self.shared.shapes(width)
         return shapes
 
     def __call__(self, parameters: Parameters, x: sg.Tensor) -> sg.Tensor:
@@ -39,7 +42,9 @@ class Experts(FeedForward):
         logits = parameters.project("ffn_gate_inp", rows)
         shares, ids = sg.route_experts(logits, self.used, normalize=self.normalize)
         result = self.routed(parameters, rows, shares, ids).reshape(x.shape)
-        if self.shared:
+        if self.shared and not self.shared_gate:
+            result = result + self.shared(parameters, x)
+        elif self.shared:
             gate = sg.linear(x, parameters["ffn_gate_inp_shexp.weight"][None])
             if parameters.adapter:
                 gate = parameters.adapter.apply(parameters.prefix + "ffn_gate_inp_shexp", x, gate)
