@@ -67,11 +67,12 @@ class InferencePlans:
     def prefill(self, tokens: Sequence[int], sequence: int = 0, resume: bool = False) -> Iterator[sg.Tensor]:
         """Gives each chunk's hidden states [tokens, width], which the next overwrites.
 
-        With `resume`, the sequence holds a start of `tokens` already, and only the rest is computed.
+        With `resume`, the sequence holds a start of `tokens` already, and only the rest is computed. What it
+        holds includes the token of a step that was queued in vain, since a recurrent state cannot go back.
         """
         session, is_long = self.session[sequence], self.decoder.description.is_long
         done = int(session.lengths.item()) if resume else 0
-        if not done or is_long(done) != is_long(len(tokens)):
+        if not 0 < done < len(tokens) or is_long(done) != is_long(len(tokens)):
             session.clear(is_long(len(tokens)))
             done = 0
         while left := len(tokens) - done:
