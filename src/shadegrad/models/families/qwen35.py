@@ -74,6 +74,7 @@ class Qwen35(Standard):
     architecture = "qwen35"
     model_types = {"qwen3_5_text": QWEN35}
     wrappers = {"qwen3_5": ("qwen3_5_text",)}
+    has_text_class = True
     parts = BLOCK_PARTS | {
         "attn_qkv": "linear_attn.in_proj_qkv",
         "attn_gate": "linear_attn.in_proj_z",
