@@ -12,14 +12,18 @@ from model_fixtures import SIZES, YARN, assert_refused, assert_same_model, save_
 from model_judges import their_logits, transformers_model
 from safetensors.numpy import load_file, save_file
 
+from shadegrad.core.dtypes import as_dtype
 from shadegrad.core.errors import ModelError
+from shadegrad.core.profiles import PROFILES
 from shadegrad.models import write_gguf
 from shadegrad.models.adapters.files import write_peft_adapter
+from shadegrad.models.decoder import Decoder
 from shadegrad.models.formats.gguf_reader import read_gguf
 from shadegrad.models.layers.step import Capacity
 from shadegrad.models.session import state_bytes
 from shadegrad.models.sources.opening import open_model
 from shadegrad.models.sources.transformers_config import read_config
+from shadegrad.runtime.tensor import empty
 from shadegrad.testing.compare import nmse
 from shadegrad.train.settings import Settings
 
@@ -109,7 +113,7 @@ def stacked_experts(weights):
 
 
 def convert(folder, path, keys=None, change=dict, drafts=1):
-    """A file as the converter writes it, with a block for multi-token prediction. Only the tokenizer is ours."""
+    """A file as the converter writes it, with a block that drafts tokens. Only the tokenizer is ours."""
     experts = "num_experts" in json.loads((folder / "config.json").read_text())
     architecture = "qwen35moe" if experts else "qwen35"
     tensors = converted_tensors(stacked_experts(load_file(folder / "model.safetensors")), architecture)
@@ -220,6 +224,16 @@ class TestQwen35(Qwen35Checks):
     devices = ("vulkan", "webgpu")
 
     @pytest.mark.heavy
+    def test_long_chunks_hand_on_their_state(self, folder, reference):
+        """These go through the chunked form of the delta rule, and the second is padded."""
+        model = load(folder, context=160, chunks=[80])
+        answer = model.generate(TOKENS * 3, 8, temperature=0)
+        answer.text()
+        wanted = their_logits(reference, TOKENS * 3 + answer.tokens[:-1])
+        assert answer.tokens == wanted[-8:].argmax(-1).tolist()
+        assert nmse(model.logits(TOKENS * 3), wanted[:-7]) <= 1e-5
+
+    @pytest.mark.heavy
     def test_generating_again_after_a_stop(self, folder, reference):
         """The first text stops with a step queued ahead, and the second prompt goes on from it."""
         model = load(folder)
@@ -317,6 +331,31 @@ def test_only_attention_grows_with_the_context(tmp_path):
     per_token, fixed = 10 * 2 * 2 * 256 * 2, 30 * (32 * 128 * 128 + 3 * 8192) * 4
     for context in (1024, 32768):
         assert state_bytes(described, Capacity(context, 1, "f16")) == fixed + context * per_token
+
+
+@pytest.mark.heavy
+def test_training_memory_is_linear_in_the_context(import_tool, tmp_path):
+    """Planned for two delta nets of the 9B model, on a discrete GPU."""
+    text = {"num_hidden_layers": 2, "vocab_size": 4096}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen3_5", "text_config": text}))
+    described, tool = (
+        read_config(tmp_path / "config.json")[0].describe(),
+        import_tool("benchmarks.long_contexts"),
+    )
+    shapes = described.shapes(tied=False)
+    matrices = {name: shape for name, shape in shapes.items() if len(shape) == 2 and "conv" not in name}
+
+    class Model(tool.Llama):
+        def projections(self):
+            return {name.removesuffix(".weight"): x for name, x in matrices.items() if "attn_qkv" in name}
+
+        def decoder(self, device):
+            types = {name: as_dtype("q4_0" if name in matrices else "f32") for name in shapes}
+            return Decoder(described, {name: empty(device, shapes[name], types[name]) for name in shapes})
+
+    for tokens in (8192, 32768):
+        planned = tool.least_memory(Model(*tool.LLAMA_8B), PROFILES["nvidia"], "fast", tokens)
+        assert planned.step <= (512 + 0.2 * tokens) * tool.MIB
 
 
 @pytest.mark.parametrize(
