@@ -209,7 +209,9 @@ class Qwen35Checks(FamilyChecks):
         adapted = load(folder, lora=ours).logits(TOKENS)
         assert nmse(plain, adapted) > 1e-3
         for kind in (transformers.AutoModelForImageTextToText, transformers.AutoModelForCausalLM):
-            model = peft.PeftModel.from_pretrained(kind.from_pretrained(folder), ours)
+            # Each class passes over the names that are there for the other.
+            with pytest.warns(UserWarning, match="Found unexpected adapter keys"):
+                model = peft.PeftModel.from_pretrained(kind.from_pretrained(folder), ours)
             assert nmse(adapted, their_logits(model, TOKENS)) <= 1e-5, kind
 
         options = peft.LoraConfig(r=4, lora_alpha=2, target_modules="all-linear", init_lora_weights=False)
@@ -267,6 +269,8 @@ def test_the_converters_file_holds_what_the_folder_does(model_type, tmp_path):
     assert_same_model(open_model(path), open_model(folder))
     again = read_gguf(write_gguf(path, tmp_path / "again.gguf", "f32", progress=False).path)
     assert [value for key, value in again.values.items() if "block_count" in key or "nextn" in key] == [3]
+    sections = next(field for key, field in again.fields.items() if key.endswith("dimension_sections"))
+    assert sections == ([2, 1, 1, 0], gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.INT32)
     assert again.tensors.keys() == read_gguf(tmp_path / "ours.gguf").tensors.keys()
 
 

@@ -22,6 +22,8 @@ _VALUE_TYPES = {
     float: GGUFValueType.FLOAT32,
     str: GGUFValueType.STRING,
 }
+_ITEM_TYPES = _VALUE_TYPES | {int: GGUFValueType.INT32}
+"""As llama.cpp's converter writes arrays."""
 _OF_THE_CONTAINER = ("split.", "general.alignment", "general.architecture")
 
 
@@ -37,7 +39,7 @@ class _Writer(GGUFWriter):
 
 def as_field(value: Any) -> Field:
     if isinstance(value, list):
-        return value, GGUFValueType.ARRAY, _VALUE_TYPES[type(value[0])]
+        return value, GGUFValueType.ARRAY, _ITEM_TYPES[type(value[0])]
     return value, _VALUE_TYPES[type(value)], None
 
 
