@@ -203,7 +203,7 @@ class Qwen35(Standard):
     @property
     def _interval(self) -> int:
         """The place of the first block with attention, counted from 1."""
-        return min({*range(self.layers + 1)} - self.recurrent) + 1
+        return next(index for index in range(self.layers + 1) if index not in self.recurrent) + 1
 
     def gguf_keys(self) -> dict[str, Any]:
         net, pairs = self.net, self.rope.dims // 2
