@@ -11,13 +11,16 @@ from shadegrad.models.formats.values import Values
 from shadegrad.models.layers.attention import Attention
 from shadegrad.ops.frequencies import yarn_gain
 
-_DEFAULTS = MISTRAL | {
+_DEFAULTS: dict[str, Any] = {
     "vocab_size": 131072,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
     "num_hidden_layers": 34,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
     "head_dim": 128,
     "max_position_embeddings": 262144,
     "rms_norm_eps": 1e-5,
-    "sliding_window": None,
 }
 _DEFAULT_ROPE = {
     "rope_type": "yarn",
