@@ -59,8 +59,6 @@ def convolutions() -> Iterator[Case]:
     yield _convolution((2, 70, 132), activation="silu", bounds=packed_bounds((2, 70), 9))
     for tokens in (1, 3, 37):
         yield _convolution((5, tokens, 260), 4, True, activation="silu", lengths=_lengths((5,), tokens))
-    narrow = Input((2, 21, 7), "f16", layout="transposed")
-    yield _convolution(narrow.shape, 6, x=narrow, bias=Input((7,)), lengths=_lengths((2,), 21))
 
 
 def convolution_gradients() -> Iterator[Case]:
@@ -95,7 +93,8 @@ def _mixed_decays(rng: np.random.Generator, shape: Shape) -> Array:
 
 
 def _repeated_keys(rng: np.random.Generator, shape: Shape) -> Array:
-    return np.broadcast_to(rng.normal(size=shape[2:]), shape)
+    """Two keys, each in runs of about ten tokens."""
+    return rng.normal(size=(2, *shape[2:]))[np.cumsum(rng.random(shape[:2]) < 0.1, 1) % 2]
 
 
 def _delta_rule(

@@ -21,7 +21,7 @@ from shadegrad.core.kernel import Constant, Kernel, Operand, Reduction, Tiling, 
 from shadegrad.core.planner import Planner
 from shadegrad.core.view import View
 from shadegrad.ops.copy import add_copy
-from shadegrad.ops.linear_attention.problem import L2_EPS, Problem
+from shadegrad.ops.linear_attention.problem import Problem, common_constants
 
 CHUNK = 32
 """The most tokens whose squares fit 16 KiB of shared memory beside a slice of the state."""
@@ -44,7 +44,7 @@ _FACTS = (
 )
 LINKS = CHUNK + len(_FACTS)
 """Where a second square starts, with D and L^T. Only the backward pass keeps it."""
-LAYOUT: dict[str, Constant] = {
+_LAYOUT: dict[str, Constant] = {
     "CHUNK": CHUNK,
     "PITCH": PITCH,
     "LINKS": LINKS,
@@ -52,7 +52,7 @@ LAYOUT: dict[str, Constant] = {
     "CARRIED": 1,
     "TAIL": 2,
 }
-LAYOUT |= {name: line for line, name in enumerate(_FACTS, CHUNK)}
+_LAYOUT |= {name: line for line, name in enumerate(_FACTS, CHUNK)}
 
 TABLES, KEYS, VALUES = "... chunks lines places", "... chunks rows dk", "... chunks rows dv"
 _HELD_QUADS = 512
@@ -69,8 +69,7 @@ class Chunks:
         self.start, self.count, self.rows = start, count, rows
         self.tokens = slice(start, start + count * rows)
         self._heads = problem.v.shape[0] * problem.v.shape[2]
-        # A CPU gains nothing from loads in flight, and takes longer to compile them.
-        self._unroll = 1 if planner.limits.software else 4
+        self.constants = _LAYOUT | common_constants(planner)
 
     def _split(self, view: View) -> View:
         return view[:, self.tokens].unflatten(1, self.count, self.rows)
@@ -139,7 +138,7 @@ class Chunks:
                 "linear_attention/tables.wgsl.j2",
                 Tiling(4 * CHUNK, {"chunks": 1}, shared),
                 operands,
-                constants=LAYOUT | {"L2_EPS": L2_EPS, "UNROLL": self._unroll},
+                constants=self.constants,
                 params=problem.params | {"start": self.start},
                 positions=("chunks",),
                 flops=self.flops(4 * CHUNK * problem.dk + CHUNK**2),
@@ -188,7 +187,7 @@ class Chunks:
                 Tiling(CHUNK * quads, {"dv": 4 * quads}, shared),
                 operands,
                 Reduction("chunks", lambda chunks: _SCAN_STEPS * chunks + 20, longest=longest),
-                constants=LAYOUT | {"QUADS": quads, "UNROLL": self._unroll, "backwards": backwards},
+                constants=self.constants | {"QUADS": quads, "backwards": backwards},
                 params={"has_state": int(has_state)},
                 flops=flops,
             )

@@ -144,6 +144,8 @@ class CausalConv1d(Op):
     def gradient(
         self, grad: Tensor, wanted: frozenset[str], activation: str | None = None, **inputs: Tensor
     ) -> dict[str, Tensor]:
+        # The tape refuses a call that changes its state, so one that gets here had no effect.
+        inputs.pop("state", None)
         names = tuple([name for name in _DIFFERENTIABLE if name in wanted])
         found = BACKWARD.run({"grad": grad, **inputs}, activation=activation, wanted=names)
         return dict(zip(_DIFFERENTIABLE, found, strict=True))

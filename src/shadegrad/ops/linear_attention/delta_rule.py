@@ -13,7 +13,7 @@ from shadegrad.ops.copy import COPY, add_copy
 from shadegrad.ops.linear_attention import cases, reference
 from shadegrad.ops.linear_attention.chunks import CHUNK, in_chunks
 from shadegrad.ops.linear_attention.delta_rule_backward import BACKWARD
-from shadegrad.ops.linear_attention.problem import L2_EPS, Problem, describe
+from shadegrad.ops.linear_attention.problem import Problem, common_constants, describe
 from shadegrad.ops.linear_attention.sequences import check_state
 from shadegrad.runtime.op import Op, register
 from shadegrad.runtime.tensor import Tensor
@@ -74,8 +74,9 @@ def _add_recurrent(planner: Planner, problem: Problem, result: View, state: View
             "linear_attention/recurrent.wgsl.j2",
             Tiling(lanes, {"dv": 4 * _QUADS}, shared),
             operands | problem.sequences.check(planner, operands),
-            Reduction("tokens", lambda tokens: tokens * (slices + 2) + 1),
-            constants={"QUADS": _QUADS, "BLOCKS": ceil_div(problem.dk, 4 * slices), "L2_EPS": L2_EPS},
+            Reduction("tokens", lambda tokens: tokens * (slices + 3) + 1),
+            constants=common_constants(planner)
+            | {"QUADS": _QUADS, "BLOCKS": ceil_div(problem.dk, 4 * slices)},
             params=problem.params | {"has_state": int(state is not None)},
             positions=("tokens",),
             flops=7 * problem.dk * result.size,
@@ -121,6 +122,8 @@ class GatedDeltaRule(Op):
         return cases.delta_rule_inputs(**arguments)
 
     def gradient(self, grad: Tensor, wanted: frozenset[str], **arguments: Any) -> dict[str, Tensor]:
+        # The tape refuses a call that changes its state, so one that gets here had no tokens.
+        arguments.pop("state", None)
         return dict(zip(_DIFFERENTIABLE, BACKWARD(grad=grad, **arguments), strict=True))
 
     def cases(self) -> Iterator[Case]:

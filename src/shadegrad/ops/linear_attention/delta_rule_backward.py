@@ -15,7 +15,6 @@ from shadegrad.ops.linear_attention import cases, reference
 from shadegrad.ops.linear_attention.chunks import (
     CHUNK,
     KEYS,
-    LAYOUT,
     LINKS,
     PITCH,
     TABLES,
@@ -24,7 +23,7 @@ from shadegrad.ops.linear_attention.chunks import (
     flat_tokens,
     in_chunks,
 )
-from shadegrad.ops.linear_attention.problem import L2_EPS, Problem, describe
+from shadegrad.ops.linear_attention.problem import Problem, common_constants, describe
 from shadegrad.runtime.op import Op, register
 
 _SHORTEST_STRETCH, _MOST_STRETCHES = 2048, 16
@@ -54,7 +53,7 @@ def _add_join(chunks: Chunks, shares: View, x: View, scale: float, result: View)
             Tiling(4 * _TEAM, {"tokens": 4}, {"exchange": ("vec2<f32>", 4 * _TEAM)}),
             operands | problem.sequences._replace(bounds=None).operands(1),
             Reduction("heads", lambda heads: 2 * ceil_div(problem.dk, 4 * _TEAM) * (heads + 2) + 8),
-            constants={"L2_EPS": L2_EPS},
+            constants=common_constants(chunks.planner),
             params=problem.params | {"scale": scale, "start": chunks.start},
             positions=("tokens",),
             flops=2 * shares.size + 8 * own_x.size,
@@ -89,7 +88,7 @@ def _add_gradients(chunks: Chunks, grad: View, tables: View, traces: View, resul
                 "linear_attention/chunk_gradients.wgsl.j2",
                 Tiling(4 * CHUNK, {"chunks": 1}, shared),
                 operands,
-                constants=LAYOUT,
+                constants=chunks.constants,
                 flops=chunks.flops(6 * dk * dv + 4 * CHUNK * (dk + dv)),
             )
         )

@@ -1,8 +1,10 @@
-"""The checked arguments of the gated delta rule."""
+"""The checked arguments of the gated delta rule, as its kernels see them."""
 
 from typing import Any, NamedTuple
 
 from shadegrad.core.errors import ArgumentError
+from shadegrad.core.kernel import Constant
+from shadegrad.core.planner import Planner
 from shadegrad.core.view import Shape, View
 from shadegrad.ops import checks
 from shadegrad.ops.linear_attention.sequences import Sequences, describe_sequences
@@ -10,6 +12,11 @@ from shadegrad.ops.linear_attention.sequences import Sequences, describe_sequenc
 L2_EPS = 1e-6
 MOST_DK, MOST_DV = 256, 1024
 HEAD_ORDERS = ("grouped", "tiled")
+
+
+def common_constants(planner: Planner) -> dict[str, Constant]:
+    """A GPU hides latency with several loads in flight. A CPU would only take longer to compile them."""
+    return {"L2_EPS": L2_EPS, "UNROLL": 1 if planner.limits.software else 4}
 
 
 class Problem(NamedTuple):
