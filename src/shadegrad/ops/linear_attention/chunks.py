@@ -21,7 +21,7 @@ from shadegrad.core.kernel import Constant, Kernel, Operand, Reduction, Tiling, 
 from shadegrad.core.planner import Planner
 from shadegrad.core.view import View
 from shadegrad.ops.copy import add_copy
-from shadegrad.ops.linear_attention.problem import Problem, common_constants
+from shadegrad.ops.linear_attention.problem import Problem
 
 CHUNK = 32
 """The most tokens whose squares fit 16 KiB of shared memory beside a slice of the state."""
@@ -69,7 +69,7 @@ class Chunks:
         self.start, self.count, self.rows = start, count, rows
         self.tokens = slice(start, start + count * rows)
         self._heads = problem.v.shape[0] * problem.v.shape[2]
-        self.constants = _LAYOUT | common_constants(planner)
+        self.constants = _LAYOUT | problem.constants(planner.limits)
 
     def _split(self, view: View) -> View:
         return view[:, self.tokens].unflatten(1, self.count, self.rows)

@@ -13,7 +13,7 @@ from shadegrad.ops.copy import COPY, add_copy
 from shadegrad.ops.linear_attention import cases, reference
 from shadegrad.ops.linear_attention.chunks import CHUNK, in_chunks
 from shadegrad.ops.linear_attention.delta_rule_backward import BACKWARD
-from shadegrad.ops.linear_attention.problem import Problem, common_constants, describe
+from shadegrad.ops.linear_attention.problem import Problem, describe
 from shadegrad.ops.linear_attention.sequences import check_state
 from shadegrad.runtime.op import Op, register
 from shadegrad.runtime.tensor import Tensor
@@ -75,7 +75,7 @@ def _add_recurrent(planner: Planner, problem: Problem, result: View, state: View
             Tiling(lanes, {"dv": 4 * _QUADS}, shared),
             operands | problem.sequences.check(planner, operands),
             Reduction("tokens", lambda tokens: tokens * (slices + 3) + 1),
-            constants=common_constants(planner)
+            constants=problem.constants(planner.limits)
             | {"QUADS": _QUADS, "BLOCKS": ceil_div(problem.dk, 4 * slices)},
             params=problem.params | {"has_state": int(state is not None)},
             positions=("tokens",),

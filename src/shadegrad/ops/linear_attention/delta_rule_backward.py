@@ -23,7 +23,7 @@ from shadegrad.ops.linear_attention.chunks import (
     flat_tokens,
     in_chunks,
 )
-from shadegrad.ops.linear_attention.problem import Problem, common_constants, describe
+from shadegrad.ops.linear_attention.problem import Problem, describe
 from shadegrad.runtime.op import Op, register
 
 _SHORTEST_STRETCH, _MOST_STRETCHES = 2048, 16
@@ -53,7 +53,7 @@ def _add_join(chunks: Chunks, shares: View, x: View, scale: float, result: View)
             Tiling(4 * _TEAM, {"tokens": 4}, {"exchange": ("vec2<f32>", 4 * _TEAM)}),
             operands | problem.sequences._replace(bounds=None).operands(1),
             Reduction("heads", lambda heads: 2 * ceil_div(problem.dk, 4 * _TEAM) * (heads + 2) + 8),
-            constants=common_constants(chunks.planner),
+            constants=problem.constants(chunks.planner.limits),
             params=problem.params | {"scale": scale, "start": chunks.start},
             positions=("tokens",),
             flops=2 * shares.size + 8 * own_x.size,

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from shadegrad.core.errors import ArgumentError
 from shadegrad.core.kernel import Constant
-from shadegrad.core.planner import Planner
+from shadegrad.core.limits import Limits
 from shadegrad.core.view import Shape, View
 from shadegrad.ops import checks
 from shadegrad.ops.linear_attention.sequences import Sequences, describe_sequences
@@ -12,11 +12,6 @@ from shadegrad.ops.linear_attention.sequences import Sequences, describe_sequenc
 L2_EPS = 1e-6
 MOST_DK, MOST_DV = 256, 1024
 HEAD_ORDERS = ("grouped", "tiled")
-
-
-def common_constants(planner: Planner) -> dict[str, Constant]:
-    """A GPU hides latency with several loads in flight. A CPU would only take longer to compile them."""
-    return {"L2_EPS": L2_EPS, "UNROLL": 1 if planner.limits.software else 4}
 
 
 class Problem(NamedTuple):
@@ -47,6 +42,14 @@ class Problem(NamedTuple):
     @property
     def params(self) -> dict[str, int | float]:
         return {"length": self.sequences.tokens, "scale": self.scale, "l2_norm": int(self.l2_norm)}
+
+    def constants(self, limits: Limits) -> dict[str, Constant]:
+        """A GPU hides latency with several loads in flight, which rows that are not aligned have anyway.
+
+        A CPU would only take longer to compile them.
+        """
+        unrolls = self.q.aligned(4) and self.k.aligned(4) and self.v.aligned(4) and not limits.software
+        return {"L2_EPS": L2_EPS, "UNROLL": 4 if unrolls and "vector_loads" in limits.features else 1}
 
     def by_head(self, view: View, axis: int) -> View:
         """With the heads on `axis` as the second and third axes. Queries and keys broadcast on the third."""
