@@ -1,6 +1,7 @@
 """One decoder for every family. It holds the weights, which nothing changes, and runs the blocks in turn."""
 
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -43,6 +44,12 @@ class Decoder:
         self.device = self.table.device
         constants = {each for block in description.blocks for each in block.mixer.constants()}
         self._constants = {each: sg.tensor(np.array(each), device=self.device) for each in constants}
+
+    def first_blocks(self, count: int | None) -> "Decoder":
+        """The same weights and adapter, in a model that ends after so many blocks."""
+        short = copy(self)
+        short.description = replace(self.description, blocks=self.description.blocks[:count])
+        return short
 
     def hidden(
         self,

@@ -21,9 +21,9 @@ def continued(
     text = list(prompt)
     # It comes round again only for a text that outgrows LongRoPE's short context.
     while len(text) < length:
-        *_, hidden = plans.prefill(text)
+        hidden = plans.last_hidden(text)
         # Decoding starts only after this token, which would otherwise wait while its plan is captured.
-        (first,) = plans.first_token(hidden[-1:], top_k).wait()
+        (first,) = plans.first_token(hidden, top_k).wait()
         steps = min(length - len(text) - 1, plans.room(len(text)))
         for timed in chain([TimedToken(first, time.perf_counter() - start)], decode(plans, top_k, steps)):
             text.append(timed.token)

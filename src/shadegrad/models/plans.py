@@ -21,6 +21,8 @@ GREEDY = -1
 """In place of top-k, where 0 stands for all tokens."""
 _COMPUTE_BOUND = 256
 """From this length on, reading the weights is a small part of a chunk's time."""
+_SHORT_PROMPT = 32
+"""Up to this length, reading the weights once more costs more than skipping some blocks saves."""
 
 
 class PendingToken:
@@ -56,19 +58,24 @@ class InferencePlans:
         """By position, so that a step of sampling needs nothing from the host."""
         self._captured: dict[Hashable, CapturedPlan] = {}
 
-    def prefill_plan(self, chunk: int, sequence: int = 0) -> CapturedPlan:
+    def prefill_plan(self, chunk: int, sequence: int = 0, blocks: int | None = None) -> CapturedPlan:
         """Takes `chunk` tokens followed by how many of them are real, and gives their hidden states."""
 
         def run(given: sg.Tensor) -> sg.Tensor:
-            return self.session[sequence].advance(given[None, :chunk], given[chunk:])[0]
+            session = self.session[sequence]
+            session.decoder = self.decoder.first_blocks(blocks)
+            return session.advance(given[None, :chunk], given[chunk:])[0]
 
-        return self._plan((chunk, sequence), run, np.zeros(chunk + 1, np.int32))
+        return self._plan((chunk, sequence, blocks), run, np.zeros(chunk + 1, np.int32))
 
-    def prefill(self, tokens: Sequence[int], sequence: int = 0, resume: bool = False) -> Iterator[sg.Tensor]:
+    def prefill(
+        self, tokens: Sequence[int], sequence: int = 0, resume: bool = False, blocks: int | None = None
+    ) -> Iterator[sg.Tensor]:
         """Gives each chunk's hidden states [tokens, width], which the next overwrites.
 
         With `resume`, the sequence holds a start of `tokens` already, and only the rest is computed. What it
         holds includes the token of a step that was queued in vain, since a recurrent state cannot go back.
+        With `blocks`, only so many run.
         """
         session, is_long = self.session[sequence], self.decoder.description.is_long
         done = int(session.lengths.item()) if resume else 0
@@ -84,8 +91,20 @@ class InferencePlans:
                 chunk = shorter
             count = min(chunk, left)
             given = np.array([*tokens[done : done + count], *[0] * (chunk - count), count], np.int32)
-            yield self.prefill_plan(chunk, sequence)(given)[:count]
+            yield self.prefill_plan(chunk, sequence, blocks)(given)[:count]
             done += count
+
+    def last_hidden(self, tokens: Sequence[int], sequence: int = 0) -> sg.Tensor:
+        """Prefills a new text, and gives its last hidden state [1, width].
+
+        The blocks after the last one with a state leave nothing for later tokens, so they get only the last.
+        """
+        states = [block.mixer.state(self.session.capacity) for block in self.decoder.description.blocks]
+        needed = max(index for index, state in enumerate(states) if state) + 1
+        if skips := needed < len(states) and len(tokens) > _SHORT_PROMPT:
+            list(self.prefill(tokens[:-1], sequence, blocks=needed))
+        *_, hidden = self.prefill(tokens, sequence, resume=skips)
+        return hidden[-1:]
 
     def set_sampling(self, temperature: float, top_p: float, uniform_samples: Array) -> None:
         self._settings.copy_(np.array([temperature, top_p]))

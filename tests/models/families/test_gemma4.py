@@ -147,6 +147,15 @@ class TestSmall(Gemma4Checks):
     config = SMALL
 
     @pytest.mark.heavy
+    def test_generation_after_a_prompt_that_skips_the_sharing_layers(self, folder, reference):
+        model = load(folder)
+        for prompt in (TOKENS, TOKENS[:-34:-1]):
+            generation = model.generate(prompt, max_tokens=8, temperature=0)
+            generation.text()
+            theirs = their_logits(reference, prompt + generation.tokens)[len(prompt) - 1 : -1]
+            assert generation.tokens == theirs.argmax(-1).tolist() and len(generation.tokens) == 8
+
+    @pytest.mark.heavy
     def test_no_saving_changes_a_bit_of_the_gradients(self, folder, monkeypatch):
         monkeypatch.setattr("shadegrad.train.loss._STRETCH_TOKENS", 32)
         source = open_model(folder, progress=False)
