@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -86,9 +85,10 @@ class Decoder:
             source = block.mixer.reuses
             state = step.states[index if source is None else source] if step.states else {}
             mixed = _split(block.mixer.mix(own, step, state, *inputs, *reused[source]), stretch)
-            rest: Any = partial(sg.recompute, finish) if recompute_stretches else finish
+            rest: Callable[..., sg.Tensor] = partial(finish, index)
             each_stretch = zip(ids, stretches, mixed, prepared, strict=True)
-            outputs = [rest(index, own_ids, x, part, *gates) for own_ids, x, part, (_, gates) in each_stretch]
+            given = [(own_ids, x, part, *gates) for own_ids, x, part, (_, gates) in each_stretch]
+            outputs = [sg.recompute(rest, *each) if recompute_stretches else rest(*each) for each in given]
             return outputs, inputs if index in reused else ()
 
         for index in range(len(described.blocks)):
