@@ -94,7 +94,7 @@ def _mixed_decays(rng: np.random.Generator, shape: Shape) -> Array:
 
 def _repeated_keys(rng: np.random.Generator, shape: Shape) -> Array:
     """Two keys, each in runs of about ten tokens."""
-    return rng.normal(size=(2, *shape[2:]))[np.cumsum(rng.random(shape[:2]) < 0.1, 1) % 2]
+    return np.take(rng.normal(size=(2, *shape[2:])), np.cumsum(rng.random(shape[:2]) < 0.1, 1) % 2, 0)
 
 
 def _delta_rule(

@@ -22,6 +22,7 @@ from shadegrad.core.planner import Planner
 from shadegrad.core.view import View
 from shadegrad.ops.copy import add_copy
 from shadegrad.ops.linear_attention.problem import Problem
+from shadegrad.ops.linear_attention.sequences import BACKWARDS, along
 
 CHUNK = 32
 """The most tokens whose squares fit 16 KiB of shared memory beside a slice of the state."""
@@ -72,14 +73,14 @@ class Chunks:
         self.constants = _LAYOUT | problem.constants(planner.limits)
 
     def _split(self, view: View) -> View:
-        return view[:, self.tokens].unflatten(1, self.count, self.rows)
+        return along(view, 1, self.tokens).unflatten(1, self.count, self.rows)
 
     def _gathered(self, view: View) -> View:
         """[batch, chunks, rows, ...]. A tensor in several buffers is copied, as a seam may be in a chunk."""
         if not view.cut:
             return self._split(view)
         copy = self.planner.new(self._split(view).shape, view.dtype)
-        add_copy(self.planner, view[:, self.tokens], flat_tokens(copy))
+        add_copy(self.planner, along(view, 1, self.tokens), flat_tokens(copy))
         return copy
 
     def input(self, view: View) -> View:
@@ -92,7 +93,7 @@ class Chunks:
         own = self.planner.new(self._split(view).shape, view.dtype) if view.cut else self._split(view)
         yield self.problem.by_head(own, 3)
         if view.cut:
-            add_copy(self.planner, flat_tokens(own), view[:, self.tokens])
+            add_copy(self.planner, flat_tokens(own), along(view, 1, self.tokens))
 
     def scratch(self, *shape: int) -> View:
         """New storage of this shape for each value head and chunk."""
@@ -125,7 +126,9 @@ class Chunks:
             "tables": write(tables, TABLES),
         }
         if sequences.bounds:
-            operands["bounds"] = read(self._gathered(sequences.bounds)[:, None, None], "... chunks rows ends")
+            operands["bounds"] = read(
+                self._gathered(sequences.bounds).insert(1).insert(1), "... chunks rows ends"
+            )
         else:
             operands |= sequences.operands(2)
         shared = {
@@ -195,7 +198,7 @@ class Chunks:
 
 
 def _reversed(operand: Operand) -> Operand:
-    return operand._replace(view=operand.view[:, :, :, ::-1])
+    return operand._replace(view=along(operand.view, 3, BACKWARDS))
 
 
 def flat_tokens(view: View) -> View:

@@ -16,7 +16,13 @@ from shadegrad.ops.fill import add_fill
 from shadegrad.ops.frames.rows import LONGEST_RUN
 from shadegrad.ops.frames.sums import add_sum
 from shadegrad.ops.linear_attention import cases, reference
-from shadegrad.ops.linear_attention.sequences import Sequences, check_state, describe_sequences
+from shadegrad.ops.linear_attention.sequences import (
+    BACKWARDS,
+    Sequences,
+    along,
+    check_state,
+    describe_sequences,
+)
 from shadegrad.runtime.op import Op, register
 from shadegrad.runtime.tensor import Tensor
 
@@ -223,10 +229,11 @@ class CausalConv1dBackward(Op):
             operands = {"x": _with_earlier(x, taps), "grad": outer, "result": write(grad, _ROWS, vector=True)}
             planner.add(_convolve(operands | _filter(weight, bias) | sequences.operands(), taps, activation))
         if dx:
-            back = (..., slice(None, None, -1), slice(None))
-            mirrored = sequences._replace(bounds=sequences.bounds and sequences.bounds[back])
-            operands = {"x": _with_earlier(grad[back], taps)} | _filter(weight) | mirrored.operands()
-            operands["result"] = write(dx[back], _ROWS, vector=True)
+            mirrored = sequences._replace(bounds=sequences.bounds and along(sequences.bounds, -2, BACKWARDS))
+            operands = (
+                {"x": _with_earlier(along(grad, -2, BACKWARDS), taps)} | _filter(weight) | mirrored.operands()
+            )
+            operands["result"] = write(along(dx, -2, BACKWARDS), _ROWS, vector=True)
             planner.add(_convolve(operands, taps, mirrored=True))
         if dweight:
             _add_weight_gradient(planner, grad, x, sequences, dweight)

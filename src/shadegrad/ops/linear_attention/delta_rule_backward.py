@@ -24,6 +24,7 @@ from shadegrad.ops.linear_attention.chunks import (
     in_chunks,
 )
 from shadegrad.ops.linear_attention.problem import Problem, describe
+from shadegrad.ops.linear_attention.sequences import along
 from shadegrad.runtime.op import Op, register
 
 _SHORTEST_STRETCH, _MOST_STRETCHES = 2048, 16
@@ -41,7 +42,7 @@ class _Gradients(NamedTuple):
 
 def _add_join(chunks: Chunks, shares: View, x: View, scale: float, result: View) -> None:
     problem = chunks.problem
-    own_x, own_result = (each[:, chunks.tokens].transpose(1, 2) for each in (x, result))
+    own_x, own_result = (along(each, 1, chunks.tokens).transpose(1, 2) for each in (x, result))
     operands = {
         "shares": read(problem.by_head(shares, 2).transpose(2, 3), "... tokens heads dk", vector=True),
         "x": read(own_x, "... tokens dk", vector=True),
@@ -92,8 +93,8 @@ def _add_gradients(chunks: Chunks, grad: View, tables: View, traces: View, resul
                 flops=chunks.flops(6 * dk * dv + 4 * CHUNK * (dk + dv)),
             )
         )
-    _add_join(chunks, flat_tokens(shares)[..., 0, :], problem.q, problem.scale, results.q)
-    _add_join(chunks, flat_tokens(shares)[..., 1, :], problem.k, 1.0, results.k)
+    _add_join(chunks, along(flat_tokens(shares), -2, 0), problem.q, problem.scale, results.q)
+    _add_join(chunks, along(flat_tokens(shares), -2, 1), problem.k, 1.0, results.k)
 
 
 def _add_backward(planner: Planner, problem: Problem, grad: View, results: _Gradients) -> None:
@@ -112,14 +113,11 @@ def _add_backward(planner: Planner, problem: Problem, grad: View, results: _Grad
     for stretch, state in zip(stretches[::-1], states[::-1], strict=True):
         traces = {chunks: chunks.scratch(2, CHUNK + problem.dk, problem.dv) for chunks in stretch}
         for chunks in stretch:
-            trace = traces[chunks][..., 0, :, :]
+            trace = along(traces[chunks], -3, 0)
             chunks.add_scan(tables[chunks], chunks.values, state, chunks.start > 0, trace=trace)
         for chunks in stretch[::-1]:
-            own, trace, has_later = (
-                chunks.input(grad),
-                traces[chunks][..., 1, :, :],
-                chunks.tokens.stop < tokens,
-            )
+            own, trace = chunks.input(grad), along(traces[chunks], -3, 1)
+            has_later = chunks.tokens.stop < tokens
             with chunks.output(results.v) as dv:
                 chunks.add_scan(
                     tables[chunks], own, state_grad, has_later, result=dv, trace=trace, backwards=True

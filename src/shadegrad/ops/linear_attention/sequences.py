@@ -16,6 +16,12 @@ from shadegrad.runtime.tensor import Tensor
 
 MOST_TOKENS = (1 << 29) - 1
 """Leaves kernels room to subtract positions in 32 bits."""
+BACKWARDS = slice(None, None, -1)
+
+
+def along(view: View, axis: int, key: slice | int) -> View:
+    """Indexes one axis."""
+    return view.index((*[slice(None)] * (axis % view.ndim), key))
 
 
 class Sequences(NamedTuple):
@@ -29,8 +35,10 @@ class Sequences(NamedTuple):
         """For a kernel whose batch axes are the sequences' and `inner` more."""
         more = [None] * inner
         if self.bounds:
-            return {"bounds": read(self.bounds[(..., *more, slice(None), slice(None))], "... tokens ends")}
-        return {"lengths": read(self.lengths[(..., *more)], "...")} if self.lengths else {}
+            return {
+                "bounds": read(self.bounds.index((..., *more, slice(None), slice(None))), "... tokens ends")
+            }
+        return {"lengths": read(self.lengths.index((..., *more)), "...")} if self.lengths else {}
 
     def check(self, planner: Planner, operands: Mapping[str, Operand] | None = None) -> dict[str, Operand]:
         """Checks the values on the device. A kernel with these operands may do so itself, which saves a
