@@ -1,8 +1,6 @@
 """The loss of some rows and its gradient, traced with each way of saving memory."""
 
 from collections.abc import Callable
-from copy import copy
-from dataclasses import replace
 from enum import IntEnum
 from functools import partial
 
@@ -77,8 +75,7 @@ class Loss:
 
     def trace_gradients(self, saving: Saving, layers: int | None = None) -> Trace:
         """It adds to `total` and to the adapter's gradient. `layers` cuts the model short, for estimates."""
-        decoder = copy(self.decoder)
-        decoder.description = replace(decoder.description, blocks=decoder.description.blocks[:layers])
+        decoder = self.decoder if layers is None else self.decoder.first_blocks(layers)
         traced = self._trace(lambda *inputs: self._add(decoder, saving, *inputs).backward())
         if saving == Saving.HOST:
             offload(traced.graph, across=next(call for call in traced.graph.calls if call.op is FORWARD))
