@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from shadegrad.core.errors import ArgumentError
-from shadegrad.models.adapters import peft_folder
+from shadegrad.models.adapters import peft_config, peft_folder
 from shadegrad.models.adapters.files import is_gguf_adapter
 from shadegrad.train import history
 
@@ -50,7 +50,7 @@ class Outputs(NamedTuple):
         """All but the checkpoints. Whatever else is in the PEFT folder is the user's, and is left alone."""
         return [
             self.adapter,
-            self.peft / peft_folder.CONFIG,
+            self.peft / peft_config.CONFIG,
             self.peft / peft_folder.WEIGHTS,
             self.log,
             self.plot,
