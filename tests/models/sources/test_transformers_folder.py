@@ -114,12 +114,6 @@ def test_a_config_saved_by_an_editor(plain_model, changed_model, encoding):
     assert open_model(path.parent).description == open_model(plain_model).description
 
 
-def test_a_models_own_code_is_left_unrun_with_a_warning(plain_model, changed_model):
-    with pytest.warns(UserWarning, match="own Python code.*plain llama"):
-        opened = open_model(changed_model(auto_map={"AutoModelForCausalLM": "own.Model"}))
-    assert opened.description == open_model(plain_model).description
-
-
 def with_unread_settings(config):
     """The config with every key that changes nothing for its kind of model."""
     kind, config = config["model_type"], json.loads(json.dumps(config))

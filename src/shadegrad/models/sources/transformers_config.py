@@ -1,6 +1,5 @@
 """A model's hyperparameters from config.json, read as transformers 4 and 5 write it."""
 
-import warnings
 from pathlib import Path
 
 from shadegrad.models.families.family import Family
@@ -17,12 +16,6 @@ def _refuse_unsupported(config: Values, family: type[Family]) -> None:
         quantization = config.section("quantization_config")
         if quantization.get("quant_method") not in (fp8.QUANT_METHOD, *family.quant_methods):
             quantization.refuse("quant_method", "give the model's float weights, or a GGUF file of it")
-    if config.section("auto_map").get("AutoModelForCausalLM") and not family.ships_standard_code:
-        warnings.warn(
-            f"{config.file}: auto_map names the model's own Python code, which shadegrad never runs; "
-            f"it computes a plain {family.architecture}, as transformers does without trust_remote_code",
-            stacklevel=2,
-        )
     config.choice("is_causal", (True,), True)
     config.choice("transformers_weights", (SINGLE, INDEX), SINGLE)
 
