@@ -17,8 +17,7 @@ _SHARD = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)")
 _QUANTIZED = re.compile(r"(?:[it]?q\d+|mxfp4|nvfp4)(?:_[a-z0-9]{1,3})*(?![a-z0-9])")
 _FLOAT = re.compile(r"(?:bf|fp?)(?:16|32)")
 _PART = re.compile(rf"{_QUANTIZED.pattern}|[^-._/ ]+")
-_COMPANION = re.compile(r"mmproj|imatrix|(^|/)mtp-", re.IGNORECASE)
-"""Image encoders, importance matrices and draft heads lie beside the models, under the same tags."""
+_COMPANION = re.compile(r"mmproj|(^|/)mtp-|(^|/)imatrix[^/]*$|\.imatrix\.gguf$")
 _EXAMPLES = ("Q4_K_M", "Q8_0")
 
 
@@ -48,9 +47,18 @@ def _own_tag(name: str) -> list[str]:
     return []
 
 
+def _is_companion(name: str) -> bool:
+    """Image encoders, importance matrices and draft heads lie beside the models, under the same tags.
+
+    But `model-Q4_K_M-imatrix.gguf` is a model that was quantised with such a matrix.
+    """
+    quantized = any(map(_QUANTIZED.fullmatch, _parts(name)))
+    return bool(_COMPANION.search(name.lower())) or ("imatrix" in name.lower() and not quantized)
+
+
 def _models(files: Iterable[str]) -> list[str]:
     """Each by its first shard. One that is there both whole and split counts once."""
-    names = {_first_shard(name) for name in files if is_gguf(name) and not _COMPANION.search(name)}
+    names = {_first_shard(name) for name in files if is_gguf(name) and not _is_companion(name)}
     return sorted(name for name in names if not _SHARD.search(name) or _SHARD.sub("", name) not in names)
 
 
