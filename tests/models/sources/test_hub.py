@@ -1,4 +1,4 @@
-"""Fetching, from a hub on loopback that answers as a mirror does: a 404 says nothing of its cause."""
+"""Fetching, from a hub on loopback that answers only what a download needs, and whose 404 names no cause."""
 
 import hashlib
 import json
@@ -29,9 +29,9 @@ class Handler(BaseHTTPRequestHandler):
         server.asked.append(self.path)
         if server.down:
             return self.send_error(403)
-        owner, name, kind, revision, *rest = [*steps[2 * (steps[0] == "api") :], "", "main"]
+        owner, name, kind, revision, *rest = [*steps[2 * (steps[0] == "api") :], "", ""]
         folders = {COMMIT: server.folder} | server.commits
-        commit = server.refs.get(revision or "main", revision) if kind else server.refs["main"]
+        commit = server.refs.get(revision, revision)
         if f"{owner}/{name}" != MODEL or commit not in folders:
             return self.send_error(404)
         folder = folders[commit]

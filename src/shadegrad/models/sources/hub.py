@@ -64,8 +64,8 @@ def _download(address: Address, progress: bool) -> Path:
         with nullcontext() if shown else disable_progress_bars():
             return Path(hub.snapshot_download(repository, revision=revision, allow_patterns=patterns))
 
-    api = hub.HfApi()
-    info = api.model_info(repository, revision=address.revision, timeout=hub.constants.HF_HUB_ETAG_TIMEOUT)
+    api, timeout = hub.HfApi(), hub.constants.HF_HUB_ETAG_TIMEOUT
+    info = api.model_info(repository, revision=address.revision or "main", timeout=timeout)
     tree = api.list_repo_tree(repository, revision=info.sha, recursive=True)
     sizes = {x.path: x.size for x in tree if isinstance(x, hub.RepoFile) and stays_inside(x.path)}
     if address.tag or address.file:
@@ -103,7 +103,7 @@ def _refusal(address: Address, error: Exception) -> str:
         nor = "nor" if address == Address(repository) else f"nor is {repository}"
         having = f" with the revision {revision}" if revision else ""
         return f"{absent}, {nor} a model on Hugging Face{having} (a private one needs `hf auth login`)"
-    cause = str(error.__cause__ or error).strip().partition("\n")[0]
+    cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
     return f"{absent}, and fetching it from Hugging Face failed: {cause}"
 
 
