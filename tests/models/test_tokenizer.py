@@ -210,6 +210,14 @@ def test_a_tag_of_html_does_not_stop_the_text(written, tmp_path, family, added):
         assert 2 in ids or not added
 
 
+@pytest.mark.parametrize("ids", ["3", [2, "3"], [[3]]])
+def test_a_stop_token_that_is_no_number_is_not_dropped(changed_model, ids):
+    folder = changed_model()
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": ids}))
+    with pytest.raises(ModelError, match=r"generation_config.json: eos_token_id is .*without quotes"):
+        from_folder(folder)
+
+
 def test_a_stop_token_that_a_converter_left_untyped_still_stops(trained):
     fields = values(gguf_fields(trained("smollm"), 1300))
     fields |= {"tokenizer.ggml.token_type": [1] * 1300, "tokenizer.ggml.eos_token_id": 0}

@@ -6,6 +6,7 @@ from typing import Any
 
 from shadegrad.core.errors import ModelError
 from shadegrad.models.formats.disk import read_json, read_text
+from shadegrad.models.formats.values import Values
 from shadegrad.models.vocabulary import backend, tokenizer_json
 from shadegrad.models.vocabulary.backend import Added, Json
 from shadegrad.models.vocabulary.common import SPACE, Rules, Vocabulary, is_stop, reading
@@ -27,8 +28,9 @@ def read(folder: Path) -> Vocabulary:
     config = _optional(folder / "tokenizer_config.json")
     if "added_tokens_decoder" not in config:
         config |= _optional(folder / "special_tokens_map.json")
-    model, generation = _optional(folder / "config.json"), _optional(folder / "generation_config.json")
-    sources = [generation, model, model.get("text_config") or {}]
+    paths = folder / "generation_config.json", folder / "config.json"
+    generation, model = (Values(_optional(each), each) for each in paths)
+    sources = [generation, model, model.section("text_config")]
     roles = {role: _text(config[f"{role}_token"]) for role in _ROLES if config.get(f"{role}_token")}
     with reading(path):
         saved = tokenizer_json.read(path)
@@ -112,12 +114,16 @@ def _number(vocab: Any, tokens: list[Added]) -> tuple[dict[int, Added], dict[str
     return added, ids
 
 
-def _listed(sources: list[Json], role: str, known: set[int]) -> list[int]:
+def _listed(sources: list[Values], role: str, known: set[int]) -> list[int]:
     """The ids of a role in the first configuration that has any."""
-    given: Any = next(
-        (each for source in sources if (each := source.get(f"{role}_token_id")) is not None), []
-    )
-    return [int(token) for token in (given if isinstance(given, list) else [given]) if token in known]
+    key = f"{role}_token_id"
+    for source in sources:
+        if (given := source.get(key)) is not None:
+            tokens = given if isinstance(given, list) else [given]
+            if not all(isinstance(token, int | float | None) for token in tokens):
+                source.refuse(key, "it must be a token's number or a list of them, without quotes")
+            return [int(token) for token in tokens if token in known]
+    return []
 
 
 def _templates(folder: Path, config: Json) -> dict[str, str]:
