@@ -137,6 +137,8 @@ def test_bad_arguments_of_the_convolution():
     x, weight = normal(2, 1, 8), sg.tensor(normal(8, 4))
     with pytest.raises(sg.ArgumentError, match=r"must be \[channels, taps\]"):
         sg.causal_conv1d(x, weight.mT)
+    with pytest.raises(sg.ArgumentError, match=r"Conv1d, give weight\[:, 0\]"):
+        sg.causal_conv1d(x, weight[:, None])
     with pytest.raises(sg.ArgumentError, match=r"must be \(2, 3, 8\)"):
         sg.causal_conv1d(x, weight, state=sg.zeros((2, 8, 3)))
     with pytest.raises(sg.OutOfRangeError, match="lengths holds -1"):

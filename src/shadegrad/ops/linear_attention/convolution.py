@@ -64,7 +64,8 @@ def _check(x: View, weight: View, bias: View | None, state: View | None, activat
     if weight.ndim != 2 or weight.shape[0] != channels or not weight.shape[1]:
         raise ArgumentError(
             f"weight has shape {weight.shape}; it must be [channels, taps], with the {channels} channels of "
-            "x's last axis and at least one tap"
+            "x's last axis and at least one tap. From PyTorch's Conv1d, give weight[:, 0] for its "
+            "[channels, 1, taps], and x.mT for its [batch, channels, tokens]"
         )
     if bias:
         checks.shaped("bias", bias, (channels,), "one for each channel")
