@@ -175,7 +175,8 @@ def test_bad_outputs_are_refused(changed_model, tmp_path, monkeypatch):
         (folder, tmp_path, "q8_0", "is not a file"),
         (folder, tmp_path / "absent/m.gguf", "q8_0", "does not exist"),
         (folder, tmp_path / "k.gguf", "q4_k_m", "q4_k_m .* run llama-quantize"),
-        (folder, tmp_path / "k.gguf", "int4", "'int4'; use 'q8_0'"),
+        (folder, tmp_path / "k.gguf", "IQ4_XS", "IQ4_XS .* run llama-quantize"),
+        (folder, tmp_path / "k.gguf", "int4", "int4 .* use one of q8_0"),
     ]:
         with pytest.raises(ArgumentError, match=cause):
             write_gguf(model, output, dtype)

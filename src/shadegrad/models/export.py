@@ -23,7 +23,6 @@ from shadegrad.models.tokenizer import Tokenizer
 from shadegrad.models.vocabulary import own_keys, read_folder
 from shadegrad.models.vocabulary import write_gguf as vocabulary_keys
 from shadegrad.models.vocabulary.common import reading
-from shadegrad.ops import checks
 
 TYPES = (*WRITABLE, *FLOATS)
 _FILE_TYPES = {each.name.partition("_")[2].lower().removesuffix("_moe"): int(each) for each in LlamaFileType}
@@ -87,9 +86,12 @@ def write_gguf(
     progress: bool = True,
 ) -> Written:
     """Writes a model with float weights, and its tokenizer, as one file with matrices of type `dtype`."""
-    if "_k" in str(dtype).lower():
-        raise ArgumentError(f"{dtype} cannot be written here; write bf16, and run llama-quantize on that")
-    wanted = as_dtype(checks.one_of("the type", str(dtype).lower(), TYPES))
+    if str(dtype).lower() not in TYPES:
+        raise ArgumentError(
+            f"{dtype} cannot be written here; use one of {', '.join(TYPES)}. For llama.cpp's other types, "
+            "write bf16, and run llama-quantize on that"
+        )
+    wanted = as_dtype(str(dtype))
     path = as_path("output", output)
     _check_output(path)
     source = open_model(model, progress=progress)
