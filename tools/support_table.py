@@ -52,14 +52,12 @@ def table(heading: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 
 def types() -> str:
-    rows = [
-        [
-            f"`{name}`: `{argument}`",
-            *(plans(OPS[name], case(kind), PROFILES["nvidia"]) for kind in TYPES.values()),
-        ]
-        for name, (argument, case) in STORED.items()
-    ]
-    return table(["Op", *TYPES], rows)
+    alike: dict[tuple[bool, ...], list[str]] = {}
+    for label, kind in TYPES.items():
+        has = tuple(plans(OPS[name], case(kind), PROFILES["nvidia"]) for name, (_, case) in STORED.items())
+        alike.setdefault(has, []).append(label)
+    heading = [f"`{name}`: `{argument}`" for name, (argument, _) in STORED.items()]
+    return table(["Types", *heading], [[", ".join(labels), *has] for has, labels in alike.items()])
 
 
 def schedules() -> str:
