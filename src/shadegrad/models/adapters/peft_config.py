@@ -121,9 +121,13 @@ def _shortened(chosen: Collection[str], base: Collection[str], shorten: Callable
     return short if sum(_is_among(name, short) for name in base) == len(chosen) else set()
 
 
-def describe(targets: Mapping[str, Target], base: Collection[str], prefix: str) -> dict[str, Any]:
-    """The config. Names are the text model's own, `base` has all that could be targets, and `prefix` is
-    what a multimodal class has for their `model.`."""
+def describe(targets: Mapping[str, Target], base: Collection[str], prefix: str | None) -> dict[str, Any]:
+    """The config. Names are the text model's own, and `base` has all that could be targets.
+
+    For a multimodal model, `prefix` replaces their `model.`. Its targets are named in full, since short names
+    would match an image encoder's too. PEFT then also raises for a class with other names, where it would
+    only warn of missing matrices and run the model unchanged.
+    """
     parameters = {name for name, each in targets.items() if each.is_parameter}
     modules = targets.keys() - parameters
     has_experts = any(".experts." in name for name in base)
@@ -132,11 +136,11 @@ def describe(targets: Mapping[str, Target], base: Collection[str], prefix: str) 
         # PEFT takes a bare `up_proj` for the experts' too.
         return _in_layer(name) if has_experts and ".mlp." in name else name.rpartition(".")[2]
 
-    if prefix == "model.":
-        modules = _shortened(modules, base, short_module) or modules
-    else:
-        # Short names would match an image encoder's too. Some families also load as the text model alone.
-        modules |= {name.replace("model.", prefix, 1) for name in modules}
+    def listed(chosen: set[str], shorten: Callable[[str], str]) -> list[str]:
+        if prefix:
+            return sorted(name.replace("model.", prefix, 1) for name in chosen)
+        return sorted(_shortened(chosen, base, shorten) or chosen)
+
     rank, alpha = mode((each.rank, each.alpha) for each in targets.values())
     config = {
         "peft_type": "LORA",
@@ -145,12 +149,12 @@ def describe(targets: Mapping[str, Target], base: Collection[str], prefix: str) 
         "lora_alpha": _whole(alpha),
         "rank_pattern": _patterns({name: each.rank for name, each in targets.items()}, rank),
         "alpha_pattern": _patterns({name: each.alpha for name, each in targets.items()}, alpha),
-        "target_modules": sorted(modules),
+        "target_modules": listed(modules, short_module),
         "lora_dropout": 0.0,
         "bias": "none",
         "inference_mode": True,
     }
     if parameters:
-        listed = _shortened(parameters, base, _in_layer) or {x.removeprefix("model.") for x in parameters}
-        config |= {"target_parameters": sorted(listed), "peft_version": ".".join(map(str, _EXPERTS_SINCE))}
+        config["target_parameters"] = listed(parameters, _in_layer)
+        config["peft_version"] = ".".join(map(str, _EXPERTS_SINCE))
     return config

@@ -22,7 +22,6 @@ from shadegrad.models.adapters.projections import ROUTER, projections
 from shadegrad.models.families import names
 from shadegrad.models.formats.disk import read_json
 from shadegrad.models.formats.safetensors_reader import read_safetensors
-from shadegrad.models.formats.tensors import Tensors
 from shadegrad.models.formats.values import Values
 from shadegrad.models.sources.opening import Source
 from shadegrad.models.sources.transformers_folder import CONFIG as MODEL_CONFIG
@@ -147,16 +146,6 @@ def _take_one_by_one(config: PeftConfig, matrices: Matrices, weight: _Weight) ->
     return join(parts, rows) if parts else None
 
 
-def _once_each(found: Tensors) -> Tensors:
-    """Without the copies that `write_peft` makes for a second class."""
-
-    def is_copy(name: str) -> bool:
-        twin = name.replace(".language_model.", ".", 1)
-        return twin != name and twin in found and np.array_equal(found[twin].read(), found[name].read())
-
-    return {name: stored for name, stored in found.items() if not is_copy(name)}
-
-
 def read_peft(folder: Path, source: Source) -> LoraWeights:
     if not (folder / CONFIG).exists():
         if (folder / MODEL_CONFIG).exists():
@@ -166,7 +155,7 @@ def read_peft(folder: Path, source: Source) -> LoraWeights:
     config = PeftConfig(Values(read_json(folder / CONFIG), CONFIG))
     if (folder / PICKLE).exists() and not (folder / WEIGHTS).exists():
         raise ModelError(f"{PICKLE} is a pickle, which could run code; save the adapter as safetensors")
-    found = _once_each(read_safetensors(folder / WEIGHTS, lambda name: not names.is_of_images(name)))
+    found = read_safetensors(folder / WEIGHTS, lambda name: not names.is_of_images(name))
     matrices = Matrices(found, _matrix_names)
     # The class that it was trained with decides what comes before the layers.
     prefixes = {name.removeprefix(_PREFIX).partition("layers.")[0] for name in found}
@@ -194,15 +183,14 @@ def read_peft(folder: Path, source: Source) -> LoraWeights:
     return matrices.finish(updates, source)
 
 
-def _prefix(source: Source) -> str:
-    """What comes before the layers in the class that transformers loads the model with."""
+def _is_multimodal(source: Source) -> bool:
     folder = source.folder
-    multimodal = "text_config" in read_json(folder / MODEL_CONFIG) if folder else source.hparams.is_multimodal
-    return "model.language_model." if multimodal else "model."
+    return "text_config" in read_json(folder / MODEL_CONFIG) if folder else source.hparams.is_multimodal
 
 
 def write_peft(lora: LoraWeights, source: Source, folder: Path) -> None:
-    weights, prefix, targets = _weights(source), _prefix(source), {}
+    weights, multimodal, targets = _weights(source), _is_multimodal(source), {}
+    prefix = source.hparams.multimodal_prefix if multimodal else "model."
     tensors: dict[str, Array] = {}
     adapted = [each for each in weights if not lora.matrices.keys().isdisjoint(each.places)]
     wrappers = _wrappers(adapted)
@@ -214,12 +202,10 @@ def write_peft(lora: LoraWeights, source: Source, folder: Path) -> None:
         if weight.is_experts:
             a, b = a.reshape(-1, a.shape[-1]), b.transpose(1, 2, 0).reshape(b.shape[1], -1)
         pair = np.ascontiguousarray(a, np.float32), np.ascontiguousarray(b, np.float32)
-        # PEFT renames nothing between a model's two classes, and only warns of matrices that it lacks.
-        for each in {prefix, "model."} if source.hparams.has_text_class else {prefix}:
-            keys = _matrix_names(wrappers[weight.name].replace("model.", each, 1))
-            tensors.update(zip(keys, pair, strict=True))
+        keys = _matrix_names(wrappers[weight.name].replace("model.", prefix, 1))
+        tensors.update(zip(keys, pair, strict=True))
     hub = source.address if source.folder else None
-    described = describe(targets, [each.target for each in weights], prefix)
+    described = describe(targets, [each.target for each in weights], prefix if multimodal else None)
     described["base_model_name_or_path"] = hub and hub.repository
     if hub and hub.revision:
         described["revision"] = hub.revision
