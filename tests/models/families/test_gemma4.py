@@ -270,3 +270,11 @@ def test_a_config_that_cannot_be_followed_is_refused(keys, cause, tmp_path):
     folder = save_family(tmp_path, "gemma4_text", shrunk=False, **SMALL)
     (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | keys))
     assert_refused(folder, cause)
+
+
+def test_quantize_says_that_llama_cpp_needs_a_sliding_layer(tmp_path):
+    keys = {"num_hidden_layers": 1, "global_head_dim": 32, "hidden_size_per_layer_input": 0}
+    written = write_gguf(
+        save_family(tmp_path, "gemma4_text", **keys), tmp_path / "m.gguf", "f32", progress=False
+    )
+    assert any("needs a layer with a sliding window" in note for note in written.notes)

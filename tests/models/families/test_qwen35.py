@@ -208,11 +208,12 @@ class Qwen35Checks(FamilyChecks):
         write_peft_adapter(random_adapter(source), source, ours)
         adapted = load(folder, lora=ours).logits(TOKENS)
         assert nmse(plain, adapted) > 1e-3
-        for kind in (transformers.AutoModelForImageTextToText, transformers.AutoModelForCausalLM):
-            # Each class passes over the names that are there for the other.
-            with pytest.warns(UserWarning, match="Found unexpected adapter keys"):
-                model = peft.PeftModel.from_pretrained(kind.from_pretrained(folder), ours)
-            assert nmse(adapted, their_logits(model, TOKENS)) <= 1e-5, kind
+        assert not any("language_model" in name for name in load_file(ours / "adapter_model.safetensors"))
+        model = peft.PeftModel.from_pretrained(transformers_model(folder), ours)
+        assert nmse(adapted, their_logits(model, TOKENS)) <= 1e-5
+        # The multimodal class has other names, and must not run as if it had the adapter.
+        with pytest.raises(ValueError, match="not found in the base model"):
+            peft.PeftModel.from_pretrained(type(whole).from_pretrained(folder), ours)
 
         options = peft.LoraConfig(r=4, lora_alpha=2, target_modules="all-linear", init_lora_weights=False)
         model = peft.get_peft_model(whole, options)
@@ -408,3 +409,11 @@ def test_the_projections_that_get_adapters(tmp_path):
     usual = {"attn_qkv", "attn_gate", "ssm_out"}
     assert adapted(Settings().modules) == usual
     assert adapted(["all"]) == usual | {"ssm_alpha", "ssm_beta", "ffn_gate", "ffn_up", "ffn_down"}
+
+
+@pytest.mark.parametrize("kind", [LINEAR, FULL])
+def test_quantize_says_that_llama_cpp_needs_both_kinds_of_layer(tmp_path, kind):
+    folder = save_family(tmp_path, "qwen3_5_text", **DENSE | {"layer_types": [kind] * 3})
+    written = write_gguf(folder, tmp_path / "m.gguf", "f32", progress=False)
+    assert any("needs both linear and full attention" in note for note in written.notes)
+    assert open_model(written.path).description.blocks == open_model(folder).description.blocks

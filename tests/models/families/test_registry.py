@@ -6,9 +6,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 from gguf import GGUFWriter
-from model_fixtures import assert_refused
+from model_fixtures import assert_refused, save_family
 
 from shadegrad.models.families.registry import ARCHITECTURES, FAMILIES, MODEL_TYPES, WRAPPERS
+from shadegrad.models.sources.opening import open_model
 
 MANUAL = (Path(__file__).parents[3] / "docs/models.md").read_text()
 
@@ -50,3 +51,25 @@ def test_so_is_a_refused_gguf_file(tmp_path, architecture, way):
     writer.write_tensors_to_file()
     writer.close()
     assert_refused(tmp_path / "m.gguf", f"shadegrad supports only {', '.join(ARCHITECTURES)}. {way}")
+
+
+@pytest.mark.parametrize(
+    ("model_type", "key", "code"),
+    [
+        ("llama", "AutoModelForCausalLM", "modeling_llama.LlamaForCausalLM"),
+        ("llama", "AutoModelForImageTextToText", "own.Model"),
+        ("phi3", "AutoModelForCausalLM", "own.Model"),
+    ],
+)
+def test_a_model_with_code_of_its_own_is_refused(changed_model, model_type, key, code):
+    folder = changed_model(model_type=model_type, auto_map={key: code})
+    assert_refused(
+        folder, f"its own Python code, which shadegrad never runs; if that computes a plain {model_type}"
+    )
+
+
+@pytest.mark.parametrize("repository", ["", "microsoft/Phi-3-mini-4k-instruct--"])
+def test_phis_published_code_is_the_standard_model(tmp_path, repository):
+    plain = open_model(save_family(tmp_path, "phi3")).description
+    code = {"AutoModelForCausalLM": repository + "modeling_phi3.Phi3ForCausalLM"}
+    assert open_model(save_family(tmp_path, "phi3", auto_map=code)).description == plain

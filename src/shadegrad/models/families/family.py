@@ -56,12 +56,12 @@ class Family(ABC):
     """For each `model_type` in config.json, what transformers assumes for the keys that are left out."""
     wrappers: ClassVar[Mapping[str, tuple[str, ...]]] = _NOTHING
     """Multimodal model types, and the types that their `text_config` may have. The first is the default."""
-    has_text_class: ClassVar[bool] = False
-    """Whether `AutoModelForCausalLM` loads a multimodal checkpoint as its text model, with other names."""
+    multimodal_prefix: ClassVar[str] = "model.language_model."
+    """What comes before the layers when `AutoModelForCausalLM` loads a multimodal checkpoint."""
     quant_methods: ClassVar[tuple[str, ...]] = ()
     """Those of a `quantization_config` that `recipe` can read."""
-    ships_standard_code: ClassVar[bool] = False
-    """Whether published models name code of their own in `auto_map`, though transformers has the same."""
+    standard_code: ClassVar[str] = ""
+    """The class that its makers name in `auto_map`, which computes what transformers' own class does."""
 
     parts: ClassVar[Mapping[str, str]] = BLOCK_PARTS
     """transformers' module for each part of a block. A key with its ending, such as `ssm_dt.bias`, gives

@@ -259,6 +259,8 @@ class Gemma4(Standard):
 
     def departures(self, kept: Self) -> Iterator[Departure]:
         yield from super().departures(kept)
+        if not any(self.windows):
+            yield Departure("shadegrad runs this file, but llama.cpp needs a layer with a sliding window")
         first = self._first_shared
         if any(self._source(x) != first - (2 if self.windows[x] else 1) for x in range(first, self.layers)):
             yield Departure(

@@ -1,5 +1,6 @@
 """Llama, and Mistral, which GGUF files call a Llama too."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Self
 
@@ -24,12 +25,14 @@ MISTRAL = LLAMA | {
     "max_position_embeddings": 131072,
     "sliding_window": 4096,
 }
+LLAMA_BIASES: Mapping[str, tuple[str, ...]] = {"attention_bias": ATTENTION, "mlp_bias": DENSE}
 
 
 class Llama(Standard):
     architecture = "llama"
     model_types = {"llama": LLAMA}
     interleaved = True
+    bias_keys = LLAMA_BIASES
     optional_biases = (*ATTENTION, *DENSE)
 
     @classmethod
@@ -39,10 +42,6 @@ class Llama(Standard):
         return (0,) * layers
 
     @classmethod
-    def read_biases(cls, config: Values) -> tuple[str, ...]:
-        return super().read_biases(config) + (DENSE if config.flag("mlp_bias") else ())
-
-    @classmethod
     def from_gguf(cls, header: Header) -> Self:
         model = super().from_gguf(header)
         return replace(model, rope=replace(model.rope, divisors=read_divisors(header, model.rope.dims)))
@@ -50,15 +49,12 @@ class Llama(Standard):
 
 class Mistral(Llama):
     model_types = {"mistral": MISTRAL}
+    bias_keys = {}
 
     @classmethod
     def read_windows(cls, config: Values, layers: int) -> tuple[int, ...]:
         window = windows.read_window(config)
         return windows.listed_windows(config, layers, window) or (window,) * layers
-
-    @classmethod
-    def read_biases(cls, config: Values) -> tuple[str, ...]:
-        return ()
 
     @classmethod
     def is_tied(cls, outer: Values, config: Values) -> bool:

@@ -57,7 +57,8 @@ class Phi3(Standard):
     model_types = {"phi3": _DEFAULTS}
     parts = BLOCK_PARTS | {"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"}
     partial_rope = True
-    ships_standard_code = True
+    bias_keys = {}
+    standard_code = "modeling_phi3.Phi3ForCausalLM"
 
     short_context: int | None = None
     long_divisors: tuple[float, ...] = ()
@@ -103,10 +104,6 @@ class Phi3(Standard):
     @classmethod
     def read_windows(cls, config: Values, layers: int) -> tuple[int, ...]:
         return (windows.read_window(config),) * layers
-
-    @classmethod
-    def read_biases(cls, config: Values) -> tuple[str, ...]:
-        return ()
 
     @classmethod
     def from_gguf(cls, header: Header) -> Self:

@@ -74,7 +74,7 @@ class Qwen35(Standard):
     architecture = "qwen35"
     model_types = {"qwen3_5_text": QWEN35}
     wrappers = {"qwen3_5": ("qwen3_5_text",)}
-    has_text_class = True
+    multimodal_prefix = "model."
     parts = BLOCK_PARTS | {
         "attn_qkv": "linear_attn.in_proj_qkv",
         "attn_gate": "linear_attn.in_proj_z",
@@ -225,7 +225,9 @@ class Qwen35(Standard):
         if self.net.key_size != self.net.value_size:
             raise UnwritableError(f"llama.cpp's {self.architecture} needs keys and values of one size")
         yield from super().departures(kept)
-        if self.recurrent != _periodic(self.layers, self._interval):
+        if len(self.recurrent) in (0, self.layers):
+            yield Departure("shadegrad runs this file, but llama.cpp needs both linear and full attention")
+        elif self.recurrent != _periodic(self.layers, self._interval):
             yield Departure(
                 "llama.cpp needs a build that reads attention.recurrent_layers, for this order of layers"
             )

@@ -51,6 +51,19 @@ def _refuse(values: Values, key: str, supported: Collection[str], way: str = "")
     values.refuse(key, f"shadegrad supports only {', '.join(supported)}. {way}")
 
 
+def _refuse_own_code(config: Values, family: type[Family]) -> None:
+    """Such code can change any of the arithmetic, under a `model_type` that we know."""
+    classes = config.section("auto_map")
+    for key in ("AutoModelForCausalLM", "AutoModelForImageTextToText"):
+        # A fine-tuned model names its base's code as "owner/repo--module.Class".
+        if (name := classes.get(key)) and str(name).rpartition("--")[2] != family.standard_code:
+            config.refuse(
+                "auto_map",
+                "the model has its own Python code, which shadegrad never runs; "
+                f"if that computes a plain {family.architecture}, remove the key",
+            )
+
+
 def family_of_config(outer: Values) -> tuple[type[Family], Values]:
     """Also gives the text model's config, with its type and its defaults filled in."""
     model_type, inner = outer.get("model_type"), outer
@@ -64,6 +77,8 @@ def family_of_config(outer: Values) -> tuple[type[Family], Values]:
         way = "Its text model is one of these: save that alone with transformers, or give a GGUF file of it"
         _refuse(outer, "model_type", [*MODEL_TYPES, *WRAPPERS], way * known)
     family = MODEL_TYPES[model_type]
+    for each in (outer, inner):
+        _refuse_own_code(each, family)
     values = {**family.model_types[model_type], **inner.values, "model_type": model_type}
     config = Values(values, outer.file, inner.prefix)
     return family.variant(config), config

@@ -6,7 +6,7 @@ from typing import Self
 
 from shadegrad.models.families import windows
 from shadegrad.models.families.family import Departure, Header, UnwritableError
-from shadegrad.models.families.names import DENSE
+from shadegrad.models.families.llama import LLAMA_BIASES
 from shadegrad.models.families.standard import Standard
 from shadegrad.models.formats.values import Values
 from shadegrad.models.layers.attention import Attention
@@ -44,6 +44,7 @@ class SmolLM3(Standard):
     architecture = "smollm3"
     model_types = {"smollm3": _DEFAULTS}
     interleaved = True
+    bias_keys = LLAMA_BIASES
 
     rotates: tuple[bool, ...] = ()
     """For each layer."""
@@ -65,10 +66,6 @@ class SmolLM3(Standard):
             return listed
         window *= config.flag("use_sliding_window")
         return tuple(0 if rotates else window for rotates in _read_rotates(config, layers))
-
-    @classmethod
-    def read_biases(cls, config: Values) -> tuple[str, ...]:
-        return super().read_biases(config) + (DENSE if config.flag("mlp_bias") else ())
 
     @classmethod
     def from_gguf(cls, header: Header) -> Self:

@@ -3,7 +3,7 @@
 A key that those do not read for a family is ignored here too, whatever it says.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
@@ -45,6 +45,8 @@ class Standard(Family):
     """Whether only a part of each head may rotate."""
     has_experts: ClassVar[bool] = False
     """If so, the family's `from_config` sets `experts`."""
+    bias_keys: ClassVar[Mapping[str, tuple[str, ...]]] = {"attention_bias": ATTENTION}
+    """Flags in config.json, and the parts that each gives a bias."""
     gguf_biases: ClassVar[tuple[str, ...]] = ()
     """The parts that have a bias in every GGUF file."""
     optional_biases: ClassVar[tuple[str, ...]] = ()
@@ -174,7 +176,7 @@ class Standard(Family):
 
     @classmethod
     def read_biases(cls, config: Values) -> tuple[str, ...]:
-        return ATTENTION if config.flag("attention_bias") else ()
+        return tuple(part for key, parts in cls.bias_keys.items() if config.flag(key) for part in parts)
 
     @classmethod
     def from_gguf(cls, header: Header) -> Self:
