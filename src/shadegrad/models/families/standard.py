@@ -264,6 +264,8 @@ class Standard(Family):
         if tuple(replace(each, round_ends=True) for each in self._ropes) != kept._ropes:
             raise UnwritableError(f"llama.cpp's {self.architecture} lacks its rope scaling")
         yield from self.rope.departures()
+        if self.window_period is not None and len(set(kept.windows)) == 1:
+            yield Departure("shadegrad runs this file, but llama.cpp needs layers with and without a window")
         if kept.windows != self.windows:
             note = (
                 "shadegrad keeps this model's sliding windows, but llama.cpp does not, so its results differ"
