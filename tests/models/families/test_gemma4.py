@@ -8,7 +8,7 @@ import gguf
 import numpy as np
 import pytest
 from family_checks import TEXT, TOKENS, FamilyChecks, load, our_gradients, random_adapter
-from model_fixtures import SIZES, assert_refused, assert_same_model, save_family, save_tokenizer
+from model_fixtures import SIZES, assert_refused, assert_same_model, save_family, save_tiny, save_tokenizer
 from model_judges import their_logits, transformers_model
 from safetensors.numpy import load_file, save_file
 from vocabularies import gguf_fields
@@ -145,6 +145,12 @@ class Gemma4Checks(FamilyChecks):
 
 class TestSmall(Gemma4Checks):
     config = SMALL
+
+    @pytest.mark.heavy
+    def test_large_scores_are_right_with_an_f32_cache(self, tmp_path):
+        folder = save_tiny(tmp_path, self.model_type, **self.config)
+        theirs = their_logits(transformers_model(folder), TOKENS)
+        assert nmse(load(folder, cache_type="f32").logits(TOKENS), theirs) <= 1e-9
 
     @pytest.mark.heavy
     def test_generation_after_a_prompt_that_skips_the_sharing_layers(self, folder, reference):
