@@ -126,6 +126,7 @@ def test_a_failure_prints_a_picture_and_a_command_that_reproduces_it(command):
     assert again.splitlines()[0] in out
 
 
+@pytest.mark.heavy
 def test_the_example_kernel(command, capsys):
     assert command("test-ops --load", EXAMPLE)[1].count("L2_NORMALIZE") == 4
     assert command("test-ops perf -p 1000 --load", EXAMPLE)[0] == 0

@@ -22,11 +22,18 @@ def check(mode, job, device):
     assert result.status == "ok", result.reason
 
 
-@pytest.mark.parametrize(
-    "job", [job for job in runner.jobs("test", ALL) if job.schedule != "matrix"], ids=name
-)
-def test_as_the_device_would_run_it(device, job):
-    check("test", job, device)
+def default_jobs():
+    """The backends take turns here, as `.ci/run` ends with `test-ops`, which runs every case on both."""
+    jobs = [job for job in runner.jobs("test", ALL) if job.schedule != "matrix"]
+    return [
+        pytest.param(backend, job, id=f"{backend}-{name(job)}")
+        for job, backend in zip(jobs, itertools.cycle(["vulkan", "webgpu"]))
+    ]
+
+
+@pytest.mark.parametrize(("backend", "job"), default_jobs())
+def test_as_the_device_would_run_it(backend, job):
+    check("test", job, sg.device(backend))
 
 
 def test_webgpu_has_no_matrix_schedule():
@@ -57,7 +64,7 @@ def forced(schedule, every):
     ]
 
 
-@pytest.mark.parametrize(("backend", "job"), forced("portable", every=5))
+@pytest.mark.parametrize(("backend", "job"), forced("portable", every=9))
 def test_portable_schedule_on_the_least_of_devices(backend, job):
     check("test", job, sg.device(backend, limits="webgpu-compat"))
 

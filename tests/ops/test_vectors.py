@@ -117,7 +117,9 @@ def test_the_vectors_are_all_there():
 
 
 @pytest.mark.parametrize("path", PATHS, ids=lambda path: path.stem)
-def test_vector(device, path):
+@pytest.mark.parametrize("backend", ["vulkan", pytest.param("webgpu", marks=pytest.mark.heavy)])
+def test_vector(backend, path):
+    device = sg.device(backend)
     with np.load(path) as file:
         meta, theirs = json.loads(str(file["meta"])), file["out"]
         later = [file[name] for name in meta["outputs"][1:]]

@@ -92,17 +92,18 @@ def test_a_fault_in_the_planner_itself_is_caught(monkeypatch, spoil, problem):
     assert problem in failure.problem
 
 
+@pytest.mark.parametrize(("seed", "count"), [(8, 45), pytest.param(7, 300, marks=pytest.mark.heavy)])
 @pytest.mark.parametrize(("op", "schedule"), VARIANTS)
-def test_plans(op, schedule):
-    tally = campaign(Trial(OPS[op], schedule, seed=7), 300)
+def test_plans(op, schedule, seed, count):
+    tally = campaign(Trial(OPS[op], schedule, seed=seed), count)
     assert failures(tally) == []
-    assert tally.passed > 200
+    assert tally.passed > count * 2 // 3
 
 
 def kernel_trials():
-    """Each case compiles audited shaders, so quick runs take every third op. WebGPU has no matrices."""
+    """Each case compiles audited shaders, so quick runs take every ninth op. WebGPU has no matrices."""
     for index, (op, schedule) in enumerate(VARIANTS):
-        quick = index % 3 == 0 and schedule != "matrix"
+        quick = index % 9 == 0 and schedule != "matrix"
         yield pytest.param(op, schedule, "vulkan", 0, marks=[pytest.mark.heavy] * (not quick))
         if schedule != "matrix":
             yield pytest.param(op, schedule, "webgpu", 1, marks=pytest.mark.heavy)
