@@ -111,9 +111,9 @@ def kernel_trials():
 
 @pytest.mark.parametrize(("op", "schedule", "backend", "seed"), list(kernel_trials()))
 def test_kernels(op, schedule, backend, seed):
-    trial = Trial(OPS[op], schedule, sg.device(backend), seed=seed)
     # Made-up limits may refuse a case, so it goes on until one has run.
-    tally = next((t for count in range(1, 6) if (t := campaign(trial, count)).passed or failures(t)), None)
+    tallies = (campaign(Trial(OPS[op], schedule, sg.device(backend), seed=seed + 2 * i), 1) for i in range(5))
+    tally = next(each for each in tallies if each.passed or failures(each))
     assert failures(tally) == []
     assert tally.passed > 0
 
