@@ -50,6 +50,12 @@ class Decoder:
         short.description = replace(self.description, blocks=self.description.blocks[:count])
         return short
 
+    def without_adapter(self) -> "Decoder":
+        """The base model, on the same weights."""
+        base = copy(self)
+        base.adapter = None
+        return base
+
     def hidden(
         self,
         tokens: sg.Tensor,
@@ -102,6 +108,15 @@ class Decoder:
         logits, cap = sg.linear(hidden, self.head), self.description.logit_softcap
         capped: sg.Tensor = sg.tanh(logits / cap) * cap if cap else logits
         return capped
+
+    def cross_entropy(
+        self, hidden: sg.Tensor, targets: sg.Tensor, *, reduction: str = "mean", ignore_index: int = -100
+    ) -> sg.Tensor:
+        """Of `logits(hidden)`, which are never held. Every loss reaches the head through this."""
+        cap = self.description.logit_softcap
+        return sg.linear_cross_entropy(
+            hidden, self.head, targets, softcap=cap, reduction=reduction, ignore_index=ignore_index
+        )
 
     def _embed(self, tokens: sg.Tensor) -> sg.Tensor:
         return _scaled(sg.embedding(tokens, self.table), self.description.embedding_scale)
