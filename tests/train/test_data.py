@@ -8,7 +8,7 @@ import pytest
 from shadegrad.core.errors import ArgumentTypeError, DataError, ModelError
 from shadegrad.models.tokenizer import from_gguf
 from shadegrad.models.vocabulary.common import ALPHABET, BYTE_TOKENS
-from shadegrad.train import data, data_files
+from shadegrad.train import data, data_files, reading
 from shadegrad.train.packing import IGNORED
 from shadegrad.train.settings import Settings
 
@@ -264,7 +264,7 @@ def test_what_is_not_data(tmp_path):
 
 def test_limits(save, monkeypatch):
     monkeypatch.setattr(data_files, "MAX_BYTES", 10)
-    monkeypatch.setattr(data, "MAX_RECORDS", 10)
+    monkeypatch.setattr(reading, "MAX_RECORDS", 10)
     assert learned(save("a" * 10, "a.txt"), BASE) == "a" * 10
     for source in (save("a" * 11, "a.txt"), itertools.repeat({"text": "a"})):
         with pytest.raises(DataError, match="limit"):

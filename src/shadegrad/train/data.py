@@ -1,33 +1,29 @@
 """From data files or a list of records to the rows of a run."""
 
-import os
-import reprlib
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Collection
+from contextlib import suppress
 from datetime import datetime
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from shadegrad.core.dtypes import Array
-from shadegrad.core.errors import ArgumentTypeError, DataError, Error
+from shadegrad.core.errors import DataError
 from shadegrad.core.integers import round_up
 from shadegrad.models.chat import template_text
 from shadegrad.models.conversation import checked_options
 from shadegrad.models.sandbox import dated
 from shadegrad.models.tokenizer import Tokenizer
-from shadegrad.train.data_files import holds_json, json_values, read_text
 from shadegrad.train.examples import Encoder
 from shadegrad.train.identity import data_digest
 from shadegrad.train.inputs import Data, PathLike
 from shadegrad.train.omissions import CALLS, Omission
 from shadegrad.train.packing import Example, counted, pack, split, used
-from shadegrad.train.records import Record, parse
+from shadegrad.train.reading import Contents, Placed, count, naming, read
+from shadegrad.train.reading import Say as Say
+from shadegrad.train.records import Preference, Record
 from shadegrad.train.settings import Settings
 
-MAX_RECORDS = 10_000_000
 USUAL_CONTEXT = 512
 """The default for short examples. Checkpoints hold a digest of the rows, so it may not change."""
 _LONGEST_DEFAULT = 1 << 16
@@ -35,8 +31,6 @@ _LONGEST_DEFAULT = 1 << 16
 _CONTEXT_STEP = 128
 _DATE = datetime(2025, 1, 1)
 """For templates that write the date. With today's, no run could resume after midnight."""
-Say = Callable[[str], object]
-_Placed = list[tuple[str, Record]]
 _Source = tuple[str, list[Example] | Array]
 """Its name, and its examples or, for plain text, its tokens."""
 
@@ -64,13 +58,13 @@ def prepare(
     options = checked_options(settings.template_options)
     encoder = Encoder(tokenizer, template, options, settings.assistant_loss_only, vocabulary)
     with dated(_DATE):
-        sources = list(_sources(data, encoder, say))
+        sources = [_source(each, encoder, say) for each in read(data, say)]
 
     def examples(context: int, say: Say, report: Say) -> tuple[list[Example], list[Example]]:
         kept: list[Example] = []
         for name, source in sources:
             found = source if isinstance(source, list) else encoder.stretches(source, context)
-            report(f"{name}: {_count(len(found), 'example')}")
+            report(f"{name}: {count(len(found), 'example')}")
             kept += _fitted(found, name, context, settings.assistant_loss_only, say)
         return split(kept, settings.val_split, settings.lora_seed)
 
@@ -92,30 +86,16 @@ def prepare(
     sources.clear()
     rows = pack(training, context)
     report(
-        f"training on {_count(len(training), 'example')} in {_count(len(rows), 'row')} of {context}: "
-        f"{_count(used(rows), 'token')}, {counted(rows):,} to learn"
+        f"training on {count(len(training), 'example')} in {count(len(rows), 'row')} of {context}: "
+        f"{count(used(rows), 'token')}, {counted(rows):,} to learn"
     )
     if settings.val_split:
         report(
-            f"holding out {_count(len(held_out), 'example')}"
+            f"holding out {count(len(held_out), 'example')}"
             if held_out
             else "too few examples to hold any out"
         )
     return rows, pack(held_out, context)
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
-@contextmanager
-def _naming(place: str) -> Iterator[None]:
-    try:
-        yield
-    except Error as error:
-        raise DataError(f"{place}: {error}") from None
-    except RecursionError:
-        raise DataError(f"{place}: the record is nested too deeply") from None
 
 
 def _default_context(sources: list[_Source], longest: int) -> int:
@@ -124,63 +104,23 @@ def _default_context(sources: list[_Source], longest: int) -> int:
     return min(max(round_up(needed, _CONTEXT_STEP), USUAL_CONTEXT), longest, _LONGEST_DEFAULT)
 
 
-def _sources(data: Any, encoder: Encoder, say: Say) -> Iterator[_Source]:
-    given = [data] if isinstance(data, str | os.PathLike) else data
-    if isinstance(given, list | tuple) and given and all(isinstance(x, str | os.PathLike) for x in given):
-        for each in given:
-            path = Path(os.path.expanduser(each))
-            yield str(path), _read(path, encoder, say)
-    elif isinstance(data, Iterable) and not isinstance(data, Mapping | bytes):
-        values = ((f"data[{index}]", each) for index, each in enumerate(data))
-        yield "data", _encoded(_parsed(values, "data", say), "data", encoder, say)
-    else:
-        raise ArgumentTypeError(
-            f"data is {type(data).__name__}; give a path, or a list of paths or of records"
-        )
+def _source(contents: Contents, encoder: Encoder, say: Say) -> _Source:
+    name, records, text = contents
+    if text is None:
+        return name, _encoded(records, name, encoder, say)
+    with naming(name):
+        return name, encoder.plain_tokens(text) if text.strip() else np.empty(0, np.int32)
 
 
-def _read(path: Path, encoder: Encoder, say: Say) -> list[Example] | Array:
-    name, text = str(path), read_text(path)
-    if not holds_json(path, text):
-        with _naming(name):
-            return encoder.plain_tokens(text) if text.strip() else np.empty(0, np.int32)
-    records = _parsed(json_values(path, text), name, say)
-    del text
-    return _encoded(records, name, encoder, say)
-
-
-def _parsed(values: Iterable[tuple[str, Any]], name: str, say: Say) -> _Placed:
-    """Every record is checked before any is encoded, which is the slow part."""
-    records: _Placed = []
-    ignored: set[str] = set()
-    muted = 0
-    for place, value in values:
-        with _naming(place):
-            if len(records) + muted == MAX_RECORDS:
-                raise DataError(f"the limit is {MAX_RECORDS:,} records; train on a part of them")
-            record, unused = parse(value)
-        if record is None:
-            muted += 1
-        else:
-            records.append((place, record))
-        ignored.update(unused)
-    if ignored:
-        say(f"ignoring the fields {', '.join(map(reprlib.repr, sorted(ignored)[:20]))}")
-    if muted and not records:
-        raise DataError(f"{name} leaves nothing to learn: every record has the weight 0 or the label false")
-    if muted:
-        say(f"dropped {_count(muted, 'record')} with the weight 0 or the label false")
-    return records
-
-
-def _encoded(records: _Placed, name: str, encoder: Encoder, say: Say) -> list[Example]:
+def _encoded(records: Placed, name: str, encoder: Encoder, say: Say) -> list[Example]:
     """Says what the chat template leaves out, or stops if no example reaches the model whole."""
     counts: Counter[Omission] = Counter()
     first: dict[Omission, str] = {}
-    written: _Placed = []
+    written: list[tuple[str, Record]] = []
     whole = 0
     for place, record in records:
-        with _naming(place):
+        assert not isinstance(record, Preference)
+        with naming(place):
             record, omitted = encoder.written(record)
         for each in sorted(omitted):
             counts[each] += 1
@@ -199,12 +139,12 @@ def _encoded(records: _Placed, name: str, encoder: Encoder, say: Say) -> list[Ex
     for each in sorted(counts, key=lambda each: (not each.remedy, -counts[each]))[:30]:
         dropped = ", so they are dropped" * (each == CALLS)
         say(
-            f"the chat template leaves out {each.what} in {_count(counts[each], 'example')} "
+            f"the chat template leaves out {each.what} in {count(counts[each], 'example')} "
             f"(first: {first[each]}){dropped}{'; ' * bool(each.remedy)}{each.remedy}"
         )
     examples = []
     for place, record in written:
-        with _naming(place):
+        with naming(place):
             examples.append(encoder.example(record))
     return examples
 
@@ -227,9 +167,9 @@ def _fitted(
         raise DataError(f"{name} leaves nothing to learn: every answer starts past token {most}; {advice}")
     if empty := len(examples) - len(whole):
         lacking = "answer" if assistant_only else "text"
-        say(f"dropped {_count(empty, 'example')} with no {lacking}")
+        say(f"dropped {count(empty, 'example')} with no {lacking}")
     if long := sum(len(each.tokens) > most for each in whole):
         lost = len(whole) - len(kept)
         dropped = f", and dropped {lost:,} of them that had nothing left to learn" if lost else ""
-        say(f"truncated {_count(long, 'example')}{dropped}; {advice}")
+        say(f"truncated {count(long, 'example')}{dropped}; {advice}")
     return kept

@@ -44,11 +44,25 @@ class Instruction(NamedTuple):
 Record = Chat | Completion | Instruction | str
 
 
-def parse(value: Any) -> tuple[Record | None, list[str]]:
+class Preference(NamedTuple):
+    """Two whole records of one type, with the same prompt. Only what follows the prompt is compared."""
+
+    chosen: Chat | Completion | Instruction
+    rejected: Chat | Completion | Instruction
+
+
+def parse(
+    value: Any, columns: Mapping[str, str] | None = None, pairs: bool = False
+) -> tuple[Record | Preference | None, list[str]]:
     """The record, or None if it is not to be learned, and the names of the fields that it does not use."""
     fields = _fields(value, "the record")
-    record: Record
-    if name := next((each for each in ("messages", "conversations", "conversation") if each in fields), None):
+    fields |= {field: fields.pop(column) for field, column in (columns or {}).items() if column in fields}
+    record: Record | Preference
+    if pairs:
+        record = _preference(fields)
+    elif name := next(
+        (each for each in ("messages", "conversations", "conversation") if each in fields), None
+    ):
         record = _chat(_system(fields), _messages(fields.pop(name), name), fields)
     elif "prompt" in fields and "completion" in fields:
         if isinstance(fields["prompt"], str) and isinstance(fields["completion"], str):
@@ -117,6 +131,22 @@ def _instruction(fields: dict[str, Any]) -> Instruction:
         _chat([*system, question], [{"role": "assistant", "content": output}], fields),
         Completion("\n\n".join(sections), output),
     )
+
+
+def _preference(fields: dict[str, Any]) -> Preference:
+    names = ("chosen", "rejected")
+    if missing := [name for name in names if name not in fields]:
+        raise _wrong(missing[0], None, "prompt, chosen and rejected")
+    prompt, sides = fields.pop("prompt", ""), [fields.pop(name) for name in names]
+    if all(isinstance(each, str) for each in (prompt, *sides)):
+        return Preference(*(Completion(prompt, each) for each in sides))
+    asked = _messages([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt, "prompt")
+    chats = []
+    for name, side in zip(names, sides, strict=True):
+        said = _messages([{"role": "assistant", "content": side}] if isinstance(side, str) else side, name)
+        whole = said if said[0]["role"] != "assistant" else asked + said
+        chats.append(_chat(whole[:-1], whole[-1:], dict(fields)))
+    return Preference(*chats)
 
 
 def _chat(prompt: list[Message], rest: list[Message], fields: dict[str, Any]) -> Chat:
