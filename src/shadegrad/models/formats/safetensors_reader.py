@@ -39,6 +39,12 @@ def read_safetensors(path: Path, wanted: Callable[[str], bool] = lambda name: Tr
     return tensors
 
 
+def read_metadata(path: Path) -> dict[str, str]:
+    """Of a file whose tensors have been read."""
+    with safetensors.safe_open(path, "numpy") as file:
+        return dict(file.metadata() or {})
+
+
 def shard_names(index: Path) -> list[str]:
     values = Values(read_json(index), index)
     names = list(values.section("weight_map").values.values())
