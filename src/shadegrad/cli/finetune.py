@@ -22,15 +22,23 @@ _GROUPS = {
         ("--assistant-loss-only", None, "learn only what the assistant says"),
         ("--chat-template", "FILE", "a Jinja file to use in place of the model's template"),
         ("--template-options", "JSON", 'variables for the template, such as {"enable_thinking": false}'),
-        ("--val-split", "X", "the share of the examples that is held out (default: 0.05)"),
+        ("--columns", "LIST", "where the fields are, such as prompt=question,completion=answer"),
         ("--num-epochs", "N", "passes over it (default: 1)"),
+        ("--max-steps", "N", "the run's length in steps, in place of --num-epochs"),
         ("-c --context", "N", "tokens in a row (default: enough for the data)"),
         ("-b --batch", "N", "rows in a step, on each rank under torchrun (default: 1)"),
         ("--micro-batch", "N", "rows that go through the model together (default: 1)"),
         ("--precision", "MODE", "fast (the default) lets kernels round activations, and exact does not"),
         ("--recompute", "WHEN", "auto (the default) saves as much memory as a step needs to fit; on or off"),
     ),
+    "the held-out loss": (
+        ("--val-file", "DATA", "data to measure it on, in place of --val-split; repeat it for more"),
+        ("--val-split", "X", "the share of the examples that is held out (default: 0.05)"),
+        ("--eval-steps", "N", "steps between measurements (default: an epoch)"),
+    ),
     "the optimiser": (
+        ("--loss", "NAME", "sft (the default) learns the text, and dpo the preference of chosen to rejected"),
+        ("--dpo-beta", "X", "higher keeps dpo closer to the base model (default: 0.1)"),
         ("--learning-rate", "X", "at its peak (default: 2e-4)"),
         ("--weight-decay", "X", "as AdamW has it (default: 0.01)"),
         ("--lr-scheduler", "NAME", "constant (the default), cosine or linear"),
@@ -58,19 +66,26 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-f",
         "--data",
-        metavar="FILE",
+        metavar="DATA",
         action="append",
         required=True,
-        help="plain text, JSON Lines or JSON; repeat it for more files",
+        help="text, JSON, JSON Lines, CSV, TSV, Parquet or a folder; repeat it for more",
     )
     parser.add_argument(
-        "--output-adapter", metavar="FILE.gguf", required=True, help="a PEFT folder goes beside it"
+        "--output-adapter",
+        metavar="FILE.gguf",
+        help="a PEFT folder goes beside it; only --dry-run needs none",
+    )
+    parser.add_argument(
+        "--dry-run", action="store_true", help="show the examples, steps and memory of the run, and stop"
     )
     for title, options in _GROUPS.items():
         group = parser.add_argument_group(title)
         for flags, value, meaning in options:
             if value is None:
                 group.add_argument(flags, action="store_true", help=meaning)
+            elif value == "DATA":
+                group.add_argument(flags, action="append", metavar=value, help=meaning)
             else:
                 group.add_argument(*flags.split(), type=_TYPES.get(value, str), metavar=value, help=meaning)
 

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from shadegrad.core.dtypes import Array
+from shadegrad.core.errors import TrainingError
 from shadegrad.models.adapters.lora import LoraWeights
 from shadegrad.models.description import Description, settings
 from shadegrad.models.formats.checkpoint_file import VERSION, digest
@@ -41,13 +42,22 @@ class Identity:
     start: LoraWeights
     start_was_given: bool
     """Otherwise the starting weights follow from the settings."""
+    reads_weights: bool = True
+    """Otherwise the model's weights are not compared, which spares reading them all."""
+
+    def steps(self, done: int = 0) -> int:
+        """The run's length. `done` is the step of a checkpoint that it goes on from."""
+        if done > (total := self.settings.steps(len(self.rows))):
+            length = "max_steps" if self.settings.max_steps else "num_epochs"
+            raise TrainingError(f"the checkpoint is at step {done}, past this run's {total}; raise {length}")
+        return total
 
     @cached_property
     def facts(self) -> dict[str, Any]:
         """As a checkpoint records them."""
         return self.settings.defining() | {
             "quantize": self.quantize,
-            "model_digest": _weights_digest(self.source),
+            "model_digest": _weights_digest(self.source) if self.reads_weights else None,
             "model_configuration_digest": configuration_digest(self.source.description),
             "data_digest": data_digest(self.rows, self.held_out),
             "starting_adapter_digest": adapter_digest(self.start) if self.start_was_given else None,
@@ -57,7 +67,7 @@ class Identity:
     def _version_1_facts(self) -> dict[str, Any]:
         start = digest({"weights": self.start.flat()}) if self.start_was_given else None
         return self.facts | {
-            "model_digest": _sampled_digest(self.source, self.quantize),
+            "model_digest": _sampled_digest(self.source, self.quantize) if self.reads_weights else None,
             "starting_adapter_digest": start,
         }
 
@@ -73,7 +83,7 @@ def differences(expected: Mapping[str, Any], facts: Mapping[str, Any], word: str
         if name.endswith("_digest")
         else f"{name} {value} ({word} {facts.get(name)})"
         for name, value in expected.items()
-        if facts.get(name) != value
+        if facts.get(name) != value and (name != "model_digest" or facts.get(name) is not None)
     )
 
 

@@ -15,7 +15,6 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from shadegrad.core.dtypes import Array
 from shadegrad.core.errors import TrainingError
-from shadegrad.core.integers import ceil_div
 from shadegrad.train import checkpoint
 from shadegrad.train.history import History
 from shadegrad.train.packing import shuffled, used
@@ -74,11 +73,11 @@ class Loop:
 
     def train(self, rows: Array, held_out: Array) -> None:
         settings = self._settings
-        per_epoch = ceil_div(len(rows), settings.batch)
-        total = per_epoch * settings.num_epochs
+        per_epoch, total = settings.steps_per_epoch(len(rows)), settings.steps(len(rows))
         if self.step > total:
+            length = "max_steps" if settings.max_steps else "num_epochs"
             raise TrainingError(
-                f"the checkpoint is at step {self.step}, past this run's {total}; raise num_epochs"
+                f"the checkpoint is at step {self.step}, past this run's {total}; raise {length}"
             )
         if len(held_out) and not self.step:
             self.history.add(step=0, epoch=0, held_out_loss=(loss := self._evaluate(held_out)))
@@ -95,7 +94,9 @@ class Loop:
                     order = shuffled(len(rows), settings.lora_seed, epoch)
                 batch = rows[order[place * settings.batch :][: settings.batch]]
                 facts = self._take_step(batch, settings.rate(self.step, total))
-                if len(held_out) and place == per_epoch - 1:
+                if len(held_out) and (
+                    self.step % (settings.eval_steps or per_epoch) == 0 or self.step == total
+                ):
                     facts["held_out_loss"] = self._evaluate(held_out)
                 self.history.add(step=self.step, epoch=self.step / per_epoch, **facts)
 

@@ -9,10 +9,12 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError
+from shadegrad.core.integers import ceil_div
 from shadegrad.ops import checks
 from shadegrad.runtime.settings import PRECISIONS
 
 SCHEDULERS = ("constant", "cosine", "linear")
+LOSSES = ("sft", "dpo")
 RECOMPUTE = ("auto", "on", "off")
 MAX_CONTEXT = 1 << 20
 
@@ -39,6 +41,10 @@ class Settings:
     lora_modules: str | Sequence[str] = "attn_q,attn_k,attn_v,attn_o"
     lora_seed: int = 0
     num_epochs: int = 1
+    max_steps: int | None = None
+    """It overrules `num_epochs`."""
+    loss: str = "sft"
+    dpo_beta: float = 0.1
     learning_rate: float = 2e-4
     weight_decay: float = 0.01
     lr_scheduler: str = "constant"
@@ -48,11 +54,14 @@ class Settings:
     max_grad_norm: float = 1.0
     assistant_loss_only: bool = False
     template_options: Mapping[str, Any] | None = None
+    columns: str | Mapping[str, str] | None = None
     context: int | None = None
     """None makes rows long enough for the data."""
     batch: int = 1
     micro_batch: int = 1
     val_split: float = 0.05
+    eval_steps: int | None = None
+    """None evaluates after each epoch."""
     precision: str = "fast"
     recompute: str = "auto"
     checkpoint_save_steps: int = 100
@@ -76,12 +85,19 @@ class Settings:
             ("warmup_ratio", 0, 1),
             ("max_grad_norm", 1e-9, 1e30),
             ("val_split", 0, 0.5),
+            ("dpo_beta", 1e-6, 1e3),
         ):
             object.__setattr__(self, name, checks.number(name, getattr(self, name), least, most))
-        if self.context is not None:
-            object.__setattr__(self, "context", checks.whole("context", self.context, 2, MAX_CONTEXT))
+        for name, low, high in (
+            ("context", 2, MAX_CONTEXT),
+            ("max_steps", 1, 10**9),
+            ("eval_steps", 1, 10**9),
+        ):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, checks.whole(name, getattr(self, name), low, high))
         object.__setattr__(self, "template_options", _as_json_object(self.template_options))
         checks.flag("assistant_loss_only", self.assistant_loss_only)
+        checks.one_of("loss", self.loss, LOSSES)
         checks.one_of("lr_scheduler", self.lr_scheduler, SCHEDULERS)
         checks.one_of("precision", self.precision, PRECISIONS)
         checks.one_of("recompute", self.recompute, RECOMPUTE)
@@ -98,13 +114,24 @@ class Settings:
         return sorted(set(listed.lower().replace(",", " ").split()))
 
     def defining(self) -> dict[str, Any]:
-        """Those that a resumed run must share."""
-        free = ["recompute", "checkpoint_save_steps"]
+        """What a resumed run must share. Those not in use are left out, as older checkpoints lack them."""
+        # The columns show in the rows' digest.
+        free = ["recompute", "checkpoint_save_steps", "eval_steps", "columns"]
+        free.append("max_steps" if self.max_steps is None else "num_epochs")
         if self.lr_scheduler == "constant" and not self.warmup_ratio:
-            # No rate depends on the run's length, so epochs may be added.
-            free.append("num_epochs")
+            # No rate depends on the run's length, so it may be extended.
+            free += ["num_epochs", "max_steps"]
+        if self.loss == "sft":
+            free += ["loss", "dpo_beta"]
         values = {each.name: getattr(self, each.name) for each in fields(self) if each.name not in free}
         return values | {"lora_modules": ",".join(self.modules)}
+
+    def steps_per_epoch(self, rows: int) -> int:
+        return ceil_div(rows, self.batch)
+
+    def steps(self, rows: int) -> int:
+        """The length of a run on so many rows."""
+        return self.max_steps or self.steps_per_epoch(rows) * self.num_epochs
 
     def rate(self, step: int, steps: int) -> float:
         """For a step counted from 0."""
