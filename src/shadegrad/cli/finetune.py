@@ -22,7 +22,7 @@ _GROUPS = {
         ("--assistant-loss-only", None, "learn only what the assistant says"),
         ("--chat-template", "FILE", "a Jinja file to use in place of the model's template"),
         ("--template-options", "JSON", 'variables for the template, such as {"enable_thinking": false}'),
-        ("--columns", "LIST", "where the fields are, such as prompt=question,completion=answer"),
+        ("--columns", "LIST", "the column that holds each field, as in prompt=Title,completion=Body"),
         ("--num-epochs", "N", "passes over it (default: 1)"),
         ("--max-steps", "N", "the run's length in steps, in place of --num-epochs"),
         ("-c --context", "N", "tokens in a row (default: enough for the data)"),

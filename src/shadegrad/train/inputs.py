@@ -22,6 +22,7 @@ class Inputs(NamedTuple):
     chat_template: PathLike | None
     lora: Path | None
     resume_from: Path | None
+    val_file: Any = None
 
     @classmethod
     def given(
@@ -31,18 +32,20 @@ class Inputs(NamedTuple):
         chat_template: PathLike | None,
         lora: PathLike | None,
         resume_from: PathLike | None,
+        val_file: Data | None = None,
     ) -> "Inputs":
         if isinstance(chat_template, str | os.PathLike) and not is_template_text(chat_template):
             chat_template = as_path("chat_template", chat_template)
         adapter = None if lora is None else as_path("lora", lora)
         place = None if resume_from is None else as_path("resume_from", resume_from)
-        return cls(model, _expanded(data), chat_template, adapter, place)
+        held_out = None if val_file is None else _expanded(val_file, "val_file")
+        return cls(model, _expanded(data, "data"), chat_template, adapter, place, held_out)
 
     @property
     def paths(self) -> list[Path]:
         """As far as they are known before the model is opened."""
-        data = self.data if isinstance(self.data, list) else [self.data]
-        paths = [each for each in (*data, self.chat_template, self.lora) if isinstance(each, Path)]
+        paths = [*files_of(self.data), *files_of(self.val_file)]
+        paths += [each for each in (self.chat_template, self.lora) if isinstance(each, Path)]
         if isinstance(self.model, str | os.PathLike) and self.model:
             paths.append(as_path("the model", self.model))
         if self.lora:
@@ -53,14 +56,19 @@ class Inputs(NamedTuple):
         return paths
 
 
-def _expanded(data: Data) -> Any:
+def files_of(data: Any) -> list[Path]:
+    """Of `Inputs.data` or `Inputs.val_file`."""
+    return [each for each in (data if isinstance(data, list) else [data]) if isinstance(each, Path)]
+
+
+def _expanded(data: Data, name: str) -> Any:
     """Records pass through one by one, as there may be more than the limit."""
     if isinstance(data, str | os.PathLike):
-        return as_path("data", data)
+        return as_path(name, data)
     if not isinstance(data, Iterable) or isinstance(data, Mapping | bytes):
         return data
     rest = iter(data)
     first = list(islice(rest, 1))
     if first and isinstance(first[0], str | os.PathLike):
-        return [as_path(f"data[{index}]", each) for index, each in enumerate(chain(first, rest))]
+        return [as_path(f"{name}[{index}]", each) for index, each in enumerate(chain(first, rest))]
     return data if isinstance(data, Sequence) else chain(first, rest)

@@ -12,6 +12,7 @@ from shadegrad.core.errors import ArgumentError, ArgumentTypeError
 from shadegrad.core.integers import ceil_div
 from shadegrad.ops import checks
 from shadegrad.runtime.settings import PRECISIONS
+from shadegrad.train.columns import Columns, checked_columns
 
 SCHEDULERS = ("constant", "cosine", "linear")
 LOSSES = ("sft", "dpo")
@@ -54,7 +55,7 @@ class Settings:
     max_grad_norm: float = 1.0
     assistant_loss_only: bool = False
     template_options: Mapping[str, Any] | None = None
-    columns: str | Mapping[str, str] | None = None
+    columns: Columns = None
     context: int | None = None
     """None makes rows long enough for the data."""
     batch: int = 1
@@ -96,6 +97,7 @@ class Settings:
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, checks.whole(name, getattr(self, name), low, high))
         object.__setattr__(self, "template_options", _as_json_object(self.template_options))
+        object.__setattr__(self, "columns", checked_columns(self.columns))
         checks.flag("assistant_loss_only", self.assistant_loss_only)
         checks.one_of("loss", self.loss, LOSSES)
         checks.one_of("lr_scheduler", self.lr_scheduler, SCHEDULERS)
