@@ -255,9 +255,8 @@ def test_a_bad_file_is_named(name, content, cause, save):
 
 
 def test_what_is_not_data(tmp_path):
-    for path in (tmp_path, tmp_path / "missing.txt"):
-        with pytest.raises(DataError, match="cannot be read"):
-            prepare(path)
+    with pytest.raises(DataError, match="cannot be read"):
+        prepare(tmp_path / "missing.txt")
     with pytest.raises(ArgumentTypeError, match="data is dict"):
         prepare({"text": "a"})
 

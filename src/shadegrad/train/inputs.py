@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from shadegrad.core.files import as_path
 from shadegrad.models.adapters import peft_folder
 from shadegrad.models.chat import is_template_text
+from shadegrad.train.data_folders import files_in
 
 PathLike = str | os.PathLike[str]
 Data = PathLike | Iterable[PathLike] | Iterable[Mapping[str, Any]]
@@ -44,7 +45,7 @@ class Inputs(NamedTuple):
     @property
     def paths(self) -> list[Path]:
         """As far as they are known before the model is opened."""
-        paths = [*files_of(self.data), *files_of(self.val_file)]
+        paths = [*files_of(self.data), *files_of(self.val_file, held_out=True)]
         paths += [each for each in (self.chat_template, self.lora) if isinstance(each, Path)]
         if isinstance(self.model, str | os.PathLike) and self.model:
             paths.append(as_path("the model", self.model))
@@ -56,9 +57,10 @@ class Inputs(NamedTuple):
         return paths
 
 
-def files_of(data: Any) -> list[Path]:
-    """Of `Inputs.data` or `Inputs.val_file`."""
-    return [each for each in (data if isinstance(data, list) else [data]) if isinstance(each, Path)]
+def files_of(data: Any, held_out: bool = False) -> list[Path]:
+    """Those that are read for `Inputs.data` or, with `held_out`, for `Inputs.val_file`."""
+    paths = (each for each in (data if isinstance(data, list) else [data]) if isinstance(each, Path))
+    return [file for each in paths for file in (files_in(each, held_out) if os.path.isdir(each) else [each])]
 
 
 def _expanded(data: Data, name: str) -> Any:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from shadegrad.core.errors import ArgumentTypeError, DataError, Error
 from shadegrad.train.columns import Columns, checked_columns
 from shadegrad.train.data_files import holds_json, json_values, read_text
+from shadegrad.train.data_folders import files_in
 from shadegrad.train.records import Preference, Record, parse
 
 MAX_RECORDS = 10_000_000
@@ -37,7 +38,9 @@ def read(
     given = [data] if isinstance(data, str | os.PathLike) else data
     if isinstance(given, list | tuple) and given and all(isinstance(x, str | os.PathLike) for x in given):
         for each in given:
-            yield _file(Path(os.path.expanduser(each)), names, pairs, say)
+            path = Path(os.path.expanduser(each))
+            for file in files_in(path, held_out, say) if os.path.isdir(path) else [path]:
+                yield _file(file, names, pairs, say)
     elif isinstance(data, Iterable) and not isinstance(data, Mapping | bytes):
         values = ((f"data[{index}]", each) for index, each in enumerate(data))
         yield Contents("data", _parsed(values, "data", names, pairs, say))
