@@ -114,7 +114,8 @@ def test_the_files_have_the_layout_that_others_expect(source, tmp_path):
     reader = gguf.GGUFReader(tmp_path / "a.gguf")
     assert reader.fields["adapter.lora.alpha"].types == [gguf.GGUFValueType.FLOAT32]
     assert {each.name: each.data for each in reader.tensors}[Q + "b"].tolist() == rows.tolist()
-    for base, named in ((source, None), (replace(source, address=Address("owner/model")), "owner/model")):
+    from_hub = replace(source, address=Address("owner/model"))
+    for base, named in ((source, str(source.folder.resolve())), (from_hub, "owner/model")):
         write_peft_adapter(weights, base, tmp_path)
         config = json.loads((tmp_path / CONFIG).read_text())
         assert (config["base_model_name_or_path"], config["target_modules"]) == (named, ["q_proj"])

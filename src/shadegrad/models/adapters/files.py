@@ -1,7 +1,7 @@
 """Reads and writes LoRA adapters, as the GGUF files that llama.cpp loads and as PEFT's folders."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -103,7 +103,9 @@ def _read_gguf(path: Path, source: Source) -> LoraWeights:
     return _gather(Matrices(file.tensors, _matrix_names), source, lambda rank: alpha or float(rank))
 
 
-def write_gguf_adapter(weights: LoraWeights, source: Source, path: Path) -> None:
+def write_gguf_adapter(
+    weights: LoraWeights, source: Source, path: Path, metadata: Mapping[str, str] | None = None
+) -> None:
     """In f32. The file appears whole or not at all."""
     tensors = {
         name: _stored(values)
@@ -114,12 +116,15 @@ def write_gguf_adapter(weights: LoraWeights, source: Source, path: Path) -> None
         Keys.General.TYPE: GGUFType.ADAPTER,
         Keys.Adapter.TYPE: "lora",
         Keys.Adapter.LORA_ALPHA: float(weights.alpha),
+        **(metadata or {}),
     }
     fields, types = {key: as_field(value) for key, value in keys.items()}, dict.fromkeys(tensors, F32)
     write_file(path, source.hparams.architecture, fields, tensors, types, model="the adapter")
 
 
-def write_peft_adapter(weights: LoraWeights, source: Source, folder: Path) -> None:
+def write_peft_adapter(
+    weights: LoraWeights, source: Source, folder: Path, metadata: Mapping[str, str] | None = None
+) -> None:
     """In f32, for the model as transformers loads it."""
     with writing(folder):
-        peft_folder.write_peft(weights, source, folder)
+        peft_folder.write_peft(weights, source, folder, metadata or {})

@@ -3,12 +3,12 @@
 import json
 import os
 from collections import defaultdict
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import safetensors.numpy
 
 from shadegrad.core.dtypes import Array
 from shadegrad.core.errors import ModelError
@@ -22,7 +22,9 @@ from shadegrad.models.adapters.projections import ROUTER, projections
 from shadegrad.models.families import names
 from shadegrad.models.formats.disk import read_json
 from shadegrad.models.formats.safetensors_reader import read_safetensors
+from shadegrad.models.formats.safetensors_writer import safetensors_bytes
 from shadegrad.models.formats.values import Values
+from shadegrad.models.sources import origin
 from shadegrad.models.sources.opening import Source
 from shadegrad.models.sources.transformers_folder import CONFIG as MODEL_CONFIG
 
@@ -188,7 +190,7 @@ def _is_multimodal(source: Source) -> bool:
     return "text_config" in read_json(folder / MODEL_CONFIG) if folder else source.hparams.is_multimodal
 
 
-def write_peft(lora: LoraWeights, source: Source, folder: Path) -> None:
+def write_peft(lora: LoraWeights, source: Source, folder: Path, metadata: Mapping[str, str]) -> None:
     weights, multimodal, targets = _weights(source), _is_multimodal(source), {}
     prefix = source.hparams.multimodal_prefix if multimodal else "model."
     tensors: dict[str, Array] = {}
@@ -204,15 +206,15 @@ def write_peft(lora: LoraWeights, source: Source, folder: Path) -> None:
         pair = np.ascontiguousarray(a, np.float32), np.ascontiguousarray(b, np.float32)
         keys = _matrix_names(wrappers[weight.name].replace("model.", prefix, 1))
         tensors.update(zip(keys, pair, strict=True))
-    hub = source.address if source.folder else None
     described = describe(targets, [each.target for each in weights], prefix if multimodal else None)
-    described["base_model_name_or_path"] = hub and hub.repository
-    if hub and hub.revision:
-        described["revision"] = hub.revision
+    described |= origin.peft_base(source)
     text = json.dumps(described, indent=2).encode() + b"\n"
     folder.mkdir(parents=True, exist_ok=True)
     with replacing(folder / CONFIG) as config, replacing(folder / WEIGHTS) as matrices:
-        for file, data in ((config, text), (matrices, safetensors.numpy.save(tensors, {"format": "pt"}))):
+        for file, data in (
+            (config, text),
+            (matrices, safetensors_bytes(tensors, {"format": "pt", **metadata})),
+        ):
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
