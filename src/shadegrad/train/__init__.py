@@ -3,6 +3,8 @@
 from shadegrad.core.extras import needs
 
 with needs("models", "fine-tuning"):
+    from shadegrad.train.batch import Batch
     from shadegrad.train.finetuning import Result, finetune
+    from shadegrad.train.objectives import Objective
 
-__all__ = ["Result", "finetune"]
+__all__ = ["Batch", "Objective", "Result", "finetune"]

@@ -11,8 +11,11 @@ from shadegrad.models.decoder import Decoder
 from shadegrad.models.layers.step import Step
 from shadegrad.ops.linear_cross_entropy import FORWARD
 from shadegrad.runtime.capture.tracing import Trace, trace
+from shadegrad.runtime.graph import Call, Graph
 from shadegrad.runtime.passes.offload import offload
-from shadegrad.train.packing import IGNORED, counted, empty_rows, example_bounds
+from shadegrad.train.batch import Batch
+from shadegrad.train.objectives import objective_for
+from shadegrad.train.packing import counted, empty_rows, example_bounds, pair_count
 from shadegrad.train.settings import Settings
 
 _STRETCH_TOKENS = 4096
@@ -52,8 +55,14 @@ def _long_examples(short: int | None, positions: sg.Tensor, bounds: sg.Tensor | 
     return long
 
 
+def _turning_point(graph: Graph) -> Call:
+    """Where the forward pass ends: at the last fused loss, or without one where the totals are added to."""
+    fused = [call for call in graph.calls if call.op is FORWARD]
+    return fused[-1] if fused else next(call for call in graph.calls if call.changed and not call.made)
+
+
 class Loss:
-    """Rows are as `packing.pack` gives them. Unless they are `packed`, each holds one example."""
+    """The settings' objective. Unless rows are `packed`, each holds one example."""
 
     def __init__(self, decoder: Decoder, settings: Settings, packed: bool) -> None:
         assert settings.context is not None
@@ -61,28 +70,31 @@ class Loss:
         self.shape = settings.micro_batch, settings.context
         """Of the tokens that go through the model together."""
         self.stretch = stretch_length(*self.shape)
-        self.total = sg.zeros((), device=decoder.device)
+        self.objective = objective_for(settings.loss, settings.dpo_beta)
+        self.totals = sg.zeros((1 + len(self.objective.figures),), device=decoder.device)
+        """Of the loss, and of each of the objective's figures."""
+        self.total = self.totals[0]
         self._share = sg.zeros((), device=decoder.device)
 
     def begin(self, rows: Array) -> None:
-        """Starts a mean over these rows. They are those of all ranks, so that each token weighs the same."""
-        self.total.zero_()
-        self._share.copy_(1 / counted(rows))
+        """Starts a mean over these rows. They are those of all ranks, so each token or pair weighs the same."""
+        self.totals.zero_()
+        self._share.copy_(1 / (pair_count(rows) if self.objective.pairs else counted(rows)))
 
     def inputs(self, rows: Array) -> list[Array]:
         """What the traced functions take."""
         return [rows, example_bounds(rows)] if self._packed else [rows]
 
     def trace_gradients(self, saving: Saving, layers: int | None = None) -> Trace:
-        """It adds to `total` and to the adapter's gradient. `layers` cuts the model short, for estimates."""
+        """It adds to `totals` and to the adapter's gradient. `layers` cuts the model short, for estimates."""
         decoder = self.decoder if layers is None else self.decoder.first_blocks(layers)
         traced = self._trace(lambda *inputs: self._add(decoder, saving, *inputs).backward())
         if saving == Saving.HOST:
-            offload(traced.graph, across=next(call for call in traced.graph.calls if call.op is FORWARD))
+            offload(traced.graph, across=_turning_point(traced.graph))
         return traced
 
     def trace_evaluation(self) -> Trace:
-        """It adds to `total`."""
+        """It adds to `totals`."""
         with sg.no_grad():
             return self._trace(partial(self._add, self.decoder, Saving.NOTHING))
 
@@ -96,18 +108,20 @@ class Loss:
     def _add(
         self, decoder: Decoder, saving: Saving, rows: sg.Tensor, bounds: sg.Tensor | None = None
     ) -> sg.Tensor:
-        tokens, targets, positions, _ = rows.transpose(0, 1)
+        tokens, _, positions, _ = rows.transpose(0, 1)
         long = _long_examples(decoder.description.short_context, positions, bounds)
-        hidden = decoder.hidden(
-            tokens,
-            Step(positions, tokens.shape[1], long, bounds),
-            recompute=saving >= Saving.LAYERS,
-            stretch=self.stretch,
-            recompute_stretches=saving >= Saving.STRETCHES,
-        )
-        cap = decoder.description.logit_softcap
-        loss: sg.Tensor = self._share * sg.linear_cross_entropy(
-            hidden, decoder.head, targets, softcap=cap, reduction="sum", ignore_index=IGNORED
-        )
-        self.total += loss.detach()
-        return loss
+
+        def hidden(model: Decoder) -> sg.Tensor:
+            learns = model.adapter is not None
+            return model.hidden(
+                tokens,
+                Step(positions, tokens.shape[1], long, bounds),
+                recompute=learns and saving >= Saving.LAYERS,
+                stretch=self.stretch,
+                recompute_stretches=learns and saving >= Saving.STRETCHES,
+            )
+
+        means: list[sg.Tensor] = [self._share * x for x in self.objective.sums(Batch(decoder, rows, hidden))]
+        for total, mean in zip(self.totals, means, strict=True):
+            total += mean.detach()
+        return means[0]

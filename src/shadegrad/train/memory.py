@@ -27,7 +27,7 @@ _FEW_LAYERS = 8
 """Up to this many, planning the whole model costs little more than a lower bound does."""
 _LONGEST_PATTERN = 8
 _SIZELESS = ("mixer.window", "mixer.rope.frequencies", "mixer.rope.gain")
-_MEANS = {
+MEANS = {
     Saving.NOTHING: "with nothing computed again",
     Saving.LAYERS: "with layers computed again",
     Saving.STRETCHES: "with layers computed again, and the feed-forward one stretch at a time",
@@ -41,6 +41,15 @@ class Bytes(NamedTuple):
 
     def fit(self, free: "Bytes") -> bool:
         return self.device <= free.device and self.host <= free.host
+
+
+class StepTooLarge(OutOfMemoryError):
+    """Even with the most saving that is allowed."""
+
+    saving: Saving
+    needs: Bytes
+    at_least: bool
+    """Whether `needs` is only a lower bound."""
 
 
 class StepTraces(NamedTuple):
@@ -76,7 +85,7 @@ def bind_step(loss: Loss, recompute: str, evaluates: bool, free: Bytes) -> StepP
     refusal = ""
     try:
         for traces in fitting(loss, recompute, evaluates, free):
-            figures = _figures(traces.saving, traces.needs, free)
+            figures = described(traces.saving, traces.needs, free)
             try:
                 return _bound(traces, f"a step takes {figures}")
             except OutOfMemoryError as error:
@@ -108,7 +117,9 @@ def fitting(loss: Loss, recompute: str, evaluates: bool, free: Bytes) -> Iterato
                 yield traces
             del traces
         if saving == allowed[-1] and not needs.fit(free):
-            raise OutOfMemoryError(f"it needs {qualifier}{_figures(saving, needs, free)}")
+            error = StepTooLarge(f"it needs {qualifier}{described(saving, needs, free)}")
+            error.saving, error.needs, error.at_least = saving, needs, bool(qualifier)
+            raise error
 
 
 def lowered_gradients(loss: Loss, saving: Saving) -> Trace:
@@ -137,7 +148,7 @@ def _lower_bound(loss: Loss, saving: Saving) -> Bytes:
     follow the repeats take nothing away.
     """
     adapted = _adapted(loss.decoder)
-    first = next(index for index, each in enumerate(adapted) if each)
+    first = next((index for index, each in enumerate(adapted) if each), 0)
     kinds = list(zip(map(_sizes, loss.decoder.description.blocks), adapted, strict=True))[first:]
 
     def reach(period: int) -> int:
@@ -158,7 +169,8 @@ def _adapted(decoder: Decoder) -> list[dict[str, Shape]]:
     adapted: list[dict[str, Shape]] = [{} for _ in decoder.description.blocks]
     for name, (a, _) in shaped.matrices.items():
         index, part, _ = split_name(name)
-        adapted[index or 0][part] = a.shape
+        if index is not None:
+            adapted[index][part] = a.shape
     return adapted
 
 
@@ -192,9 +204,9 @@ def _beside(second: Executable, first: Executable) -> int:
     return second.memory - shared
 
 
-def _figures(saving: Saving, needs: Bytes, free: Bytes) -> str:
+def described(saving: Saving, needs: Bytes, free: Bytes) -> str:
     host = f" and {decimal(needs.host)} of the host's{_free(free.host)}" if needs.host else ""
-    return f"{decimal(needs.device)} of the device's memory{_free(free.device)}{host}, {_MEANS[saving]}"
+    return f"{decimal(needs.device)} of the device's memory{_free(free.device)}{host}, {MEANS[saving]}"
 
 
 def _free(size: int) -> str:

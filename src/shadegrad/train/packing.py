@@ -30,6 +30,33 @@ class Example(NamedTuple):
         """Nothing predicts the first token."""
         return bool(self.learned[1:].any())
 
+    @property
+    def sequences(self) -> tuple["Example", ...]:
+        return (self,)
+
+
+class Pair(NamedTuple):
+    """A prompt with each of two answers. They lie side by side in a row, so no step or rank parts them."""
+
+    chosen: Example
+    rejected: Example
+
+    @property
+    def teaches(self) -> bool:
+        return self.chosen.teaches and self.rejected.teaches
+
+    @property
+    def sequences(self) -> tuple[Example, ...]:
+        return self
+
+
+Item = Example | Pair
+
+
+def places(item: Item) -> int:
+    """A sequence of n tokens takes n - 1."""
+    return sum(len(each.tokens) - 1 for each in item.sequences)
+
 
 def empty_rows(count: int, context: int) -> Array:
     rows = np.zeros((count, 4, context), np.int32)
@@ -47,6 +74,11 @@ def used(rows: Array) -> int:
     return int(np.count_nonzero(rows[:, 3]))
 
 
+def pair_count(rows: Array) -> int:
+    """Of rows that hold pairs."""
+    return int(rows[:, 3].max(1).sum()) // 2
+
+
 def is_packed(rows: Array) -> bool:
     """Whether any of them holds several examples."""
     return bool(rows[:, 3].max(initial=0) > 1)
@@ -58,23 +90,23 @@ def example_bounds(rows: Array) -> Array:
     Each place of the padding is an example of its own, so attention spends nothing on it.
     """
     numbers, context = rows[:, 3], rows.shape[-1]
-    places = np.arange(context, dtype=np.int32)
+    at = np.arange(context, dtype=np.int32)
     opens = (np.diff(numbers, prepend=0) != 0) | (numbers == 0)
     closes = np.roll(opens, -1, 1)
-    starts = np.maximum.accumulate(np.where(opens, places, 0), 1)
-    ends = np.minimum.accumulate(np.where(closes, places + 1, context)[:, ::-1], 1)[:, ::-1]
+    starts = np.maximum.accumulate(np.where(opens, at, 0), 1)
+    ends = np.minimum.accumulate(np.where(closes, at + 1, context)[:, ::-1], 1)[:, ::-1]
     return np.stack([starts, ends], -1)
 
 
-def pack(examples: Sequence[Example], context: int) -> Array:
-    """An example of n tokens takes n - 1 places. Those with nothing to learn are left out."""
+def pack(examples: Sequence[Item], context: int) -> Array:
+    """Those with nothing to learn are left out."""
     examples = [each for each in examples if each.teaches]
-    members = _best_fit([len(each.tokens) - 1 for each in examples], context)
+    members = _best_fit([places(each) for each in examples], context)
     rows, positions = empty_rows(len(members), context), np.arange(context)
     for row, indices in zip(rows, members, strict=True):
         stop = 0
-        for number, index in enumerate(indices, 1):
-            tokens, learned = examples[index]
+        sequences = (each for index in indices for each in examples[index].sequences)
+        for number, (tokens, learned) in enumerate(sequences, 1):
             start, stop = stop, stop + len(tokens) - 1
             row[0, start:stop] = tokens[:-1]
             row[1, start:stop] = np.where(learned[1:], tokens[1:], IGNORED)
@@ -113,7 +145,7 @@ def shuffled(count: int, seed: int, epoch: int) -> Array:
     return np.random.RandomState([seed % 2**32, seed >> 32, epoch]).permutation(count)
 
 
-def split(examples: Sequence[Example], share: float, seed: int) -> tuple[list[Example], list[Example]]:
+def split(examples: Sequence[Item], share: float, seed: int) -> tuple[list[Item], list[Item]]:
     """Those to train on, and `share` of them, rounded down, to hold out."""
     # As floats, 0.29 of 100 is less than 29.
     count = int(Fraction(str(share)) * len(examples))
