@@ -91,12 +91,20 @@ class Encoder:
         return self._tokens(text)
 
     def stretches(self, tokens: Array, context: int) -> list[Example]:
+        """Of plain text, which is all learned."""
+        return self.windows(Example(tokens, np.broadcast_to(True, tokens.shape)), context)
+
+    def windows(self, example: Example, context: int) -> list[Example]:
         """Each fills a row. It opens with BOS if the model wants that, else with the token before it."""
-        parts = [tokens[at : at + context + 1] for at in range(0, len(tokens) - 1, context)]
-        if self.tokenizer.encode(""):
-            parts = [np.concatenate([tokens[:1], part[1:]]) for part in parts]
-        learned = np.ones(context + 1, bool)
-        return [Example(part, learned[: len(part)]) for part in parts]
+        tokens, learned = example
+        spans = [slice(at, at + context + 1) for at in range(0, len(tokens) - 1, context)]
+        if self._wants_bos:
+            return [Example(np.concatenate([tokens[:1], tokens[x][1:]]), learned[x]) for x in spans]
+        return [Example(tokens[x], learned[x]) for x in spans]
+
+    @cached_property
+    def _wants_bos(self) -> bool:
+        return bool(self.tokenizer.encode(""))
 
     @cached_property
     def _template(self) -> Template:
