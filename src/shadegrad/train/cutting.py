@@ -37,7 +37,7 @@ def _is_identical(item: Item) -> bool:
 
 
 def cut(item: Item, context: int) -> Item | None:
-    """None if nothing is left to learn, as when a pair has lost an answer, or the part in which they differ."""
+    """None if nothing is left to learn, as when a pair has lost an answer or all that differs."""
     kept = [Example(tokens[: context + 1], learned[: context + 1]) for tokens, learned in item.sequences]
     item = Pair(*kept) if isinstance(item, Pair) else kept[0]
     return item if item.teaches and not _is_identical(item) else None

@@ -42,7 +42,9 @@ class Selection(NamedTuple):
     def width(self) -> int:
         """The places of a row. It is more than the context only if a pair needs that."""
         needed = max(map(places, self.training + self.held_out))
-        return self.context if needed <= self.context else min(round_up(needed, _WIDTH_STEP), 2 * self.context)
+        return (
+            self.context if needed <= self.context else min(round_up(needed, _WIDTH_STEP), 2 * self.context)
+        )
 
     def rows(self) -> tuple[Array, Array]:
         width = self.width

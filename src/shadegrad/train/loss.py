@@ -77,7 +77,7 @@ class Loss:
         self._share = sg.zeros((), device=decoder.device)
 
     def begin(self, rows: Array) -> None:
-        """Starts a mean over these rows. They are those of all ranks, so each token or pair weighs the same."""
+        """Starts a mean over these rows, those of all ranks, so that each token or pair weighs the same."""
         self.totals.zero_()
         self._share.copy_(1 / (pair_count(rows) if self.objective.pairs else counted(rows)))
 

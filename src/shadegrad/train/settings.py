@@ -13,9 +13,9 @@ from shadegrad.core.integers import ceil_div
 from shadegrad.ops import checks
 from shadegrad.runtime.settings import PRECISIONS
 from shadegrad.train.columns import Columns, checked_columns
+from shadegrad.train.objectives import LOSSES, Objective
 
 SCHEDULERS = ("constant", "cosine", "linear")
-LOSSES = ("sft", "dpo")
 RECOMPUTE = ("auto", "on", "off")
 MAX_CONTEXT = 1 << 20
 
@@ -44,7 +44,7 @@ class Settings:
     num_epochs: int = 1
     max_steps: int | None = None
     """It overrules `num_epochs`."""
-    loss: str = "sft"
+    loss: str | Objective = "sft"
     dpo_beta: float = 0.1
     learning_rate: float = 2e-4
     weight_decay: float = 0.01
@@ -99,7 +99,8 @@ class Settings:
         object.__setattr__(self, "template_options", _as_json_object(self.template_options))
         object.__setattr__(self, "columns", checked_columns(self.columns))
         checks.flag("assistant_loss_only", self.assistant_loss_only)
-        checks.one_of("loss", self.loss, LOSSES)
+        if not isinstance(self.loss, Objective):
+            checks.one_of("loss", self.loss, LOSSES)
         checks.one_of("lr_scheduler", self.lr_scheduler, SCHEDULERS)
         checks.one_of("precision", self.precision, PRECISIONS)
         checks.one_of("recompute", self.recompute, RECOMPUTE)
@@ -124,8 +125,12 @@ class Settings:
             # No rate depends on the run's length, so it may be extended.
             free += ["num_epochs", "max_steps"]
         if self.loss == "sft":
-            free += ["loss", "dpo_beta"]
+            free.append("loss")
+        if self.loss != "dpo":
+            free.append("dpo_beta")
         values = {each.name: getattr(self, each.name) for each in fields(self) if each.name not in free}
+        if isinstance(self.loss, Objective):
+            values["loss"] = self.loss.name
         return values | {"lora_modules": ",".join(self.modules)}
 
     def steps_per_epoch(self, rows: int) -> int:

@@ -72,6 +72,7 @@ def settle(
         described.context,
         report=report,
         resumable=resumable,
+        held_out=inputs.val_file,
     )
     for warning in unlearnable_ends(source, tokenizer, rows):
         say(warning)
