@@ -3,13 +3,13 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from shadegrad.core.cases import Case, Draw, Input, normal, uniform
 from shadegrad.core.dtypes import BOOL, F32, FLOATS, I32, WEIGHTS, Array
-from shadegrad.core.errors import ArgumentError, LimitError
+from shadegrad.core.errors import ArgumentError, ArgumentTypeError, LimitError
 from shadegrad.core.integers import ceil_div, ceil_pow2, floor_pow2
 from shadegrad.core.planner import SCHEDULES, Planner
 from shadegrad.core.view import View
@@ -23,6 +23,7 @@ from shadegrad.ops.frames.lookup import add_gather, add_scatter
 from shadegrad.ops.frames.matmul import TiledMatmul
 from shadegrad.ops.frames.matmul_schedules import full_tile_rows
 from shadegrad.ops.loss import REDUCTIONS, Loss
+from shadegrad.ops.select import where
 from shadegrad.runtime.op import Op, register
 from shadegrad.runtime.tensor import Tensor
 
@@ -33,7 +34,11 @@ _MATRIX_CHUNK_ROWS, _MATRIX_CHUNK_BYTES = 512, 400 << 20
 _KEPT_BYTES = {"f32": 96 << 20, "f16": 32 << 20, "bf16": 32 << 20}
 """By the type of x, the largest f32 gradient that the forward pass keeps, within 128 MiB of extra memory."""
 _MOST_CHUNKS = 4096
-_BOTH = ("x", "weight")
+_FLOAT_INPUTS = ("x", "weight", "low_x", "low_weight")
+_PAIRS = (_FLOAT_INPUTS[:2], _FLOAT_INPUTS[2:])
+"""Each adds linear(rows, matrix) to the logits."""
+_EARLY = ("x", "low_x", "low_weight")
+"""The inputs whose gradients the forward pass can give."""
 
 
 def linear_cross_entropy(
@@ -41,6 +46,7 @@ def linear_cross_entropy(
     weight: Any,
     target: Any,
     *,
+    low_rank: tuple[Any, Any] | None = None,
     softcap: float | None = None,
     reduction: str = "mean",
     ignore_index: int = -100,
@@ -48,10 +54,14 @@ def linear_cross_entropy(
 ) -> Tensor:
     """`cross_entropy(linear(x, weight), target)` without the logits in memory. Ignored rows cost nothing.
 
-    With `softcap`, a logit z becomes softcap * tanh(z / softcap).
+    `low_rank` is (low_x [..., rank], low_weight [classes, rank]), and adds `linear(low_x, low_weight)` to the
+    logits, as an adapter of the head does. With `softcap`, a logit z then becomes softcap * tanh(z / softcap).
     """
+    if low_rank is not None and not (isinstance(low_rank, tuple | list) and len(low_rank) == 2):
+        raise ArgumentTypeError("linear_cross_entropy: low_rank must be a pair, (low_x, low_weight)")
+    low_x, low_weight = low_rank or (None, None)
     loss: Tensor = FORWARD.run(
-        {"x": x, "weight": weight, "target": target},
+        {"x": x, "weight": weight, "target": target, "low_x": low_x, "low_weight": low_weight},
         softcap=softcap,
         reduction=reduction,
         ignore_index=ignore_index,
@@ -60,12 +70,18 @@ def linear_cross_entropy(
     return loss
 
 
-class _Results(NamedTuple):
-    """Each is None unless it is wanted."""
-
-    loss: View | None
-    d_x: View | None
-    d_weight: View | None
+def _low_rank(x: View, classes: int, low_x: View | None, low_weight: View | None) -> dict[str, View]:
+    if low_x is None and low_weight is None:
+        return {}
+    if low_x is None or low_weight is None:
+        raise ArgumentError("low_rank needs both low_x and low_weight")
+    checks.typed("low_x", low_x)
+    checks.typed("low_weight", low_weight)
+    checks.with_axes("low_weight", low_weight, 2, "[classes, rank]", 2)
+    rank = low_weight.shape[1]
+    checks.shaped("low_weight", low_weight, (classes, rank), "a row for each row of weight")
+    checks.shaped("low_x", low_x, (*x.shape[:-1], rank), "a row as wide as low_weight's for each row of x")
+    return {"low_x": low_x, "low_weight": low_weight}
 
 
 class _Head:
@@ -77,6 +93,8 @@ class _Head:
         x: View,
         weight: View,
         target: View,
+        low_x: View | None = None,
+        low_weight: View | None = None,
         softcap: float | None = None,
         **options: Any,
     ) -> None:
@@ -89,22 +107,26 @@ class _Head:
                 "they must be [..., K] and [classes, K], with one class or more"
             )
         self.planner, self.x, self.weight, self.softcap = planner, x, weight, checks.softcap(softcap)
+        self.inputs = {"x": x, "weight": weight} | _low_rank(x, weight.shape[0], low_x, low_weight)
         self.loss = Loss(planner, "linear_cross_entropy", (*x.shape[:-1], weight.shape[0]), target, **options)
         self.count = math.prod(x.shape[:-1])
 
-    def plan(self, wanted: tuple[str, ...], grad: Any = 1.0, d_x_type: str = F32) -> _Results:
-        planner, loss = self.planner, self.loss
-        shapes = {"loss": self.x.shape[:-1], "x": self.x.shape, "weight": self.weight.shape}
-        losses, d_x, d_weight = (
-            planner.new(shape, d_x_type if name == "x" else F32) if name in wanted else None
+    def plan(self, wanted: tuple[str, ...], grad: Any = 1.0, d_x_type: str = F32) -> dict[str, View]:
+        """Those that are wanted of "loss" and, by their names, the gradients of the inputs."""
+        shapes = {"loss": self.x.shape[:-1]} | {name: each.shape for name, each in self.inputs.items()}
+        results = {
+            name: self.planner.new(shape, d_x_type if name == "x" else F32)
             for name, shape in shapes.items()
-        )
-        for result in (losses, d_x, None if self.count else d_weight):
-            if result:
-                add_fill(planner, result, 0)
+            if name in wanted
+        }
+        for name, result in results.items():
+            if not (self.count and name.endswith("weight")):
+                add_fill(self.planner, result, 0)
         if self.count:
-            self._add_chunks(_Results(losses, d_x, d_weight), grad)
-        return _Results(losses and loss.reduce(losses), d_x, d_weight)
+            self._add_chunks(results, grad)
+        if "loss" in results:
+            results["loss"] = self.loss.reduce(results["loss"])
+        return results
 
     def _flat(self, view: View) -> View:
         """One row for each row of x."""
@@ -125,7 +147,8 @@ class _Head:
 
     def _chunk_rows(self, budget: int) -> int:
         limits, (classes, width) = self.planner.limits, self.weight.shape
-        row_bytes = 4 * (classes * (1 if self.loss.indexed else 2) + 2 * width)
+        rank = self.inputs["low_x"].shape[-1] if "low_x" in self.inputs else 0
+        row_bytes = 4 * (classes * (1 if self.loss.indexed else 2) + 2 * (width + rank))
         if self.planner.precision == "fast" and "matrices" in limits.features:
             # Tensor cores read a copy in f16.
             row_bytes += 2 * max(classes, width)
@@ -134,7 +157,7 @@ class _Head:
                 budget = max(budget, min(_MATRIX_CHUNK_ROWS * row_bytes, _MATRIX_CHUNK_BYTES, head_bytes))
         return max(1, budget // row_bytes)
 
-    def _add_chunks(self, results: _Results, grad: Any) -> None:
+    def _add_chunks(self, results: Mapping[str, View], grad: Any) -> None:
         planner, loss, (classes, width) = self.planner, self.loss, self.weight.shape
         copied = 0 if self.x.reshape((self.count, width)) else self.x.dtype.nbytes(self.x.size)
         room = self._chunk_rows(max(_CHUNK_BYTES - copied, _CHUNK_BYTES // 4))
@@ -145,8 +168,13 @@ class _Head:
             )
         groups = sort_by_key(planner, self._ignored(), 1)
         tiles = tile_groups(planner, groups, height)
-        x, target = self._flat(self.x), self._flat(loss.target)
-        upstream = loss.upstream(grad) if results.d_x or results.d_weight else None
+        pairs = [
+            pair
+            for pair in _PAIRS
+            if pair[0] in self.inputs and (pair[0] == "x" or self.inputs[pair[0]].size)
+        ]
+        flat, target = {name: self._flat(self.inputs[name]) for name, _ in pairs}, self._flat(loss.target)
+        upstream = loss.upstream(grad) if results.keys() - {"loss"} else None
         per_row = (
             upstream and upstream.per_row and self._flat(upstream.per_row.broadcast((*self.x.shape[:-1], 1)))
         )
@@ -154,8 +182,13 @@ class _Head:
         for first in range(0, tiles.choices.size, room // height):
             chunk = slice(first, first + room // height)
             choices, members = tiles.choices.index(chunk), tiles.members.index(chunk)
-            rows, logits = self._in_tiles(x, members), planner.new((*members.shape, classes))
-            TiledMatmul(rows, self.weight.transpose(0, 1).insert(0), logits, choices=choices).add_to(planner)
+            rows = {name: self._in_tiles(each, members) for name, each in flat.items()}
+            logits = planner.new((*members.shape, classes))
+            for name, matrix in pairs:
+                across = self.inputs[matrix].transpose(0, 1).insert(0)
+                TiledMatmul(rows[name], across, logits, choices=choices, accumulate=name != "x").add_to(
+                    planner
+                )
 
             if upstream and per_row:
                 upstream = upstream._replace(per_row=self._in_tiles(per_row, members))
@@ -163,40 +196,70 @@ class _Head:
             kernel = loss.kernel(logits, self._in_tiles(target, members), losses, upstream, self.softcap)
             replace(kernel, present=members.insert(-1), in_place="logits" if upstream else "").add_to(planner)
 
-            if results.loss:
-                add_scatter(planner, losses, members, self._flat(results.loss))
-            if results.d_x and width:
-                d_rows = planner.new(rows.shape)
-                TiledMatmul(logits, self.weight.insert(0), d_rows, choices=choices).add_to(planner)
-                add_scatter(planner, d_rows, members, self._flat(results.d_x))
-            if results.d_weight and width:
-                left, right = (reshaped(planner, v, (members.size, v.shape[2])) for v in (logits, rows))
-                TiledMatmul(
-                    left.transpose(0, 1),
-                    right,
-                    results.d_weight.insert(0),
-                    bounds=groups.bounds,
-                    skipped=first * height,
-                    accumulate=first > 0,
-                ).add_to(planner)
+            if "loss" in results:
+                add_scatter(planner, losses, members, self._flat(results["loss"]))
+            for name, matrix in pairs:
+                if name in results and rows[name].size:
+                    d_rows = planner.new(rows[name].shape)
+                    TiledMatmul(logits, self.inputs[matrix].insert(0), d_rows, choices=choices).add_to(
+                        planner
+                    )
+                    add_scatter(planner, d_rows, members, self._flat(results[name]))
+                if matrix in results and rows[name].size:
+                    self._add_d_matrix(logits, rows[name], results[matrix], groups.bounds, first * height)
+
+    def _add_d_matrix(self, d_logits: View, rows: View, result: View, bounds: View, skipped: int) -> None:
+        """Adds a chunk's share, which starts after `skipped` rows, to the gradient of a matrix."""
+        count = math.prod(rows.shape[:2])
+        left, right = (reshaped(self.planner, each, (count, each.shape[2])) for each in (d_logits, rows))
+        TiledMatmul(
+            left.transpose(0, 1),
+            right,
+            result.insert(0),
+            bounds=bounds,
+            skipped=skipped,
+            accumulate=skipped > 0,
+        ).add_to(self.planner)
 
 
-def _logits(x: Array, weight: Array, softcap: float | None) -> tuple[Array, Any]:
+def _logits(
+    x: Array, weight: Array, low_x: Array | None, low_weight: Array | None, softcap: float | None
+) -> tuple[Array, Any]:
     """The logits, and the slope of their cap."""
     z = x @ weight.T
+    if low_x is not None and low_weight is not None:
+        z = z + low_x @ low_weight.T
     return (softcap * np.tanh(z / softcap), np.cosh(z / softcap) ** -2.0) if softcap else (z, 1.0)
 
 
-def _d_logits(
-    grad: Any, x: Array, weight: Array, target: Array, softcap: float | None, **options: Any
-) -> Array:
-    logits, slope = _logits(x, weight, softcap)
-    return np.asarray(plain.BACKWARD.reference(grad, logits, target, **options) * slope)
+def _gradients(
+    grad: Any,
+    x: Array,
+    weight: Array,
+    target: Array,
+    low_x: Array | None = None,
+    low_weight: Array | None = None,
+    softcap: float | None = None,
+    **options: Any,
+) -> list[Array]:
+    """Of the float inputs that are given, in their order."""
+    logits, slope = _logits(x, weight, low_x, low_weight, softcap)
+    d_logits, axes = (
+        plain.BACKWARD.reference(grad, logits, target, **options) * slope,
+        list(range(x.ndim - 1)),
+    )
+    gradients = []
+    for rows, matrix in ((x, weight), (low_x, low_weight)):
+        if rows is not None:
+            gradients += [d_logits @ matrix, np.tensordot(d_logits, rows, (axes, axes))]
+    return gradients
 
 
-def _case(rows: tuple[int, ...], weight: Input, ignored: float = 0.4, **options: Any) -> Case:
+def _case(rows: tuple[int, ...], weight: Input, ignored: float = 0.4, rank: int = 0, **options: Any) -> Case:
     classes, width = weight.shape
     target = options.pop("target", Input(rows, "i32", plain.class_indices(classes, ignored)))
+    if rank:
+        options |= {"low_x": Input((*rows, rank), fill=normal(0.3)), "low_weight": Input((classes, rank))}
     return Case(x=Input((*rows, width), fill=normal(0.3)), weight=weight, target=target, **options)
 
 
@@ -212,6 +275,11 @@ def _draw(draw: Draw) -> Case:
         target = draw.tensor(
             "target", rows, [I32], plain.class_indices(classes, draw.choice("ignored", (0, 0.6, 1)))
         )
+    low_rank: dict[str, Any] = {}
+    if draw.flag("low_rank"):
+        rank = draw.length("rank", 40, huge=1 << 10)
+        low_rank["low_x"] = draw.tensor("low_x", (*rows, rank), FLOATS, normal(0.3))
+        low_rank["low_weight"] = draw.tensor("low_weight", (classes, rank), FLOATS)
     return Case(
         x=draw.tensor("x", (*rows, width), FLOATS, normal(0.3)),
         weight=draw.tensor("weight", (classes, width), WEIGHTS),
@@ -219,13 +287,14 @@ def _draw(draw: Draw) -> Case:
         softcap=draw.choice("softcap", (None, 3.0)),
         reduction=draw.choice("reduction", REDUCTIONS),
         label_smoothing=draw.choice("label_smoothing", (0.0, 0.1)),
+        **low_rank,
     )
 
 
 class LinearCrossEntropy(Op):
     name = "linear_cross_entropy"
     schedules = (*SCHEDULES, "matrix")
-    saves = {"x": ("d_x", "x", "weight", "target"), "weight": ("x", "weight", "target")}
+    saves = {name: (f"d_{name}", *_FLOAT_INPUTS, "target") for name in _FLOAT_INPUTS}
 
     def plan(
         self,
@@ -233,65 +302,81 @@ class LinearCrossEntropy(Op):
         x: View,
         weight: View,
         target: View,
-        with_gradient: bool = False,
+        low_x: View | None = None,
+        low_weight: View | None = None,
+        with_gradient: bool | tuple[str, ...] = False,
         **options: Any,
-    ) -> list[View | None]:
-        """`with_gradient` adds the gradient of x for an upstream gradient of 1, from the same logits."""
-        head = _Head(planner, x, weight, target, **options)
-        loss, d_x, _ = head.plan(("loss", "x") if with_gradient else ("loss",))
-        return [loss, d_x] if with_gradient else [loss]
+    ) -> list[View]:
+        """`with_gradient` adds gradients for an upstream gradient of 1, from the same logits.
+
+        They are those of x and of the low-rank pair, or of the ones that it names.
+        """
+        wanted = _EARLY if with_gradient is True else with_gradient or ()
+        head = _Head(planner, x, weight, target, low_x, low_weight, **options)
+        return list(head.plan(("loss", *wanted)).values())
 
     def reference(
         self,
         x: Array,
         weight: Array,
         target: Array,
+        low_x: Array | None = None,
+        low_weight: Array | None = None,
         softcap: float | None = None,
         with_gradient: bool = False,
         **options: Any,
     ) -> list[Array]:
-        loss = plain.CROSS_ENTROPY.reference(_logits(x, weight, softcap)[0], target, **options)
-        return [loss, _d_logits(1.0, x, weight, target, softcap, **options) @ weight][: 1 + with_gradient]
+        loss = plain.CROSS_ENTROPY.reference(
+            _logits(x, weight, low_x, low_weight, softcap)[0], target, **options
+        )
+        if not with_gradient:
+            return [loss]
+        d_x, _, *d_low_rank = _gradients(1.0, x, weight, target, low_x, low_weight, softcap, **options)
+        return [loss, d_x, *d_low_rank]
 
     def forward(
         self, wanted: frozenset[str], inputs: Mapping[str, Any], **options: Any
     ) -> tuple[Any, Mapping[str, Tensor]]:
         x = inputs["x"]
-        # Only one loss can scale a finished gradient: a factor per row may be infinite on an ignored one.
-        single = options.get("reduction") != "none"
-        if wanted != {"x"} or not single or 4 * x.size > _KEPT_BYTES[x.dtype]:
+        # A matrix's gradient is a sum over the rows, which cannot get a factor each afterwards.
+        possible = ("x", "low_x") if options.get("reduction") == "none" else _EARLY
+        early = tuple(name for name in possible if name in wanted)
+        if len(early) < len(wanted) or ("x" in wanted and 4 * x.size > _KEPT_BYTES[x.dtype]):
             return self.run(inputs, **options), {}
-        loss, d_x = self.run(inputs, **options | {"with_gradient": True})
-        return loss, {"d_x": d_x}
+        loss, *gradients = self.run(inputs, **options | {"with_gradient": early})
+        return loss, {f"d_{name}": each for name, each in zip(early, gradients, strict=True)}
 
     def gradient(
-        self,
-        grad: Tensor,
-        wanted: frozenset[str],
-        x: Any,
-        weight: Any,
-        target: Any,
-        d_x: Any = None,
-        with_gradient: bool = False,
-        **options: Any,
+        self, grad: Tensor, wanted: frozenset[str], target: Tensor, **given: Any
     ) -> dict[str, Tensor]:
-        if d_x is not None:
-            return {"x": d_x * grad}
-        inputs = {"grad": grad, "x": x, "weight": weight, "target": target}
-        return dict(zip(_BOTH, BACKWARD.run(inputs, wanted=tuple(sorted(wanted)), **options), strict=True))
+        if f"d_{min(wanted)}" in given:
+            if given.get("reduction") == "none":
+                if target.dtype == I32:
+                    # An ignored row's factor may be infinite.
+                    grad = where(target != given.get("ignore_index", -100), grad, 0.0)
+                grad = grad[..., None]
+            return {name: given[f"d_{name}"] * grad for name in sorted(wanted)}
+        given.pop("with_gradient", None)
+        inputs = {name: given.pop(name) for name in _FLOAT_INPUTS if name in given}
+        found = BACKWARD.run(
+            {"grad": grad, "target": target, **inputs}, wanted=tuple(sorted(wanted)), **given
+        )
+        return dict(zip(inputs, found, strict=True))
 
     def cases(self) -> Iterator[Case]:
         yield _case((2, 50), Input((300, 64), "q4_0"), with_gradient=True)
         yield _case((70,), Input((300, 64), "q4_0"), softcap=3.0, label_smoothing=0.1, reduction="none")
         yield _case((8,), Input((300, 64), "q4_0"), ignored=1, with_gradient=True)
+        yield _case((2, 50), Input((300, 64), "q4_0"), rank=4, with_gradient=True)
 
     def grad_cases(self) -> Iterator[Case]:
-        yield _case((6,), Input((12, 8)), softcap=1.5, reduction="none")
+        yield _case((6,), Input((12, 8)), rank=4, softcap=1.5, reduction="none")
         yield _case((6,), Input((12, 8)), target=Input((6, 12), fill=uniform(0, 0.2)), label_smoothing=0.1)
 
     def perf_cases(self) -> Iterator[Case]:
         for ignored in (0, 0.75):
             yield _case((256,), Input((32000, 256), "q8_0"), ignored, with_gradient=True)
+        yield _case((256,), Input((32000, 256), "q8_0"), 0, rank=16, with_gradient=True)
 
     def draw(self, draw: Draw) -> Case:
         case = _draw(draw)
@@ -299,7 +384,7 @@ class LinearCrossEntropy(Op):
 
 
 class LinearCrossEntropyBackward(Op):
-    """The gradients of x and of a float head, from logits that are computed again."""
+    """The gradients of x, of a float head and of a low-rank pair, from logits that are computed again."""
 
     name = "linear_cross_entropy_backward"
     backward_of = ("linear_cross_entropy",)
@@ -313,19 +398,19 @@ class LinearCrossEntropyBackward(Op):
         x: View,
         weight: View,
         target: View,
-        wanted: tuple[str, ...] = _BOTH,
+        low_x: View | None = None,
+        low_weight: View | None = None,
+        wanted: tuple[str, ...] = _FLOAT_INPUTS,
         **options: Any,
     ) -> tuple[View | None, ...]:
-        return _Head(planner, x, weight, target, **options).plan(wanted, grad, x.dtype)[1:]
+        head = _Head(planner, x, weight, target, low_x, low_weight, **options)
+        return tuple(map(head.plan(wanted, grad, x.dtype).get, head.inputs))
 
-    def reference(
-        self, grad: Any, x: Array, weight: Array, target: Array, softcap: float | None = None, **options: Any
-    ) -> tuple[Array, Array]:
-        rows, d_logits = list(range(x.ndim - 1)), _d_logits(grad, x, weight, target, softcap, **options)
-        return d_logits @ weight, np.tensordot(d_logits, x, (rows, rows))
+    def reference(self, grad: Any, x: Array, weight: Array, target: Array, **rest: Any) -> list[Array]:
+        return _gradients(grad, x, weight, target, **rest)
 
     def cases(self) -> Iterator[Case]:
-        yield _case((70,), Input((12, 8)), grad=Input((70,)), softcap=1.5, reduction="none")
+        yield _case((70,), Input((12, 8)), rank=4, grad=Input((70,)), softcap=1.5, reduction="none")
 
     def draw(self, draw: Draw) -> Case:
         case = _draw(draw)
