@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from shadegrad.core.errors import ModelError
 from shadegrad.models.adapters.lora import LoraWeights
 from shadegrad.models.formats import checkpoint_file
+from shadegrad.train.best import Best, best_among
 from shadegrad.train.history import History
 from shadegrad.train.identity import Identity, differences, json_digest
 from shadegrad.train.ranks import Ranks
@@ -30,7 +31,14 @@ class Checkpoint(NamedTuple):
     history: History
     output: str | None = None
     """The run's adapter, relative to the checkpoint's folder, which other runs may share."""
+    earlier_best: tuple[int, LoraWeights] | None = None
+    """The step with the best held-out loss and its adapter, unless that is this step or the start."""
     version: int = checkpoint_file.VERSION
+
+    def best(self, start: LoraWeights) -> Best | None:
+        """`start` is the adapter of step 0."""
+        adapters = {0: start, self.step: self.weights}
+        return best_among(adapters | dict(filter(None, [self.earlier_best])), self.history)
 
 
 class Entry(NamedTuple):
@@ -63,15 +71,18 @@ def states(place: Path) -> dict[Path, dict[str, Any]]:
 
 def save(checkpoint: Checkpoint, folder: Path) -> Path:
     arrays = {f"history.{name}": column for name, column in checkpoint.history.columns().items()}
-    for part in _PARTS:
-        for name, (a, b) in getattr(checkpoint, part).matrices.items():
-            arrays |= {f"{part}.{name}.lora_a": a, f"{part}.{name}.lora_b": b}
+    parts = {part: getattr(checkpoint, part) for part in _PARTS}
     state = {
         "run": checkpoint.run,
         "step": checkpoint.step,
         "alpha": checkpoint.weights.alpha,
         "output": checkpoint.output,
     }
+    if checkpoint.earlier_best:
+        state["best_step"], parts["best"] = checkpoint.earlier_best
+    for part, weights in parts.items():
+        for name, (a, b) in weights.matrices.items():
+            arrays |= {f"{part}.{name}.lora_a": a, f"{part}.{name}.lora_b": b}
     path = folder / f"{run_id(checkpoint.run)}-step-{checkpoint.step:06}.safetensors"
     checkpoint_file.write(path, state, arrays)
     return path
@@ -87,8 +98,9 @@ def load(path: Path) -> Checkpoint:
 
     weights, exp_avg, exp_avg_sq = map(matrices, _PARTS)
     history, output = History(parts["history"]), state.get("output")
+    best = (state["best_step"], matrices("best")) if "best" in parts else None
     return Checkpoint(
-        state["run"], state["step"], weights, exp_avg, exp_avg_sq, history, output, state["version"]
+        state["run"], state["step"], weights, exp_avg, exp_avg_sq, history, output, best, state["version"]
     )
 
 

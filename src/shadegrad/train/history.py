@@ -38,19 +38,29 @@ def is_plot(path: Path) -> bool:
 
 
 class History:
-    """A row for each step, and one for step 0 if there is held-out data. NaN marks what a row lacks."""
+    """A row for each step, and one for step 0 if there is held-out data. NaN marks what a row lacks.
+
+    A loss's own figures follow the usual columns, in the order of their names.
+    """
 
     def __init__(self, columns: Mapping[str, Array] | None = None) -> None:
-        self._columns: dict[str, list[float]] = {
-            name: columns[name].tolist() if columns else [] for name in COLUMNS
-        }
+        self._columns: dict[str, list[float]] = {name: [] for name in COLUMNS}
+        self._columns |= {name: column.tolist() for name, column in (columns or {}).items()}
 
-    def add(self, **values: float) -> None:
-        for name, column in self._columns.items():
-            column.append(values.get(name, math.nan))
+    def add(self, step: int, values: Mapping[str, float]) -> None:
+        """To a new row, or to the last if that is the step's."""
+        steps = self._columns["step"]
+        if steps[-1:] != [step]:
+            for column in self._columns.values():
+                column.append(math.nan)
+        for name, value in {**values, "step": step}.items():
+            if name not in self._columns:
+                self._columns[name] = [math.nan] * len(steps)
+            self._columns[name][-1] = value
 
     def columns(self) -> dict[str, Array]:
-        return {name: np.array(column, np.float64) for name, column in self._columns.items()}
+        names = [*COLUMNS, *sorted(self._columns.keys() - COLUMNS)]
+        return {name: np.array(self._columns[name], np.float64) for name in names}
 
     def series(self, name: str) -> dict[int, float]:
         """The values that a column has, by step."""
@@ -58,23 +68,23 @@ class History:
         return {int(step): value for step, value in pairs if not math.isnan(value)}
 
     def write_csv(self, path: Path) -> None:
-        text = io.StringIO()
-        rows = zip(*self._columns.values(), strict=True)
+        text, columns = io.StringIO(), self.columns()
+        rows = zip(*columns.values(), strict=True)
         csv.writer(text).writerows(
-            [COLUMNS, *(["" if math.isnan(x) else f"{x:.9g}" for x in row] for row in rows)]
+            [list(columns), *(["" if math.isnan(x) else f"{x:.9g}" for x in row] for row in rows)]
         )
         with replacing(path) as file:
             file.write(text.getvalue().encode())
 
-    def write_plot(self, path: Path) -> None:
+    def write_plot(self, path: Path, label: str) -> None:
         figure = Figure(figsize=(7, 4), layout="constrained")
         axes = figure.subplots()
-        for name, label, marker in (("loss", "training", "."), ("held_out_loss", "held out", "o")):
+        for name, legend, marker in (("loss", "training", "."), ("held_out_loss", "held out", "o")):
             if values := self.series(name):
                 axes.plot(
-                    list(values), list(values.values()), label=label, marker=marker * (len(values) < 100)
+                    list(values), list(values.values()), label=legend, marker=marker * (len(values) < 100)
                 )
-        axes.set(xlabel="step", ylabel="loss (nats a token)")
+        axes.set(xlabel="step", ylabel=label)
         axes.locator_params("x", integer=True)
         axes.grid(alpha=0.3)
         axes.legend()

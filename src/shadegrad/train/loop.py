@@ -1,4 +1,4 @@
-"""The host's side of training: the order of the rows, progress, checkpoints and Ctrl-C."""
+"""The host's side of training: when to evaluate and to save, the best adapter, `on_step` and Ctrl-C."""
 
 import math
 import signal
@@ -7,7 +7,8 @@ import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from datetime import timedelta
+from dataclasses import replace
+from typing import NoReturn
 
 import numpy as np
 from rich.console import Console
@@ -15,16 +16,19 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from shadegrad.core.dtypes import Array
 from shadegrad.core.errors import TrainingError
+from shadegrad.models.adapters.lora import LoraWeights
 from shadegrad.train import checkpoint
+from shadegrad.train.best import Best, verdict
+from shadegrad.train.figures import HELD_OUT, OnStep, StepFigures
+from shadegrad.train.identity import Identity
+from shadegrad.train.reporting import Report
 from shadegrad.train.history import History
-from shadegrad.train.packing import shuffled, used
+from shadegrad.train.packing import used
 from shadegrad.train.ranks import LostRank, Ranks
 from shadegrad.train.settings import Settings
 from shadegrad.train.steps import Steps
 from shadegrad.train.writer import Writer
 
-_LINE_SECONDS = 10
-"""Between progress lines where there is no terminal."""
 _SAVE_SECONDS = 600
 """The most between checkpoints. A lost device can end the process with no chance to save."""
 
@@ -54,66 +58,125 @@ def _deferred_interrupt() -> Iterator[threading.Event]:
 
 
 class Loop:
+    """Every rank runs one. Only the leader's writes, and calls `on_step`."""
+
     def __init__(
-        self, steps: Steps, settings: Settings, writer: Writer, ranks: Ranks, console: Console
+        self,
+        steps: Steps,
+        identity: Identity,
+        writer: Writer,
+        ranks: Ranks,
+        console: Console,
+        on_step: OnStep | None,
     ) -> None:
-        self._steps, self._settings, self._writer = steps, settings, writer
-        self._ranks, self._console, self._said = ranks, console, -math.inf
+        self._steps, self._identity, self._writer = steps, identity, writer
+        self._ranks, self._console, self._on_step = ranks, console, on_step if ranks.leads else None
         self.step, self.history, self._saved_at = 0, History(), time.monotonic()
-        self._kept = "no checkpoint was saved before it"
+        self.best: Best | None = None
+        self._kept, self._best_kept = "no checkpoint was saved before it", ""
 
     def restore(self, saved: checkpoint.Checkpoint) -> None:
         """The weights are the adapter's already."""
-        self.step, self.history = saved.step, saved.history
+        self.step, self.history, self.best = saved.step, saved.history, saved.best(self._identity.start)
         optimiser = self._steps.optimiser
         state = optimiser.state_dict()
         state |= {"exp_avg.0": saved.exp_avg.flat(), "exp_avg_sq.0": saved.exp_avg_sq.flat()}
         optimiser.load_state_dict(state | {"steps": np.full_like(state["steps"], saved.step)})
         self._kept = f"the checkpoint of step {saved.step} is as it was"
 
-    def train(self, rows: Array, held_out: Array) -> None:
-        settings = self._settings
-        per_epoch, total = settings.steps_per_epoch(len(rows)), settings.steps(len(rows))
-        if self.step > total:
-            length = "max_steps" if settings.max_steps else "num_epochs"
-            raise TrainingError(
-                f"the checkpoint is at step {self.step}, past this run's {total}; raise {length}"
-            )
-        if len(held_out) and not self.step:
-            self.history.add(step=0, epoch=0, held_out_loss=(loss := self._evaluate(held_out)))
-            self._console.print(f"step 0: held-out loss {loss:.4f}")
-        columns = (BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"))
-        progress = Progress(*columns, console=self._console, disable=not self._console.is_terminal)
-        progress.add_task("", total=total, completed=self.step)
-        order = None
-        with _deferred_interrupt() as interrupted, self._explaining_a_lost_rank(), progress:
+    def train(self) -> None:
+        total = self._identity.steps(self.step)
+        report = Report(self._console, self.step, total)
+        # A run may also resume at what is now its last step.
+        if self.step in (0, total) and self.step not in self.history.series("held_out_loss"):
+            self._evaluate(report)
+        with _deferred_interrupt() as interrupted, self._explaining_a_lost_rank(), report.bar:
             while self.step < total:
                 began = time.monotonic()
-                epoch, place = divmod(self.step, per_epoch)
-                if order is None or not place:
-                    order = shuffled(len(rows), settings.lora_seed, epoch)
-                batch = rows[order[place * settings.batch :][: settings.batch]]
-                facts = self._take_step(batch, settings.rate(self.step, total))
-                if len(held_out) and (
-                    self.step % (settings.eval_steps or per_epoch) == 0 or self.step == total
-                ):
-                    facts["held_out_loss"] = self._evaluate(held_out)
-                self.history.add(step=self.step, epoch=self.step / per_epoch, **facts)
-
+                figures = self._take_step(total, report)
                 # Each rank has its own signals and clock, but all must save together.
-                stop, due = self._ranks.sum(
-                    np.array([interrupted.is_set(), self._is_due(began, total)], np.int32)
-                )
-                if stop or due:
+                if saved := self._ranks.any(self._is_due(began, total)):
                     self._save()
-                if stop:
-                    self._console.print(f"{self._kept}; go on with --auto-resume")
-                    raise KeyboardInterrupt
-                self._report(progress, facts, total)
+                self._write_best()
+                failure = self._tell(figures)
+                stop, failed = self._ranks.sum(np.array([interrupted.is_set(), failure is not None], np.int32))
+                if stop or failed:
+                    if not saved:
+                        self._save()
+                    self._stop(failure, bool(failed))
+
+    def finish(self) -> None:
+        weights = self._adapter()
+        if self._ranks.leads:
+            written = self._writer.finish(weights, self.history, self.best)
+            self._console.print(f"wrote {', '.join(map(str, written))}")
+        if self.best:
+            self._console.print(verdict(self.best, self.history, self.step))
+        self._ranks.wait()
+
+    def _take_step(self, total: int, report: Report) -> StepFigures:
+        settings, batches = self._identity.settings, self._identity.batches
+        rows, rate, start = batches[self.step], settings.rate(self.step, total), time.perf_counter()
+        loss, norm = self._steps.train(rows, rate)
+        self.step += 1
+        if not math.isfinite(loss + norm):
+            raise self._diverged(f"the loss is {loss:g} and the gradient's norm {norm:g}")
+        figures = StepFigures(
+            step=self.step,
+            total=total,
+            epoch=self.step / batches.per_epoch,
+            loss=loss,
+            learning_rate=rate,
+            grad_norm=norm,
+            tokens=used(rows),
+            seconds=time.perf_counter() - start,
+            held_out_loss=None,
+            extra=dict(self._steps.figures),
+        )
+        self.history.add(self.step, {name: value for name, value in figures.items() if name != "total"})
+        report.step(figures)
+        if self.step % (settings.eval_steps or batches.per_epoch) and self.step < total:
+            return figures
+        measured = self._evaluate(report)
+        held_out_loss = measured.pop("held_out_loss", None)
+        return replace(figures, held_out_loss=held_out_loss, extra={**figures.extra, **measured})
+
+    def _evaluate(self, report: Report) -> dict[str, float]:
+        """Gives the held-out figures, if there is such data, and notes them."""
+        if not len(self._identity.held_out):
+            return {}
+        loss = self._steps.evaluate(self._identity.held_out)
+        if not math.isfinite(loss):
+            raise self._diverged(f"the held-out loss is {loss:g}")
+        if self.best is None or loss < self.best.loss:
+            self.best = Best(self.step, loss, self._adapter())
+        measured = {HELD_OUT + name: value for name, value in ({"loss": loss} | self._steps.figures).items()}
+        self.history.add(self.step, measured | {"epoch": self.step / self._identity.batches.per_epoch})
+        report.held_out(self.step, measured)
+        return measured
+
+    def _tell(self, figures: StepFigures) -> BaseException | None:
+        """Gives what `on_step` raised, which must wait until the step is saved. `sys.exit` counts too."""
+        try:
+            if self._on_step is not None:
+                self._on_step(figures)
+        except BaseException as failure:
+            return failure
+        return None
+
+    def _stop(self, failure: BaseException | None, failed: bool) -> NoReturn:
+        advice = f"{self._kept}; go on with --auto-resume"
+        self._console.print(advice)
+        if failure is not None:
+            failure.add_note(f"Training stopped after step {self.step}; {advice}.")
+            raise failure
+        if failed:
+            raise TrainingError(f"on_step raised an exception on rank 0; {advice}")
+        raise KeyboardInterrupt
 
     def _is_due(self, began: float, total: int) -> bool:
         """Whether to save after the step that began then. The next is taken to last as long."""
-        every, now = self._settings.checkpoint_save_steps, time.monotonic()
+        every, now = self._identity.settings.checkpoint_save_steps, time.monotonic()
         counted = every > 0 and (self.step % every == 0 or self.step == total)
         return counted or now + (now - began) - self._saved_at >= _SAVE_SECONDS
 
@@ -127,48 +190,31 @@ class Loop:
             sys.stderr.write(f"rank {self._ranks.rank} lost another after step {self.step}; {advice}\n")
             raise
 
-    def _report(self, progress: Progress, facts: Mapping[str, float], total: int) -> None:
-        left = timedelta(seconds=round(facts["seconds"] * (total - self.step)))
-        status = f"loss {facts['loss']:.4f}, {facts['tokens'] / facts['seconds']:.0f} tokens/s, {left} left"
-        progress.update(progress.task_ids[0], completed=self.step, description=status)
-        if progress.disable and (time.monotonic() - self._said > _LINE_SECONDS or self.step == total):
-            self._said = time.monotonic()
-            self._console.print(f"step {self.step}/{total}: {status}")
-        if "held_out_loss" in facts:
-            self._console.print(f"step {self.step}: held-out loss {facts['held_out_loss']:.4f}")
-
-    def finite_parameters(self) -> Array:
+    def _adapter(self) -> LoraWeights:
         parameters = self._steps.lora.parameters.numpy()
         if not np.isfinite(parameters).all():
             raise self._diverged("the adapter is not finite")
-        return parameters
-
-    def _take_step(self, batch: Array, rate: float) -> dict[str, float]:
-        start = time.perf_counter()
-        loss, norm = self._steps.train(batch, rate)
-        self.step += 1
-        if not math.isfinite(loss + norm):
-            raise self._diverged(f"the loss is {loss:g} and the gradient's norm {norm:g}")
-        seconds = time.perf_counter() - start
-        return {
-            "loss": loss,
-            "learning_rate": rate,
-            "grad_norm": norm,
-            "tokens": used(batch),
-            "seconds": seconds,
-        }
-
-    def _evaluate(self, rows: Array) -> float:
-        loss = self._steps.evaluate(rows)
-        if not math.isfinite(loss):
-            raise self._diverged(f"the held-out loss is {loss:g}")
-        return loss
+        return self._steps.lora.weights(parameters)
 
     def _diverged(self, problem: str) -> TrainingError:
         return TrainingError(
-            f"at step {self.step} {problem}, so training has stopped; no adapter was written, and "
-            f"{self._kept}. Try a lower learning rate; --lora takes a checkpoint to start from"
+            f"at step {self.step} {problem}, so training has stopped; {self._best_kept or 'no adapter was written'}"
+            f", and {self._kept}. Try a lower learning rate; --lora takes a checkpoint to start from"
         )
+
+    @contextmanager
+    def _writing(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise TrainingError(f"cannot save {what}: {error}; {self._kept}") from None
+
+    def _write_best(self) -> None:
+        """The start is written only at the end, if nothing has beaten it: no work is lost without it."""
+        if self._ranks.leads and self.best and self.best.step:
+            with self._writing("the best adapter"):
+                path = self._writer.write_best(self.best)
+            self._best_kept = f"{path} is the best adapter, of step {self.best.step}"
 
     def _save(self) -> None:
         self._saved_at = time.monotonic()
@@ -180,13 +226,9 @@ class Loop:
             self._kept = f"rank 0 has the checkpoint of step {self.step}"
 
     def _write_checkpoint(self) -> None:
-        lora, state = self._steps.lora, self._steps.optimiser.state_dict()
-        weights, first, second = map(
-            lora.weights, (self.finite_parameters(), state["exp_avg.0"], state["exp_avg_sq.0"])
-        )
-        try:
-            path = self._writer.save(self.step, weights, first, second, self.history)
+        state = self._steps.optimiser.state_dict()
+        first, second = map(self._steps.lora.weights, (state["exp_avg.0"], state["exp_avg_sq.0"]))
+        with self._writing(f"step {self.step}"):
+            path = self._writer.save(self.step, self._adapter(), first, second, self.history, self.best)
             self._kept = f"the last checkpoint is {path}"
             self._writer.write_log(self.history)
-        except OSError as error:
-            raise TrainingError(f"cannot save step {self.step}: {error}; {self._kept}") from None

@@ -11,6 +11,9 @@ from shadegrad.models.adapters import peft_config, peft_folder
 from shadegrad.models.adapters.files import is_gguf_adapter
 from shadegrad.train import history
 
+_Kind = tuple[str, Callable[[Path], bool]]
+"""What a file is, and how to tell one."""
+
 
 def real(path: Path) -> Path:
     """Without links and `..`. Unlike `Path.resolve`, it accepts a loop of links."""
@@ -27,9 +30,35 @@ def _direct(path: Path) -> Path:
     return real(path) if ".." in path.parts and not os.path.lexists(path) else path
 
 
-class Outputs(NamedTuple):
-    adapter: Path
+class AdapterPaths(NamedTuple):
+    """An adapter in both formats."""
+
+    gguf: Path
     peft: Path
+
+    @classmethod
+    def beside(cls, gguf: Path) -> "AdapterPaths":
+        return cls(gguf, gguf.with_name(f"{gguf.stem}-peft"))
+
+    @property
+    def kinds(self) -> dict[Path, _Kind]:
+        """Whatever else is in the PEFT folder is the user's, and is left alone."""
+        return {
+            self.gguf: ("a GGUF adapter", is_gguf_adapter),
+            self.peft / peft_config.CONFIG: ("a PEFT adapter's config", peft_folder.is_config),
+            self.peft / peft_folder.WEIGHTS: ("a PEFT adapter's weights", peft_folder.is_weights),
+        }
+
+    @property
+    def formats(self) -> dict[Path, list[Path]]:
+        """The files of each."""
+        gguf, *peft = self.kinds
+        return {self.gguf: [gguf], self.peft: peft}
+
+
+class Outputs(NamedTuple):
+    last: AdapterPaths
+    best: AdapterPaths
     log: Path
     plot: Path
     checkpoints: Path
@@ -41,60 +70,52 @@ class Outputs(NamedTuple):
                 f"output_adapter is {adapter}; name a .gguf file, and a PEFT folder is put beside it"
             )
         adapter = _direct(adapter.parent) / adapter.name
-        peft, default = (adapter.with_name(f"{adapter.stem}-{kind}") for kind in ("peft", "checkpoints"))
-        log, plot = (adapter.with_name(f"{adapter.stem}-loss.{kind}") for kind in ("csv", "png"))
-        return cls(adapter, peft, log, plot, _direct(checkpoints) if checkpoints else default)
+        ends = (f"best{adapter.suffix}", "loss.csv", "loss.png", "checkpoints")
+        best, log, plot, default = (adapter.with_name(f"{adapter.stem}-{end}") for end in ends)
+        folder = _direct(checkpoints) if checkpoints else default
+        return cls(AdapterPaths.beside(adapter), AdapterPaths.beside(best), log, plot, folder)
+
+    @property
+    def adapter(self) -> Path:
+        return self.last.gguf
 
     @property
     def files(self) -> list[Path]:
-        """All but the checkpoints. Whatever else is in the PEFT folder is the user's, and is left alone."""
-        return [
-            self.adapter,
-            self.peft / peft_config.CONFIG,
-            self.peft / peft_folder.WEIGHTS,
-            self.log,
-            self.plot,
-        ]
+        """All but the checkpoints."""
+        return [*self.last.kinds, self.log, self.plot, *self.best.kinds]
 
-    def check(self, inputs: Collection[Path]) -> None:
+    def check(self, inputs: Collection[Path], keeps_best: bool = True) -> None:
         """Each can be written, and none is an input or a file of another kind."""
-        folders = [self.peft, self.checkpoints]
+
+        def is_plot(path: Path) -> bool:
+            return history.is_plot(path) or (history.is_png(path) and self.log.exists())
+
+        kinds = self.last.kinds | (self.best.kinds if keeps_best else {})
+        kinds |= {self.log: ("a run's loss log", history.is_log), self.plot: ("a run's loss plot", is_plot)}
+        folders = [self.last.peft, *[self.best.peft] * keeps_best]
         try:
-            for path in (*folders, *self.files):
+            for path in (*folders, self.checkpoints, *kinds):
                 if is_among(path, inputs):
                     raise ArgumentError(f"{path} is an input of this run; write somewhere else")
-            for path in (self.adapter, *folders, *self.files[1:]):
-                _check_writable(path, path in folders)
-            self._check_distinct()
-            self._check_kinds()
+            for path in dict.fromkeys((self.adapter, *folders, self.checkpoints, *kinds)):
+                _check_writable(path, path in (*folders, self.checkpoints))
+            self._check_distinct(kinds, folders)
+            for path, (kind, is_of_kind) in kinds.items():
+                # An empty file, as mktemp leaves, has nothing to lose.
+                if path.exists() and not (path.is_file() and (not path.stat().st_size or is_of_kind(path))):
+                    raise ArgumentError(
+                        f"cannot write {path}: the file there is not {kind}; move it, or write elsewhere"
+                    )
         except OSError as error:
             raise ArgumentError(f"cannot write {error.filename}: {error.strerror}") from None
 
-    def _check_distinct(self) -> None:
-        for path in self.files:
-            for other in (*self.files, self.peft):
+    def _check_distinct(self, files: Collection[Path], folders: Collection[Path]) -> None:
+        for path in files:
+            for other in (*files, *folders):
                 if other != path and real(other).is_relative_to(real(path)):
                     raise ArgumentError(f"cannot write both {path} and {other}: they are in the same place")
             if real(self.checkpoints).is_relative_to(real(path)):
                 raise ArgumentError(f"cannot put checkpoints in {self.checkpoints}: the run writes {path}")
-
-    def _check_kinds(self) -> None:
-        def is_plot(path: Path) -> bool:
-            return history.is_plot(path) or (history.is_png(path) and self.log.exists())
-
-        kinds: list[tuple[str, Callable[[Path], bool]]] = [
-            ("a GGUF adapter", is_gguf_adapter),
-            ("a PEFT adapter's config", peft_folder.is_config),
-            ("a PEFT adapter's weights", peft_folder.is_weights),
-            ("a run's loss log", history.is_log),
-            ("a run's loss plot", is_plot),
-        ]
-        for path, (kind, is_of_kind) in zip(self.files, kinds, strict=True):
-            # An empty file, as mktemp leaves, has nothing to lose.
-            if path.exists() and not (path.is_file() and (not path.stat().st_size or is_of_kind(path))):
-                raise ArgumentError(
-                    f"cannot write {path}: the file there is not {kind}; move it, or write elsewhere"
-                )
 
 
 def _check_writable(path: Path, wants_folder: bool) -> None:

@@ -11,9 +11,12 @@ from shadegrad.core.errors import ModelError
 from shadegrad.models.adapters.files import read_adapter, write_gguf_adapter, write_peft_adapter
 from shadegrad.models.adapters.lora import LoraWeights
 from shadegrad.train import checkpoint
+from shadegrad.train.best import Best
 from shadegrad.train.history import History, is_plot
 from shadegrad.train.identity import Identity, adapter_digest
-from shadegrad.train.outputs import Outputs, is_among, real
+from shadegrad.train.outputs import AdapterPaths, Outputs, is_among, real
+
+_LABELS: dict[object, str] = {"sft": "loss (nats a token)", "dpo": "loss (nats a pair)"}
 
 
 class Writer:
@@ -30,6 +33,8 @@ class Writer:
         self._run_ids = {checkpoint.run_id(identity.facts)}
         self._own_files: set[Path] = set()
         self._owns_checkpoints = False
+        self._best_written: int | None = None
+        """The step whose adapter this process has put in the best one's place."""
 
     def resume(self, path: Path, saved: checkpoint.Checkpoint, latest: bool) -> None:
         """Takes over the files of the run that is resumed. `latest`: no later checkpoint is whole."""
@@ -37,13 +42,18 @@ class Writer:
         self._run_ids.add(checkpoint.run_id(saved.run))
         own = [each.path for each in checkpoint.listed(outputs.checkpoints) if each.run_id in self._run_ids]
         self._owns_checkpoints = is_among(path, own if latest else own[:1])
-        adapters = {outputs.adapter: outputs.files[:1], outputs.peft: outputs.files[1:3]}
-        present = [adapter for adapter, files in adapters.items() if any(map(Path.exists, files))]
-        if self._owns_checkpoints and all(self._holds(each, saved.weights) for each in present):
-            self._own_files = {each for each in outputs.files if each.exists()}
-            # A run plots only at its end, so this one may be the user's own, drawn from the log.
-            if not present and outputs.plot.exists() and not is_plot(outputs.plot):
-                self._own_files.remove(outputs.plot)
+        present = [path for path, files in outputs.last.formats.items() if any(map(Path.exists, files))]
+        if not (self._owns_checkpoints and all(self._holds(each, saved.weights) for each in present)):
+            return
+        self._own_files = {each for each in outputs.files if each.exists()}
+        # A run plots only at its end, so this one may be the user's own, drawn from the log.
+        if not present and outputs.plot.exists() and not is_plot(outputs.plot):
+            self._own_files.remove(outputs.plot)
+        # After a kill, the best adapter may be of a later step, which this run need not reach again.
+        best = saved.best(self._identity.start)
+        for adapter, files in outputs.best.formats.items():
+            if not (best and self._holds(adapter, best.weights)):
+                self._own_files -= set(files)
 
     def _holds(self, adapter: Path, weights: LoraWeights) -> bool:
         with suppress(ModelError):
@@ -51,13 +61,14 @@ class Writer:
         return False
 
     def save(
-        self, step: int, weights: LoraWeights, exp_avg: LoraWeights, exp_avg_sq: LoraWeights, history: History
+        self, step: int, weights: LoraWeights, exp_avg: LoraWeights, exp_avg_sq: LoraWeights, history: History, best: Best | None
     ) -> Path:
         """Writes a checkpoint, then removes the run's earlier ones, all but the latest."""
         folder, facts = self._outputs.checkpoints, self._identity.facts
         self._make_room()
         folder.mkdir(parents=True, exist_ok=True)
-        saved = checkpoint.Checkpoint(facts, step, weights, exp_avg, exp_avg_sq, history, self._output)
+        earlier = (best.step, best.weights) if best and 0 < best.step < step else None
+        saved = checkpoint.Checkpoint(facts, step, weights, exp_avg, exp_avg_sq, history, self._output, earlier)
         path = checkpoint.save(saved, folder)
         older = [
             each for each in checkpoint.listed(folder) if each.run_id in self._run_ids and each.step < step
@@ -73,15 +84,27 @@ class Writer:
         self._own_files.add(self._outputs.log)
         history.write_csv(self._outputs.log)
 
-    def finish(self, weights: LoraWeights, history: History) -> list[Path]:
+    def write_best(self, best: Best) -> Path:
+        if best.step != self._best_written:
+            self._write_adapter(best.weights, self._outputs.best)
+            self._best_written = best.step
+        return self._outputs.best.gguf
+
+    def finish(self, weights: LoraWeights, history: History, best: Best | None) -> list[Path]:
         """Gives what it wrote."""
-        outputs, source = self._outputs, self._identity.source
-        self._make_room()
-        write_gguf_adapter(weights, source, outputs.adapter)
-        write_peft_adapter(weights, source, outputs.peft)
+        outputs = self._outputs
+        self._write_adapter(weights, outputs.last)
+        if best:
+            self.write_best(best)
         self.write_log(history)
-        history.write_plot(outputs.plot)
-        return [outputs.adapter, outputs.peft, outputs.log, outputs.plot]
+        history.write_plot(outputs.plot, _LABELS.get(self._identity.settings.loss, "loss"))
+        return [*outputs.last, *(outputs.best if best else ()), outputs.log, outputs.plot]
+
+    def _write_adapter(self, weights: LoraWeights, paths: AdapterPaths) -> None:
+        self._make_room()
+        self._own_files.update(paths.kinds)
+        write_gguf_adapter(weights, self._identity.source, paths.gguf)
+        write_peft_adapter(weights, self._identity.source, paths.peft)
 
     def _earlier_checkpoints(self) -> list[Path]:
         """A folder that the user named may also hold those of runs with other outputs, which stay."""
@@ -103,6 +126,10 @@ class Writer:
             for path in outputs.files
             if path not in self._own_files and path.is_file() and path.stat().st_size
         ]
+        if not len(self._identity.held_out):
+            # Nothing is written there, but an earlier run's best adapter must not pass for this run's.
+            kinds = outputs.best.kinds
+            files = [x for x in files if x not in kinds or (kinds[x][1](x) and not is_among(x, self._inputs))]
         if checkpoints or files:
             self._move_aside(checkpoints, files)
         self._owns_checkpoints = True
@@ -124,6 +151,9 @@ class Writer:
             else:
                 # A link stays, and the new file is written through it.
                 shutil.move(real(old), new)
-        with suppress(OSError):
-            outputs.peft.rmdir()
-        self._say(f"moved an earlier run's results aside, to {folder}")
+        for peft in {outputs.last.peft, outputs.best.peft} & {old.parent for old in files}:
+            with suppress(OSError):
+                peft.rmdir()
+        resumed = self._owns_checkpoints and outputs.best.kinds.keys() >= set(files)
+        what = "a best adapter that is not the checkpoint's" if resumed else "an earlier run's results"
+        self._say(f"moved {what} aside, to {folder}")

@@ -1,0 +1,40 @@
+"""The adapter with the lowest held-out loss so far."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from shadegrad.models.adapters.lora import LoraWeights
+from shadegrad.train.history import History
+
+
+class Best(NamedTuple):
+    step: int
+    loss: float
+    weights: LoraWeights
+
+
+def best_among(adapters: Mapping[int, LoraWeights], history: History) -> Best | None:
+    """Of some steps' adapters, as far as they were evaluated. The earlier of two equals wins."""
+    losses = history.series("held_out_loss")
+    step = min((each for each in sorted(adapters) if each in losses), key=losses.__getitem__, default=None)
+    return None if step is None else Best(step, losses[step], adapters[step])
+
+
+def verdict(best: Best, history: History, last_step: int) -> str:
+    """Compares the best adapter with the last one."""
+    losses = history.series("held_out_loss")
+    last, lowest = losses[last_step], min(losses, key=losses.__getitem__)
+    if losses[lowest] < best.loss:
+        return (
+            f"step {lowest} had the best held-out loss, {losses[lowest]:.4f}, but the checkpoint did not keep "
+            f"its adapter; the best one kept is of step {best.step}, with {best.loss:.4f}"
+        )
+    if best.step == last_step:
+        return f"the last step has the best held-out loss, {best.loss:.4f}"
+    compared = f"the last is {'worse' if last > best.loss else 'no better'}, with {last:.4f}"
+    if best.step:
+        return f"step {best.step} has the best held-out loss, {best.loss:.4f}; {compared}"
+    return (
+        f"step 0 has the best held-out loss, {best.loss:.4f}, so the best adapter is the one that the run "
+        f"started from; {compared}. Try a lower learning rate, or a smaller --eval-steps"
+    )
