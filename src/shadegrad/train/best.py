@@ -26,7 +26,7 @@ def verdict(best: Best, history: History, last_step: int) -> str:
     last, lowest = losses[last_step], min(losses, key=losses.__getitem__)
     if losses[lowest] < best.loss:
         return (
-            f"step {lowest} had the best held-out loss, {losses[lowest]:.4f}, but the checkpoint did not keep "
+            f"step {lowest} had the best held-out loss, {losses[lowest]:.4f}, but the checkpoint lacks "
             f"its adapter; the best one kept is of step {best.step}, with {best.loss:.4f}"
         )
     if best.step == last_step:

@@ -1,9 +1,12 @@
 """What a step of training gave, for `on_step`."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 
+from shadegrad.core.errors import ArgumentError
+
 HELD_OUT = "held_out_"
+
 
 @dataclass(frozen=True)
 class StepFigures(Mapping[str, float]):
@@ -41,3 +44,12 @@ class StepFigures(Mapping[str, float]):
 
 
 OnStep = Callable[[StepFigures], object]
+
+
+def check_own_names(names: Sequence[str]) -> None:
+    """A loss's own figures share the log and the mapping with the usual ones."""
+    taken = {each.name for each in fields(StepFigures)}
+    for name in names:
+        if name in taken or name.startswith(HELD_OUT):
+            raise ArgumentError(f"the loss has a figure named {name!r}, a name that is taken; rename it")
+        taken.add(name)

@@ -1,6 +1,5 @@
 """One call from a model and a data file to an adapter."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,7 @@ from shadegrad.models.weights import quantized_type, upload_weights
 from shadegrad.ops import checks
 from shadegrad.train import checkpoint
 from shadegrad.train.data import Say
+from shadegrad.train.figures import OnStep
 from shadegrad.train.identity import Identity
 from shadegrad.train.inputs import Data, Inputs, PathLike
 from shadegrad.train.loop import Loop
@@ -36,7 +36,12 @@ class Result:
     losses: list[float]
     """Of every step, those before a resumption included."""
     held_out_losses: list[float]
-    """Before training and after each epoch; empty without held-out data."""
+    """At each of `held_out_steps`; empty without held-out data."""
+    held_out_steps: list[int]
+    best_step: int | None
+    """With the lowest held-out loss. It and the paths of its adapter are None without held-out data."""
+    best_adapter: Path | None
+    best_peft_folder: Path | None
 
 
 def finetune(
@@ -53,7 +58,7 @@ def finetune(
     resume_from: PathLike | None = None,
     auto_resume: bool = False,
     dry_run: bool = False,
-    on_step: Callable[[Any], object] | None = None,
+    on_step: OnStep | None = None,
     progress: bool = True,
     **options: Any,
 ) -> Result:
@@ -75,20 +80,21 @@ def finetune(
         None if output_adapter is None else Outputs.beside(as_path("output_adapter", output_adapter), folder)
     )
     place = inputs.resume_from or (outputs.checkpoints if outputs and auto_resume else None)
+    keeps_best = inputs.val_file is not None or settings.val_split > 0
     with lossy_stderr(), joined() as ranks:
         # What the user must know is said even without progress.
         console, say = _console(progress and ranks.leads), _console(ranks.leads).print
         if outputs and ranks.leads:
-            outputs.check(inputs.paths)
+            outputs.check(inputs.paths, keeps_best)
         target, source = ranks.device(device), open_model(model, progress=not console.quiet)
         if outputs and ranks.leads:
-            outputs.check([*source.files, *filter(None, [source.folder])])
+            outputs.check([*source.files, *filter(None, [source.folder])], keeps_best)
         say_overruled(options, inputs, say)
         identity = settle(source, inputs, settings, quantize, place, ranks, say, console.print)
         if dry_run:
             raise ArgumentError("dry_run is not built yet")
         assert outputs
-        return _train(identity, inputs, outputs, place, target, ranks, progress)
+        return _train(identity, inputs, outputs, place, target, ranks, on_step, progress)
 
 
 def _train(
@@ -98,25 +104,24 @@ def _train(
     place: Path | None,
     device: sg.Device,
     ranks: Ranks,
+    on_step: OnStep | None,
     progress: bool,
 ) -> Result:
     console, say = _console(progress and ranks.leads), _console(ranks.leads).print
     check_same_run(identity, ranks)
-    writer = Writer(outputs, identity, inputs.paths, say)
+    writer = Writer(outputs, identity, inputs, say)
     found = _find(place, inputs, identity, writer, say) if place and ranks.leads else None
     saved = checkpoint.shared(found, ranks)
     steps = _on_device(identity, saved.weights if saved else identity.start, device, ranks, progress)
-    loop = Loop(steps, identity.settings, writer, ranks, console)
+    loop = Loop(steps, identity, writer, ranks, console, on_step)
     if saved:
         console.print(f"resuming after step {saved.step}")
         loop.restore(saved)
-    loop.train(identity.rows, identity.held_out)
-    weights = steps.lora.weights(loop.finite_parameters())
-    if ranks.leads:
-        console.print(f"wrote {', '.join(map(str, writer.finish(weights, loop.history)))}")
-    ranks.wait()
-    losses, held_out_losses = (list(loop.history.series(name).values()) for name in ("loss", "held_out_loss"))
-    return Result(outputs.adapter, outputs.peft, losses, held_out_losses)
+    loop.train()
+    loop.finish()
+    losses, held_out = (loop.history.series(name) for name in ("loss", "held_out_loss"))
+    best = (loop.best.step, *outputs.best) if loop.best else (None, None, None)
+    return Result(*outputs.last, list(losses.values()), list(held_out.values()), list(held_out), *best)
 
 
 def _console(shown: bool) -> Console:

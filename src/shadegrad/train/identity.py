@@ -18,6 +18,7 @@ from shadegrad.models.adapters.lora import LoraWeights
 from shadegrad.models.description import Description, settings
 from shadegrad.models.formats.checkpoint_file import VERSION, digest
 from shadegrad.models.sources.opening import Source
+from shadegrad.train.batches import Batches
 from shadegrad.train.settings import Settings
 
 _FIRST_OF_MODEL = {"architecture", "vocabulary", "width", "context", "norm_eps", "blocks"}
@@ -30,6 +31,8 @@ _FIRST_OF_ALL_BLOCKS = {
     *("biases", "post_norms", "mixer.qk_norm", "mixer.sinks", "feed_forward.hidden", "feed_forward.count"),
 }
 """The settings that there were when checkpoints first recorded a model's configuration."""
+_UNRECORDED = {"loss": "sft", "batches": None, "max_steps": None}
+"""What a run's facts mean by leaving these out."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,9 +48,14 @@ class Identity:
     reads_weights: bool = True
     """Otherwise the model's weights are not compared, which spares reading them all."""
 
+    @cached_property
+    def batches(self) -> Batches:
+        return Batches(self.rows, self.settings.batch, self.settings.lora_seed, self.settings.batches)
+
     def steps(self, done: int = 0) -> int:
         """The run's length. `done` is the step of a checkpoint that it goes on from."""
-        if done > (total := self.settings.steps(len(self.rows))):
+        total = self.settings.max_steps or self.batches.per_epoch * self.settings.num_epochs
+        if done > total:
             length = "max_steps" if self.settings.max_steps else "num_epochs"
             raise TrainingError(f"the checkpoint is at step {done}, past this run's {total}; raise {length}")
         return total
@@ -56,6 +64,7 @@ class Identity:
     def facts(self) -> dict[str, Any]:
         """As a checkpoint records them."""
         return self.settings.defining() | {
+            **({"batches": self.batches.name} if self.batches.name else {}),
             "quantize": self.quantize,
             "model_digest": _weights_digest(self.source) if self.reads_weights else None,
             "model_configuration_digest": configuration_digest(self.source.description),
@@ -77,6 +86,7 @@ class Identity:
 
 
 def differences(expected: Mapping[str, Any], facts: Mapping[str, Any], word: str) -> str:
+    expected, facts = {**_UNRECORDED, **expected}, {**_UNRECORDED, **facts}
     # A later release may add settings, of which an earlier run's record says nothing.
     return ", ".join(
         f"another {name.removesuffix('_digest').replace('_', ' ')}"

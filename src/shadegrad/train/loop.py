@@ -5,27 +5,24 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import NoReturn
 
 import numpy as np
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from shadegrad.core.dtypes import Array
 from shadegrad.core.errors import TrainingError
 from shadegrad.models.adapters.lora import LoraWeights
 from shadegrad.train import checkpoint
 from shadegrad.train.best import Best, verdict
 from shadegrad.train.figures import HELD_OUT, OnStep, StepFigures
-from shadegrad.train.identity import Identity
-from shadegrad.train.reporting import Report
 from shadegrad.train.history import History
+from shadegrad.train.identity import Identity
 from shadegrad.train.packing import used
 from shadegrad.train.ranks import LostRank, Ranks
-from shadegrad.train.settings import Settings
+from shadegrad.train.reporting import Report
 from shadegrad.train.steps import Steps
 from shadegrad.train.writer import Writer
 
@@ -73,7 +70,7 @@ class Loop:
         self._ranks, self._console, self._on_step = ranks, console, on_step if ranks.leads else None
         self.step, self.history, self._saved_at = 0, History(), time.monotonic()
         self.best: Best | None = None
-        self._kept, self._best_kept = "no checkpoint was saved before it", ""
+        self._kept = "no checkpoint was saved before it"
 
     def restore(self, saved: checkpoint.Checkpoint) -> None:
         """The weights are the adapter's already."""
@@ -97,9 +94,12 @@ class Loop:
                 # Each rank has its own signals and clock, but all must save together.
                 if saved := self._ranks.any(self._is_due(began, total)):
                     self._save()
-                self._write_best()
+                if self.best and self._ranks.leads:
+                    self._writer.offer_best(self.best)
                 failure = self._tell(figures)
-                stop, failed = self._ranks.sum(np.array([interrupted.is_set(), failure is not None], np.int32))
+                stop, failed = self._ranks.sum(
+                    np.array([interrupted.is_set(), failure is not None], np.int32)
+                )
                 if stop or failed:
                     if not saved:
                         self._save()
@@ -197,24 +197,14 @@ class Loop:
         return self._steps.lora.weights(parameters)
 
     def _diverged(self, problem: str) -> TrainingError:
-        return TrainingError(
-            f"at step {self.step} {problem}, so training has stopped; {self._best_kept or 'no adapter was written'}"
-            f", and {self._kept}. Try a lower learning rate; --lora takes a checkpoint to start from"
+        best = self._writer.best_written
+        written = (
+            f"only the best adapter was written, that of step {best}" if best else "no adapter was written"
         )
-
-    @contextmanager
-    def _writing(self, what: str) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise TrainingError(f"cannot save {what}: {error}; {self._kept}") from None
-
-    def _write_best(self) -> None:
-        """The start is written only at the end, if nothing has beaten it: no work is lost without it."""
-        if self._ranks.leads and self.best and self.best.step:
-            with self._writing("the best adapter"):
-                path = self._writer.write_best(self.best)
-            self._best_kept = f"{path} is the best adapter, of step {self.best.step}"
+        return TrainingError(
+            f"at step {self.step} {problem}, so training has stopped; {written}, and "
+            f"{self._kept}. Try a lower learning rate; --lora takes a checkpoint to start from"
+        )
 
     def _save(self) -> None:
         self._saved_at = time.monotonic()
@@ -228,7 +218,9 @@ class Loop:
     def _write_checkpoint(self) -> None:
         state = self._steps.optimiser.state_dict()
         first, second = map(self._steps.lora.weights, (state["exp_avg.0"], state["exp_avg_sq.0"]))
-        with self._writing(f"step {self.step}"):
+        try:
             path = self._writer.save(self.step, self._adapter(), first, second, self.history, self.best)
             self._kept = f"the last checkpoint is {path}"
             self._writer.write_log(self.history)
+        except OSError as error:
+            raise TrainingError(f"cannot save step {self.step}: {error}; {self._kept}") from None

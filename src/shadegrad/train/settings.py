@@ -9,10 +9,11 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError
-from shadegrad.core.integers import ceil_div
 from shadegrad.ops import checks
 from shadegrad.runtime.settings import PRECISIONS
+from shadegrad.train.batches import Order
 from shadegrad.train.columns import Columns, checked_columns
+from shadegrad.train.figures import check_own_names
 from shadegrad.train.objectives import LOSSES, Objective
 
 SCHEDULERS = ("constant", "cosine", "linear")
@@ -60,6 +61,8 @@ class Settings:
     """None makes rows long enough for the data."""
     batch: int = 1
     micro_batch: int = 1
+    batches: Order | None = None
+    """In Python only."""
     val_split: float = 0.05
     eval_steps: int | None = None
     """None evaluates after each epoch."""
@@ -99,7 +102,9 @@ class Settings:
         object.__setattr__(self, "template_options", _as_json_object(self.template_options))
         object.__setattr__(self, "columns", checked_columns(self.columns))
         checks.flag("assistant_loss_only", self.assistant_loss_only)
-        if not isinstance(self.loss, Objective):
+        if isinstance(self.loss, Objective):
+            check_own_names(self.loss.figures)
+        else:
             checks.one_of("loss", self.loss, LOSSES)
         checks.one_of("lr_scheduler", self.lr_scheduler, SCHEDULERS)
         checks.one_of("precision", self.precision, PRECISIONS)
@@ -118,8 +123,8 @@ class Settings:
 
     def defining(self) -> dict[str, Any]:
         """What a resumed run must share. Those not in use are left out, as older checkpoints lack them."""
-        # The columns show in the rows' digest.
-        free = ["recompute", "checkpoint_save_steps", "eval_steps", "columns"]
+        # The columns show in the rows' digest, and `Identity` names the batches.
+        free = ["recompute", "checkpoint_save_steps", "eval_steps", "columns", "batches"]
         free.append("max_steps" if self.max_steps is None else "num_epochs")
         if self.lr_scheduler == "constant" and not self.warmup_ratio:
             # No rate depends on the run's length, so it may be extended.
@@ -132,13 +137,6 @@ class Settings:
         if isinstance(self.loss, Objective):
             values["loss"] = self.loss.name
         return values | {"lora_modules": ",".join(self.modules)}
-
-    def steps_per_epoch(self, rows: int) -> int:
-        return ceil_div(rows, self.batch)
-
-    def steps(self, rows: int) -> int:
-        """The length of a run on so many rows."""
-        return self.max_steps or self.steps_per_epoch(rows) * self.num_epochs
 
     def rate(self, step: int, steps: int) -> float:
         """For a step counted from 0."""

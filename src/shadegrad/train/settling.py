@@ -14,7 +14,8 @@ from shadegrad.train import checkpoint
 from shadegrad.train.data import Say, prepare
 from shadegrad.train.end_tokens import unlearnable_ends
 from shadegrad.train.identity import Identity, adapter_digest, differences
-from shadegrad.train.inputs import Inputs
+from shadegrad.train.inputs import Inputs, files_of
+from shadegrad.train.outputs import is_among
 from shadegrad.train.ranks import Ranks
 from shadegrad.train.settings import Settings
 
@@ -27,13 +28,16 @@ def checked_settings(options: Mapping[str, Any], inputs: Inputs) -> Settings:
 
 
 def say_overruled(options: Mapping[str, Any], inputs: Inputs, say: Say) -> None:
-    """Names the options that were given but have no effect."""
+    """Names the options that will not have the effect that they were given for."""
     if inputs.lora and (fixed := options.keys() & {"lora_rank", "lora_alpha", "lora_modules"}):
         say(f"{', '.join(sorted(fixed))}: taken from {inputs.lora} instead")
     if "num_epochs" in options and options.get("max_steps") is not None:
         say("num_epochs: max_steps sets the run's length instead")
     if options.get("val_split") and inputs.val_file is not None:
         say("val_split: val_file is held out instead")
+    trained_on = files_of(inputs.data)
+    if both := [each for each in files_of(inputs.val_file, held_out=True) if is_among(each, trained_on)]:
+        say(f"val_file: {both[0]} is also trained on, so the held-out loss will not show overfitting")
     if "dpo_beta" in options and options.get("loss") != "dpo":
         say("dpo_beta: only the loss dpo uses it")
 
@@ -85,7 +89,7 @@ def settle(
 def check_same_run(identity: Identity, ranks: Ranks) -> None:
     if ranks.count == 1:
         return
-    shared = ("num_epochs", "max_steps", "eval_steps", "checkpoint_save_steps", "loss")
+    shared = ("num_epochs", "max_steps", "eval_steps", "checkpoint_save_steps")
     own = identity.facts | {name: getattr(identity.settings, name) for name in shared}
     own["starting_adapter_digest"] = adapter_digest(identity.start)
     leaders = json.loads(ranks.from_leader(json.dumps(own).encode()))

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -10,13 +10,15 @@ from pathlib import Path
 from shadegrad.core.errors import ModelError
 from shadegrad.models.adapters.files import read_adapter, write_gguf_adapter, write_peft_adapter
 from shadegrad.models.adapters.lora import LoraWeights
+from shadegrad.models.adapters.training_record import training_metadata
 from shadegrad.train import checkpoint
 from shadegrad.train.best import Best
 from shadegrad.train.history import History, is_plot
 from shadegrad.train.identity import Identity, adapter_digest
+from shadegrad.train.inputs import Inputs
 from shadegrad.train.outputs import AdapterPaths, Outputs, is_among, real
 
-_LABELS: dict[object, str] = {"sft": "loss (nats a token)", "dpo": "loss (nats a pair)"}
+_LABELS = {"sft": "loss (nats a token)", "dpo": "loss (nats a pair)"}
 
 
 class Writer:
@@ -26,14 +28,16 @@ class Writer:
     """
 
     def __init__(
-        self, outputs: Outputs, identity: Identity, inputs: Collection[Path], say: Callable[[str], None]
+        self, outputs: Outputs, identity: Identity, inputs: Inputs, say: Callable[[str], None]
     ) -> None:
-        self._outputs, self._identity, self._inputs, self._say = outputs, identity, inputs, say
+        self._outputs, self._identity, self._inputs, self._say = outputs, identity, inputs.paths, say
+        self._metadata = training_metadata(identity.quantize, inputs.chat_template)
         self._output = Path(os.path.relpath(real(outputs.adapter), real(outputs.checkpoints))).as_posix()
         self._run_ids = {checkpoint.run_id(identity.facts)}
         self._own_files: set[Path] = set()
         self._owns_checkpoints = False
-        self._best_written: int | None = None
+        self._best_tried = 0
+        self.best_written: int | None = None
         """The step whose adapter this process has put in the best one's place."""
 
     def resume(self, path: Path, saved: checkpoint.Checkpoint, latest: bool) -> None:
@@ -61,14 +65,22 @@ class Writer:
         return False
 
     def save(
-        self, step: int, weights: LoraWeights, exp_avg: LoraWeights, exp_avg_sq: LoraWeights, history: History, best: Best | None
+        self,
+        step: int,
+        weights: LoraWeights,
+        exp_avg: LoraWeights,
+        exp_avg_sq: LoraWeights,
+        history: History,
+        best: Best | None,
     ) -> Path:
         """Writes a checkpoint, then removes the run's earlier ones, all but the latest."""
         folder, facts = self._outputs.checkpoints, self._identity.facts
         self._make_room()
         folder.mkdir(parents=True, exist_ok=True)
         earlier = (best.step, best.weights) if best and 0 < best.step < step else None
-        saved = checkpoint.Checkpoint(facts, step, weights, exp_avg, exp_avg_sq, history, self._output, earlier)
+        saved = checkpoint.Checkpoint(
+            facts, step, weights, exp_avg, exp_avg_sq, history, self._output, earlier
+        )
         path = checkpoint.save(saved, folder)
         older = [
             each for each in checkpoint.listed(folder) if each.run_id in self._run_ids and each.step < step
@@ -84,27 +96,35 @@ class Writer:
         self._own_files.add(self._outputs.log)
         history.write_csv(self._outputs.log)
 
-    def write_best(self, best: Best) -> Path:
-        if best.step != self._best_written:
-            self._write_adapter(best.weights, self._outputs.best)
-            self._best_written = best.step
-        return self._outputs.best.gguf
+    def offer_best(self, best: Best) -> None:
+        """Writes a new best adapter. That of step 0 waits for the end, as no work is lost without it."""
+        if best.step > self._best_tried:
+            self._best_tried = best.step
+            try:
+                self._write_best(best)
+            except (ModelError, OSError) as error:
+                # On Windows, a program that has the file open is enough. Checkpoints hold the adapter too.
+                self._say(f"the best adapter must wait until later: {error}")
 
     def finish(self, weights: LoraWeights, history: History, best: Best | None) -> list[Path]:
         """Gives what it wrote."""
         outputs = self._outputs
         self._write_adapter(weights, outputs.last)
-        if best:
-            self.write_best(best)
         self.write_log(history)
-        history.write_plot(outputs.plot, _LABELS.get(self._identity.settings.loss, "loss"))
+        history.write_plot(outputs.plot, _LABELS.get(self._identity.facts.get("loss", "sft"), "loss"))
+        if best and best.step != self.best_written:
+            self._write_best(best)
         return [*outputs.last, *(outputs.best if best else ()), outputs.log, outputs.plot]
+
+    def _write_best(self, best: Best) -> None:
+        self._write_adapter(best.weights, self._outputs.best)
+        self.best_written = best.step
 
     def _write_adapter(self, weights: LoraWeights, paths: AdapterPaths) -> None:
         self._make_room()
         self._own_files.update(paths.kinds)
-        write_gguf_adapter(weights, self._identity.source, paths.gguf)
-        write_peft_adapter(weights, self._identity.source, paths.peft)
+        write_gguf_adapter(weights, self._identity.source, paths.gguf, self._metadata)
+        write_peft_adapter(weights, self._identity.source, paths.peft, self._metadata)
 
     def _earlier_checkpoints(self) -> list[Path]:
         """A folder that the user named may also hold those of runs with other outputs, which stay."""
