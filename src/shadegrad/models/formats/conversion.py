@@ -2,7 +2,9 @@
 
 import math
 import sys
-from collections.abc import Generator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 from rich.console import Console
@@ -15,7 +17,7 @@ from shadegrad.runtime import host
 
 _PIECE = 1 << 18
 """Elements that are converted at once."""
-_ALWAYS_F32 = (".ffn_gate_inp.weight", ".ssm_conv1d.weight")
+_ALWAYS_F32 = (".ffn_gate_inp.weight", ".ffn_gate_inp_shexp.weight", ".ssm_conv1d.weight")
 _NEVER_QUANTIZED = ("per_layer_model_proj.weight",)
 
 
@@ -39,33 +41,52 @@ def byte_sizes(tensors: Tensors, types: Mapping[str, DType]) -> dict[str, int]:
     return {name: types[name].nbytes(math.prod(stored.shape)) for name, stored in tensors.items()}
 
 
-def _convert(stored: Stored, dtype: DType, what: str) -> Array:
-    values = stored.read()
-    if dtype == stored.dtype:
-        return np.ascontiguousarray(values).reshape(-1).view(np.uint8)
-    if stored.dtype.quantized:
-        values = host.dequantize(values, stored.dtype).reshape(stored.shape)
-    data, done = np.empty(dtype.nbytes(values.size), np.uint8), 0
-    step = max(_PIECE // values.shape[-1], 1)
-    for matrix in values if values.ndim == 3 else [np.atleast_2d(values)]:
+def row_runs(stored: Stored) -> Iterator[tuple[int, slice, Array]]:
+    """A few rows at a time, as they are stored, with their expert (0 in a plain matrix) and their place."""
+    values = np.atleast_2d(stored.read())
+    step = max(_PIECE // stored.shape[-1], 1)
+    for expert, matrix in enumerate(values.reshape(-1, *values.shape[-2:])):
         for start in range(0, len(matrix), step):
-            rows = matrix[start : start + step].astype(np.float32)
-            if dtype == F16 and np.any(np.abs(rows) > np.finfo(np.float16).max):
-                raise ModelError(f"{what} holds values too large for f16; use bf16")
-            try:
-                _, piece = host.encode(rows, dtype, what)
-            except ArgumentError as error:
-                raise ModelError(str(error)) from None
-            data[done : done + len(piece)] = piece
-            done += len(piece)
+            rows = slice(start, start + step)
+            yield expert, rows, np.ascontiguousarray(matrix[rows])
+
+
+def decode_rows(data: Array, dtype: DType) -> Array:
+    """In f32, from rows of values or of bytes."""
+    values = host.dequantize(data, dtype) if dtype.quantized else data.view(dtype.numpy)
+    return values.astype(np.float32, copy=False).reshape(len(data), -1)
+
+
+def encode_rows(rows: Array, dtype: DType, what: str) -> Array:
+    """Rows of bytes, from rows in f32."""
+    if dtype == F16 and np.any(np.abs(rows) > np.finfo(np.float16).max):
+        raise ModelError(f"{what} holds values too large for f16; use bf16")
+    try:
+        return host.encode(rows, dtype, what)[1].reshape(len(rows), -1)
+    except ArgumentError as error:
+        raise ModelError(str(error)) from None
+
+
+def pieces(stored: Stored, dtype: DType, what: str) -> Iterator[Array]:
+    """A tensor's bytes in `dtype`, a few rows at a time."""
+    for _, _, data in row_runs(stored):
+        same = dtype == stored.dtype
+        yield data.view(np.uint8) if same else encode_rows(decode_rows(data, stored.dtype), dtype, what)
+
+
+def _convert(stored: Stored, dtype: DType, what: str) -> Array:
+    if dtype == stored.dtype:
+        return np.ascontiguousarray(stored.read()).reshape(-1).view(np.uint8)
+    data, done = np.empty(dtype.nbytes(math.prod(stored.shape)), np.uint8), 0
+    for piece in pieces(stored, dtype, what):
+        data[done : done + piece.size] = piece.reshape(-1)
+        done += piece.size
     return data
 
 
-def converted(
-    model: str, tensors: Tensors, types: Mapping[str, DType], label: str, progress: bool
-) -> Generator[tuple[str, Array], None, None]:
-    """Each tensor's bytes in turn, with a progress bar on a terminal."""
-    sizes = byte_sizes(tensors, types)
+@contextmanager
+def progress_bar(label: str, total: int, shown: bool) -> Iterator[Callable[[int], None]]:
+    """Counts bytes, on a terminal. It gives the function that advances it."""
     with Progress(
         TextColumn(label),
         BarColumn(),
@@ -74,9 +95,17 @@ def converted(
         console=Console(stderr=True),
         transient=True,
         redirect_stdout=False,
-        disable=not (progress and sys.stderr and sys.stderr.isatty()),
+        disable=not (shown and sys.stderr and sys.stderr.isatty()),
     ) as bar:
-        task = bar.add_task("", total=sum(sizes.values()))
+        yield partial(bar.advance, bar.add_task("", total=total))
+
+
+def converted(
+    model: str, tensors: Tensors, types: Mapping[str, DType], label: str, progress: bool
+) -> Generator[tuple[str, Array], None, None]:
+    """Each tensor's bytes in turn, with a progress bar."""
+    sizes = byte_sizes(tensors, types)
+    with progress_bar(label, sum(sizes.values()), progress) as advance:
         for name, stored in tensors.items():
             yield name, _convert(stored, types[name], f"{model}: {name}")
-            bar.advance(task, sizes[name])
+            advance(sizes[name])

@@ -1,17 +1,16 @@
 """Writes the GGUF container."""
 
 import struct
-from collections.abc import Mapping
-from contextlib import closing
+from collections.abc import Iterable, Mapping
 from io import BufferedWriter
 from pathlib import Path
 from typing import Any, cast
 
 from gguf import GGUFValueType, GGUFWriter, WriterState
 
-from shadegrad.core.dtypes import F32, DType
+from shadegrad.core.dtypes import F32, Array, DType
 from shadegrad.core.files import replacing
-from shadegrad.models.formats.conversion import byte_sizes, converted
+from shadegrad.models.formats.conversion import byte_sizes, pieces, progress_bar
 from shadegrad.models.formats.disk import writing
 from shadegrad.models.formats.gguf_reader import GGML_TYPES, Field
 from shadegrad.models.formats.tensors import Tensors
@@ -52,22 +51,27 @@ def write_file(
     *,
     model: str,
     progress: bool = False,
+    computed: Mapping[str, Iterable[Array]] | None = None,
 ) -> None:
-    """The file appears whole or not at all. `model` is what messages call the tensors' owner."""
-    writer = _Writer(None, architecture)
+    """The file appears whole or not at all. `model` is what messages call the tensors' owner.
+
+    `computed` has the bytes, piece by piece, of tensors that are more than a conversion of what is stored.
+    """
+    writer, sizes = _Writer(None, architecture), byte_sizes(tensors, types)
     for key, (value, kind, item) in fields.items():
         if not key.startswith(_OF_THE_CONTAINER):
             writer.add_key_value(key, value, kind, item)
-    for name, size in byte_sizes(tensors, types).items():
+    for name, size in sizes.items():
         writer.add_tensor_info(name, tensors[name].shape, F32.numpy, size, GGML_TYPES[types[name]])
-    pieces = converted(model, tensors, types, "Writing", progress)
-    with writing(output), replacing(output) as file, closing(pieces):
+    bar = progress_bar("Writing", sum(sizes.values()), progress)
+    with writing(output), replacing(output) as file, bar as advance:
         writer.fout, writer.state = [cast(BufferedWriter, file)], WriterState.EMPTY
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
-        for _, data in pieces:
-            # The writer would use NumPy's `tofile`, which can overlook a full disk.
+        for name, stored in tensors.items():
             writer.write_padding(file, file.tell())
-            file.write(data.data)
+            for piece in (computed or {}).get(name) or pieces(stored, types[name], f"{model}: {name}"):
+                # The writer would use NumPy's `tofile`, which can overlook a full disk.
+                advance(file.write(piece.data))
         writer.write_padding(file, file.tell())
