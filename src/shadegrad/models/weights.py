@@ -11,11 +11,17 @@ from shadegrad.models.formats.conversion import byte_sizes, choose_types, conver
 from shadegrad.models.sources.opening import Source
 from shadegrad.ops import checks
 from shadegrad.runtime.device import free_bytes
-from shadegrad.runtime.tensor import from_bytes
+from shadegrad.runtime.tensor import empty, from_bytes
 
 
 def quantized_type(quantize: str | None) -> DType | None:
     return None if quantize is None else as_dtype(checks.one_of("quantize", str(quantize).lower(), WRITABLE))
+
+
+def unwritten_weights(source: Source, device: sg.Device, quantize: str | None = None) -> dict[str, sg.Tensor]:
+    """For a dry run: tensors of the shapes and types that `upload_weights` gives. It reads no values."""
+    types = choose_types(source.tensors, quantized_type(quantize))
+    return {name: empty(device, stored.shape, types[name]) for name, stored in source.tensors.items()}
 
 
 def upload_weights(
