@@ -5,6 +5,7 @@ import importlib
 from collections.abc import Callable
 
 from shadegrad.cli import model_options
+from shadegrad.core.errors import OutOfMemoryError
 
 _GROUPS = {
     "the adapter": (
@@ -92,5 +93,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> bool:
     given = {name: value for name, value in vars(arguments).items() if value is not None and name != "run"}
-    importlib.import_module("shadegrad.train").finetune(**given)
+    result = importlib.import_module("shadegrad.train").finetune(**given)
+    if arguments.dry_run:
+        if not result.rank:
+            print(result, flush=True)
+        if not result.fits:
+            raise OutOfMemoryError(result.problem if result.rank else "the run does not fit; see the report")
     return True

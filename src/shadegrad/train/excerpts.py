@@ -54,13 +54,13 @@ def printable(text: str) -> str:
     return plain.encode(encoding, "backslashreplace").decode(encoding)
 
 
-def marked_lines(parts: Sequence[Span]) -> Iterator[str]:
+def marked_lines(parts: Sequence[Span], mark: str = "learned") -> Iterator[str]:
     """The middle of a long span is left out, and so are the middle spans of a long conversation."""
     hidden = range(_FIRST_SPANS, len(parts) - _LAST_SPANS)
     for at, part in enumerate(parts):
         if at not in hidden or len(hidden) < 2:
             for number, line in enumerate(_quoted_lines(part.text)):
-                yield f"{'' if number else 'learned' if part.learned else 'given':9}{line}"
+                yield f"{'' if number else mark if part.learned else 'given':9}{line}"
         elif at == hidden.start:
             middle = parts[hidden.start : hidden.stop]
             learned = sum(each.tokens for each in middle if each.learned)

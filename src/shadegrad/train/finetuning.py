@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, overload
 
 from rich.console import Console
 
@@ -16,6 +16,7 @@ from shadegrad.models.sources.opening import open_model
 from shadegrad.models.weights import quantized_type, upload_weights
 from shadegrad.ops import checks
 from shadegrad.train import checkpoint
+from shadegrad.train.budget import step_cure
 from shadegrad.train.data import Say
 from shadegrad.train.figures import OnStep
 from shadegrad.train.identity import Identity
@@ -23,8 +24,10 @@ from shadegrad.train.inputs import Data, Inputs, PathLike
 from shadegrad.train.loop import Loop
 from shadegrad.train.outputs import Outputs
 from shadegrad.train.packing import is_packed
+from shadegrad.train.preview import Preview
+from shadegrad.train.previewing import preview
 from shadegrad.train.ranks import Ranks, joined
-from shadegrad.train.settling import check_same_run, checked_settings, say_overruled, settle
+from shadegrad.train.settling import check_same_run, checked_settings, find_checkpoint, say_overruled, settle
 from shadegrad.train.steps import Steps
 from shadegrad.train.writer import Writer
 
@@ -44,6 +47,23 @@ class Result:
     best_peft_folder: Path | None
 
 
+@overload
+def finetune(
+    model: PathLike,
+    data: Data,
+    output_adapter: PathLike | None = None,
+    *,
+    dry_run: Literal[True],
+    **options: Any,
+) -> Preview: ...
+@overload
+def finetune(
+    model: PathLike, data: Data, output_adapter: PathLike, *, dry_run: Literal[False] = False, **options: Any
+) -> Result: ...
+@overload
+def finetune(
+    model: PathLike, data: Data, output_adapter: PathLike | None = None, *, dry_run: bool, **options: Any
+) -> Result | Preview: ...
 def finetune(
     model: PathLike,
     data: Data,
@@ -61,11 +81,12 @@ def finetune(
     on_step: OnStep | None = None,
     progress: bool = True,
     **options: Any,
-) -> Result:
+) -> Result | Preview:
     """Trains a LoRA adapter on data files or a list of records; under torchrun, with the other ranks.
 
     `options` are the other flags of `shadegrad finetune`, with underscores. Without `progress`, only what the
-    user must know goes to standard error, such as data that is left out and files that are moved.
+    user must know goes to standard error, such as data that is left out and files that are moved. With
+    `dry_run`, nothing is trained or written, and the result is a `Preview`.
     """
     # All this comes before any download.
     inputs = Inputs.given(model, data, chat_template, lora, resume_from, val_file)
@@ -79,7 +100,7 @@ def finetune(
     outputs = (
         None if output_adapter is None else Outputs.beside(as_path("output_adapter", output_adapter), folder)
     )
-    place = inputs.resume_from or (outputs.checkpoints if outputs and auto_resume else None)
+    place = inputs.resume_from or ((outputs.checkpoints if outputs else folder) if auto_resume else None)
     keeps_best = inputs.val_file is not None or settings.val_split > 0
     with lossy_stderr(), joined() as ranks:
         # What the user must know is said even without progress.
@@ -89,10 +110,10 @@ def finetune(
         target, source = ranks.device(device), open_model(model, progress=not console.quiet)
         if outputs and ranks.leads:
             outputs.check([*source.files, *filter(None, [source.folder])], keeps_best)
+        if dry_run:
+            return preview(source, inputs, options, settings, quantize, place, target, ranks)
         say_overruled(options, inputs, say)
         identity = settle(source, inputs, settings, quantize, place, ranks, say, console.print)
-        if dry_run:
-            raise ArgumentError("dry_run is not built yet")
         assert outputs
         return _train(identity, inputs, outputs, place, target, ranks, on_step, progress)
 
@@ -131,15 +152,10 @@ def _console(shown: bool) -> Console:
 def _find(
     place: Path, inputs: Inputs, identity: Identity, writer: Writer, say: Say
 ) -> checkpoint.Checkpoint | None:
-    if not (found := checkpoint.find(place, identity, say)):
-        if inputs.resume_from:
-            raise ArgumentError(f"resume_from: there is no checkpoint at {place}")
-        say(f"no checkpoint in {place} yet")
+    if not (found := find_checkpoint(place, inputs, identity, say)):
         return None
     path, saved = found
     writer.resume(path, saved, latest=place.is_dir())
-    if saved.version == 1:
-        say("this checkpoint has format version 1, which records only a sample of the model")
     return saved
 
 
@@ -156,10 +172,9 @@ def _on_device(
     try:
         steps = Steps(decoder, adapter, identity.settings, ranks, packed, evaluates)
     except (sg.OutOfMemoryError, sg.LimitError) as error:
-        fewer = "a smaller --micro-batch, or " * (identity.settings.micro_batch > 1)
         raise type(error)(
             f"a step on rows of {identity.settings.context:,} tokens does not fit {device.name}; "
-            f"give {fewer}a shorter context (-c), which cuts longer examples. The cause: {error}"
+            f"{step_cure(identity.settings)}. The cause: {error}"
         ) from None
     say(who + steps.plans.summary)
     return steps

@@ -1,17 +1,18 @@
 """Settles what a run is: its settings, rows and starting adapter. It uses no device and writes nothing."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from shadegrad.core.errors import ArgumentTypeError, TrainingError
+from shadegrad.core.errors import ArgumentError, ArgumentTypeError, TrainingError
 from shadegrad.models.adapters.files import read_adapter
 from shadegrad.models.adapters.projections import initial_weights
 from shadegrad.models.sources.opening import Source
+from shadegrad.models.tokenizer import Tokenizer
 from shadegrad.train import checkpoint
-from shadegrad.train.data import Say, prepare
+from shadegrad.train.data import Say, Selection, packed, select
 from shadegrad.train.end_tokens import unlearnable_ends
 from shadegrad.train.identity import Identity, adapter_digest, differences
 from shadegrad.train.inputs import Inputs, files_of
@@ -52,10 +53,11 @@ def settle(
     say: Say,
     report: Say,
     reads_weights: bool = True,
+    observe: Callable[[Selection, Tokenizer], None] | None = None,
 ) -> Identity:
     """Reads the starting adapter and the data, and settles the context. `place` may have a checkpoint.
 
-    `say` gets what the user must know, and `report` the sizes.
+    `say` gets what the user must know, `report` the sizes, and `observe` the examples before they are packed.
     """
     # From here on a batch is the whole step's, so a run can resume on another number of ranks.
     settings = replace(settings, batch=settings.batch * ranks.count)
@@ -66,7 +68,7 @@ def settle(
         chosen = settings.modules, settings.lora_rank, settings.lora_alpha, settings.lora_seed
         start = initial_weights(source, *chosen)
     tokenizer = source.load_tokenizer()
-    rows, held_out = prepare(
+    selection = select(
         inputs.data,
         tokenizer,
         settings,
@@ -78,12 +80,28 @@ def settle(
         resumable=resumable,
         held_out=inputs.val_file,
     )
+    if observe:
+        observe(selection, tokenizer)
+    rows, held_out = packed(selection, settings, report)
     for warning in unlearnable_ends(source, tokenizer, rows):
         say(warning)
     if settings.eval_steps and not len(held_out):
         say("eval_steps: nothing is held out to evaluate; give val_file, or a larger val_split")
     settings = replace(settings, context=rows.shape[-1])
     return Identity(settings, source, quantize, rows, held_out, start, inputs.lora is not None, reads_weights)
+
+
+def find_checkpoint(
+    place: Path, inputs: Inputs, identity: Identity, say: Say
+) -> tuple[Path, checkpoint.Checkpoint] | None:
+    """The one that the run goes on from."""
+    if not (found := checkpoint.find(place, identity, say)):
+        if inputs.resume_from:
+            raise ArgumentError(f"resume_from: there is no checkpoint at {place}")
+        say(f"no checkpoint in {place} yet")
+    elif found[1].version == 1:
+        say("this checkpoint has format version 1, which records only a sample of the model")
+    return found
 
 
 def check_same_run(identity: Identity, ranks: Ranks) -> None:

@@ -35,7 +35,11 @@ class DryRun(Executor):
     @property
     def memory(self) -> int:
         """The bytes that its tensors would take now."""
-        return sum(sum(storage.sizes) for storage in self._alive)
+        return sum(self.buffer_sizes)
+
+    @property
+    def buffer_sizes(self) -> list[int]:
+        return [size for storage in self._alive for size in storage.sizes]
 
     def allocate(self, device: Context, view: View) -> Storage:
         self._alive.add(storage := Placeholder(buffer_sizes(view)))
