@@ -182,7 +182,7 @@ def test_patterns_and_rslora_are_folded_into_one_alpha(source, peft_adapter):
         ({Q + "b": B * np.inf}, {}, f"{Q}b holds values that are not finite"),
         ({"blk.2.attn_q.weight.lora_a": A}, {}, "blk.2.attn_q.weight.lora_a .* 2 layers"),
         ({"blk.0.attn_norm.weight": A[0]}, {}, "blk.0.attn_norm.weight is not"),
-        ({"output.weight.lora_a": A}, {}, "output.weight.lora_a changes the embedding or the head"),
+        ({"output.weight.lora_a": A}, {}, "has output.weight.lora_a but lacks output.weight.lora_b"),
     ],
 )
 def test_a_gguf_adapter_that_does_not_fit_is_refused(source, gguf_adapter, tensors, keys, cause):
@@ -228,8 +228,8 @@ def test_a_peft_option_that_would_be_ignored_is_refused(source, peft_adapter, ke
         ({PEFT_Q + "A.weight": A.astype(np.uint8)}, "A.weight does not hold floating-point"),
         ({PEFT_Q + "magnitude_vector": B[:, 0].copy()}, "magnitude_vector is not"),
         ({PEFT_Q.replace(".0.", ".7.") + "A.weight": A}, "layers.7.* 2 layers"),
-        ({"base_model.model.model.embed_tokens.lora_embedding_A": A}, "changes the embedding"),
-        ({"base_model.model.lm_head.lora_A.weight": A}, "lm_head.* or the head"),
+        ({"base_model.model.model.embed_tokens.lora_embedding_A": A}, "lacks .*lora_embedding_B"),
+        ({"base_model.model.lm_head.lora_A.weight": A}, "lacks .*lm_head.lora_B"),
     ],
 )
 def test_peft_tensors_that_do_not_fit_are_refused(source, peft_adapter, tensors, cause):

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 import shadegrad as sg
-from shadegrad.models.adapters.lora import Lora
+from shadegrad.models.adapters.lora import HEAD, Lora
 from shadegrad.models.description import Description
 from shadegrad.models.layers.parameters import Parameters
 from shadegrad.models.layers.step import Step
@@ -106,6 +106,7 @@ class Decoder:
 
     def logits(self, hidden: sg.Tensor) -> sg.Tensor:
         logits, cap = sg.linear(hidden, self.head), self.description.logit_softcap
+        logits = self.adapter.apply(HEAD, hidden, logits) if self.adapter else logits
         capped: sg.Tensor = sg.tanh(logits / cap) * cap if cap else logits
         return capped
 
@@ -113,13 +114,20 @@ class Decoder:
         self, hidden: sg.Tensor, targets: sg.Tensor, *, reduction: str = "mean", ignore_index: int = -100
     ) -> sg.Tensor:
         """Of `logits(hidden)`, which are never held. Every loss reaches the head through this."""
-        cap = self.description.logit_softcap
         return sg.linear_cross_entropy(
-            hidden, self.head, targets, softcap=cap, reduction=reduction, ignore_index=ignore_index
+            hidden,
+            self.head,
+            targets,
+            low_rank=self.adapter.head_term(hidden) if self.adapter else None,
+            softcap=self.description.logit_softcap,
+            reduction=reduction,
+            ignore_index=ignore_index,
         )
 
     def _embed(self, tokens: sg.Tensor) -> sg.Tensor:
-        return _scaled(sg.embedding(tokens, self.table), self.description.embedding_scale)
+        rows = sg.embedding(tokens, self.table)
+        rows = self.adapter.embed(tokens, rows) if self.adapter else rows
+        return _scaled(rows, self.description.embedding_scale)
 
     def _block_inputs(
         self, parameters: Parameters, tokens: sg.Tensor, at_once: bool

@@ -82,7 +82,9 @@ class Trainable(ABC):
         positions = sg.arange(length, device=rows.device).broadcast_to(rows.shape)
         is_long = described.short_context is not None and length > described.short_context
         long = sg.ones((count, 1), "bool", device=rows.device) if is_long else None
-        hidden = self._tracked.hidden(rows, Step(positions, length, long), checks.flag("recompute", recompute))
+        hidden = self._tracked.hidden(
+            rows, Step(positions, length, long), checks.flag("recompute", recompute)
+        )
         return hidden if ids.ndim == 2 else hidden[0]
 
     def head(self, hidden: sg.Tensor) -> sg.Tensor:

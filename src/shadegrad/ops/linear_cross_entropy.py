@@ -55,7 +55,7 @@ def linear_cross_entropy(
     """`cross_entropy(linear(x, weight), target)` without the logits in memory. Ignored rows cost nothing.
 
     `low_rank` is (low_x [..., rank], low_weight [classes, rank]), and adds `linear(low_x, low_weight)` to the
-    logits, as an adapter of the head does. With `softcap`, a logit z then becomes softcap * tanh(z / softcap).
+    logits, as an adapter of the head does. With `softcap`, a logit z becomes softcap * tanh(z / softcap).
     """
     if low_rank is not None and not (isinstance(low_rank, tuple | list) and len(low_rank) == 2):
         raise ArgumentTypeError("linear_cross_entropy: low_rank must be a pair, (low_x, low_weight)")

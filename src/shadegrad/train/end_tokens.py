@@ -1,32 +1,77 @@
-"""Finds end tokens that no adapter can teach a model to choose."""
+"""Whether a run can teach its model to stop, and a start for the head's adapter that does so quickly."""
 
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from shadegrad.core.dtypes import Array
+from shadegrad.models.adapters.lora import EMBEDDING, HEAD, LoraWeights
+from shadegrad.models.adapters.token_rows import float_rows, is_tied, token_matrix
 from shadegrad.models.formats.tensors import Stored
 from shadegrad.models.sources.opening import Source
-from shadegrad.models.tokenizer import Tokenizer
-from shadegrad.runtime import host
+from shadegrad.models.tokenizer import Tokenizer, codec_of
 
 _NEAR = 0.1
 """Of the median row's length. `<|im_end|>` is 0.015 from spare tokens in SmolLM2-135M, and 0.145 in its
 Instruct model, which stops well. Quantising moves such rows further apart."""
-_PIECE = 1 << 20
-"""Elements of the head that are converted at once."""
+_GAIN = 16
+"""Over the root of the width, a chat token's entry of b. At the default rate, a step then moves its logit by
+some tenths."""
+
+
+def _chat_tokens(tokenizer: Tokenizer, rows: Array) -> list[int]:
+    """The special tokens and tags among the targets: those that stop first, then the most frequent."""
+    added = codec_of(tokenizer).added
+    tags = {token for token, each in added.items() if each.special or each.content.startswith(("<", "["))}
+    tokens, counts = (each.tolist() for each in np.unique(rows[:, 1], return_counts=True))
+    ranked = sorted(
+        (x not in tokenizer.stop_tokens, -count, x) for x, count in zip(tokens, counts, strict=True)
+    )
+    return [token for *_, token in ranked if token in tags or token in tokenizer.stop_tokens]
+
+
+def with_chat_ranks(start: LoraWeights, tokenizer: Tokenizer, rows: Array) -> LoraWeights:
+    """A new adapter in whose head each chat token has a rank of its own, as far as half the ranks go.
+
+    Such a rank starts with a zero row of a, and a column of b that holds only that token. The row then
+    learns the token's whole row of the head. From the usual start, a step would move only `rank` small
+    numbers for each token, and a larger a would as quickly push down every word that the data lacks.
+    """
+    if HEAD not in start.matrices:
+        return start
+    a, b = (each.copy() for each in start.matrices[HEAD])
+    rank, width = a.shape
+    for own, token in enumerate(_chat_tokens(tokenizer, rows)[: max(rank // 2, 1)]):
+        a[own], b[token, own] = 0, _GAIN / width**0.5
+    return start._replace(matrices={**start.matrices, HEAD: (a, b)})
+
+
+def head_warnings(source: Source, tokenizer: Tokenizer, rows: Array, start: LoraWeights) -> Iterator[str]:
+    ends = [token for token in sorted(tokenizer.stop_tokens) if (rows[:, 1] == token).any()]
+    if not ends and tokenizer.stop_tokens:
+        known = " or ".join(tokenizer.decode([each]) for each in sorted(tokenizer.stop_tokens)[:4])
+        yield (
+            "warning: no example teaches a token that stops generation, so the adapter may never stop. "
+            f"Give a chat template that ends turns with {known}, and a context that holds whole examples"
+        )
+    elif ends and HEAD not in start.matrices:
+        yield from _unlearnable(source, tokenizer, ends)
+    adapted = [name for name in (HEAD, EMBEDDING) if name in start.matrices]
+    if adapted and is_tied(source) and not source.hparams.gguf_needs_head:
+        yield (
+            f"note: the head of {source.name} is tied to its embedding, and on such a base llama.cpp's "
+            f"--lora fails with an adapter of {' or '.join(adapted)}. shadegrad and PEFT load it; for "
+            "llama.cpp and Ollama, write one file with `shadegrad merge`"
+        )
 
 
 def unlearnable_ends(source: Source, tokenizer: Tokenizer, rows: Array) -> Iterator[str]:
-    """A warning for each end token among the targets whose row in the head other tokens share.
+    return head_warnings(source, tokenizer, rows, LoraWeights(1, {}))
 
-    The head is frozen, so tokens with equal rows get equal logits whatever the adapter learns.
-    """
-    ends = [token for token in sorted(tokenizer.stop_tokens) if (rows[:, 1] == token).any()]
-    if not ends:
-        return
-    head = source.tensors.get("output.weight") or source.tensors["token_embd.weight"]
-    for token, near in zip(ends, _near_rows(head, ends), strict=True):
+
+def _unlearnable(source: Source, tokenizer: Tokenizer, ends: Sequence[int]) -> Iterator[str]:
+    """In a frozen head, tokens with equal rows get equal logits whatever the layers learn."""
+    for token, near in zip(ends, _near_rows(token_matrix(source, HEAD), ends), strict=True):
         # Another end token would stop the answer just as well.
         if spare := [int(each) for each in np.flatnonzero(near) if each not in tokenizer.stop_tokens]:
             sharing, example = int(near.sum()), f"{tokenizer.decode(spare[:1])!r} (id {spare[0]})"
@@ -34,25 +79,16 @@ def unlearnable_ends(source: Source, tokenizer: Tokenizer, rows: Array) -> Itera
                 f"warning: the end token {tokenizer.decode([token])} (id {token}) has the same row in the "
                 f"frozen head, or nearly, as {sharing - 1:,} other token{'s' * (sharing > 2)}, such as "
                 f"{example}. Its probability can hardly pass 1/{sharing}, so the adapter may never stop. "
-                "Train a model that has learned this token, such as the instruct one, or give a chat "
-                "template that ends turns with a token that this model knows"
+                f"Add {HEAD} to --lora-modules, as in --lora-modules all,{HEAD}, to train the head too"
             )
 
 
 def _near_rows(head: Stored, tokens: Sequence[int]) -> Array:
     """[tokens, vocabulary]: which rows are close to each token's, its own included."""
-    stored, (vocabulary, width) = head.read(), head.shape
-
-    def floats(piece: Array) -> Array:
-        values = host.dequantize(piece, head.dtype) if head.dtype.quantized else piece
-        return values.astype(np.float32).reshape(-1, width)
-
-    own, step = floats(stored[list(tokens)]), max(_PIECE // width, 1)
-    lengths, distances = np.empty(vocabulary), np.empty((len(tokens), vocabulary), np.float32)
-    for first in range(0, vocabulary, step):
-        piece = floats(stored[first : first + step])
-        lengths[first : first + step] = np.linalg.norm(piece, axis=1)
-        for distance, row in zip(distances, own, strict=True):
-            distance[first : first + step] = np.linalg.norm(piece - row, axis=1)
-    near: Array = distances <= _NEAR * np.median(lengths)
+    chosen = Stored(head.dtype, (len(tokens), head.shape[1]), lambda: head.read()[list(tokens)])
+    own, lengths, distances = np.concatenate(list(float_rows(chosen))), [], []
+    for piece in float_rows(head):
+        lengths.append(np.linalg.norm(piece, axis=1))
+        distances.append([np.linalg.norm(piece - row, axis=1) for row in own])
+    near: Array = np.concatenate(distances, 1) <= _NEAR * np.median(np.concatenate(lengths))
     return near

@@ -13,7 +13,7 @@ from shadegrad.core.errors import ModelError
 from shadegrad.core.files import as_path
 from shadegrad.models.adapters import peft_folder
 from shadegrad.models.adapters.fitting import Matrices
-from shadegrad.models.adapters.lora import LoraWeights
+from shadegrad.models.adapters.lora import EMBEDDING, LoraWeights
 from shadegrad.models.adapters.low_rank import Place, Update, join, split
 from shadegrad.models.adapters.projections import projections
 from shadegrad.models.formats import checkpoint_file
@@ -51,11 +51,16 @@ def is_gguf_adapter(path: Path) -> bool:
 
 
 def _matrix_names(projection: str) -> tuple[str, str]:
-    return f"{projection}.weight.lora_a", f"{projection}.weight.lora_b"
+    """Of our a and b. llama.cpp calls the one that it applies first `lora_a`, which for a lookup is our b."""
+    first, second = f"{projection}.weight.lora_a", f"{projection}.weight.lora_b"
+    return (second, first) if projection == EMBEDDING else (first, second)
+
+
+_TRANSPOSED = _matrix_names(EMBEDDING)[:1]
 
 
 def _stored(values: Array) -> Stored:
-    return Stored(F32, values.shape, partial(np.asarray, values, np.float32))
+    return Stored(F32, values.shape, partial(np.ascontiguousarray, values, np.float32))
 
 
 def _gather(matrices: Matrices, source: Source, alpha_of: Callable[[int], float]) -> LoraWeights:
@@ -100,7 +105,8 @@ def _read_gguf(path: Path, source: Source) -> LoraWeights:
     keys.refuse_set(["adapter.alora.invocation_tokens"])
     alpha = keys.number(Keys.Adapter.LORA_ALPHA, 0.0, least=0)
     # Without an alpha, or with 0, llama.cpp adds b @ a as it is.
-    return _gather(Matrices(file.tensors, _matrix_names), source, lambda rank: alpha or float(rank))
+    matrices = Matrices(file.tensors, _matrix_names, _TRANSPOSED)
+    return _gather(matrices, source, lambda rank: alpha or float(rank))
 
 
 def write_gguf_adapter(
@@ -108,7 +114,7 @@ def write_gguf_adapter(
 ) -> None:
     """In f32. The file appears whole or not at all."""
     tensors = {
-        name: _stored(values)
+        name: _stored(values.T if name in _TRANSPOSED else values)
         for projection, pair in weights.matrices.items()
         for name, values in zip(_matrix_names(projection), pair, strict=True)
     }

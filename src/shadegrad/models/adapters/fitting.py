@@ -1,6 +1,6 @@
 """Checks the tensors of an adapter against its base, whichever file they came from."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 import numpy as np
 
@@ -28,10 +28,8 @@ def _floats(name: str, stored: Stored) -> Array:
 
 
 def _stray(name: str, source: Source) -> ModelError:
-    if any(each in name for each in ("token_embd", "embed_tokens", "lm_head")) or name.startswith("output."):
-        return ModelError(f"{name} changes the embedding or the head, which shadegrad does not adapt")
     return ModelError(
-        f"{name[:200]} is not a low-rank matrix for a projection in a layer of the base, "
+        f"{name[:200]} is not a low-rank matrix for a projection, the embedding or the head of the base, "
         f"a {source.description.architecture} model of {len(source.description.blocks)} layers"
     )
 
@@ -39,11 +37,13 @@ def _stray(name: str, source: Source) -> ModelError:
 class Matrices:
     """The tensors of an adapter's file. A reader takes what it has a place for, and none may be left."""
 
-    def __init__(self, found: Tensors, names_of: Callable[[str], tuple[str, str]]) -> None:
-        """`names_of` gives the file's names for a module's a and b."""
+    def __init__(
+        self, found: Tensors, names_of: Callable[[str], tuple[str, str]], transposed: Collection[str] = ()
+    ) -> None:
+        """`names_of` gives the file's names for a module's a and b. It holds the `transposed` ones so."""
         if not found:
             raise ModelError("it holds no tensors for a text model")
-        self._left, self._names_of = dict(found), names_of
+        self._left, self._names_of, self._transposed = dict(found), names_of, transposed
 
     def shape_of_a(self, module: str) -> Shape:
         """Empty if the file has none."""
@@ -58,11 +58,16 @@ class Matrices:
         if a not in left:
             return None
         *experts, rows, cols = shape
-        rank = max((*left[a].shape[-2:-1], 1))
-        for name, wanted in ((a, (*experts, rank, cols)), (b, (*experts, rows, rank))):
-            if left[name].shape != wanted:
-                raise ModelError(f"{name} has shape {left[name].shape}, but the base needs {wanted}")
-        return Update(_floats(a, left.pop(a)), _floats(b, left.pop(b)), alpha_of(rank))
+        rank = max((*left[a].shape[:: -1 if a in self._transposed else 1][-2:-1], 1))
+        pair = self._pop(a, (*experts, rank, cols)), self._pop(b, (*experts, rows, rank))
+        return Update(*pair, alpha_of(rank))
+
+    def _pop(self, name: str, shape: Shape) -> Array:
+        stored, transposed = self._left.pop(name), name in self._transposed
+        if stored.shape != (wanted := shape[::-1] if transposed else shape):
+            raise ModelError(f"{name} has shape {stored.shape}, but the base needs {wanted}")
+        values = _floats(name, stored)
+        return np.ascontiguousarray(values.T) if transposed else values
 
     def drop(self, modules: Iterable[str]) -> None:
         for module in modules:

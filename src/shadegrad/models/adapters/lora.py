@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from copy import copy
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -10,6 +11,8 @@ import shadegrad as sg
 from shadegrad.core.dtypes import Array
 
 Values = TypeVar("Values", Array, sg.Tensor)
+EMBEDDING, HEAD = "token_embd", "output"
+"""Both have a row of b for each token. Each changes only its own use of a matrix that the two share."""
 
 
 class LoraWeights(NamedTuple):
@@ -33,6 +36,13 @@ class Lora:
         self._shapes = {name: (a.shape, b.shape) for name, (a, b) in sorted(weights.matrices.items())}
         self.parameters = sg.tensor(weights.flat(), "f32", device, requires_grad=trainable)
         self._matrices = self._split(self.parameters)
+
+    def tracked(self) -> "Lora":
+        """The same values, in the same memory, as a leaf that has a gradient."""
+        twin = copy(self)
+        twin.parameters = self.parameters.detach().requires_grad_()
+        twin._matrices = twin._split(twin.parameters)
+        return twin
 
     def _split(self, flat: Values) -> dict[str, tuple[Values, Values]]:
         matrices, at = {}, 0
@@ -65,3 +75,19 @@ class Lora:
 
         result: sg.Tensor = base + project(project(x, a) * (self.alpha / b.shape[-1]), b)
         return result
+
+    def embed(self, tokens: sg.Tensor, base: sg.Tensor) -> sg.Tensor:
+        """The tokens' embeddings, given the frozen table's."""
+        if EMBEDDING not in self._matrices:
+            return base
+        a, b = self._matrices[EMBEDDING]
+        rows = sg.embedding(tokens, b) * (self.alpha / b.shape[-1])
+        result: sg.Tensor = base + sg.linear(rows, a.transpose(0, 1))
+        return result
+
+    def head_term(self, hidden: sg.Tensor) -> tuple[sg.Tensor, sg.Tensor] | None:
+        """The `low_rank` of the fused loss, if the head is adapted."""
+        if HEAD not in self._matrices:
+            return None
+        a, b = self._matrices[HEAD]
+        return sg.linear(hidden, a) * (self.alpha / b.shape[-1]), b

@@ -8,6 +8,7 @@ from statistics import mode
 from typing import Any, NamedTuple
 
 from shadegrad.core.errors import ModelError
+from shadegrad.models.families.names import OUTER_PARTS
 from shadegrad.models.formats.values import Values
 
 CONFIG = "adapter_config.json"
@@ -15,7 +16,7 @@ _KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 """Other ways to initialise an adapter, such as PiSSA, change the base's weights too."""
 _HARMLESS = (
     *("auto_mapping", "base_model_name_or_path", "inference_mode", "revision", "task_type"),
-    *("exclude_modules", "layers_pattern", "layers_to_transform", "ensure_weight_tying", "lora_dropout"),
+    *("exclude_modules", "layers_pattern", "layers_to_transform", "lora_dropout"),
     *("corda_config", "eva_config", "loftq_config", "megatron_core", "qalora_group_size", "runtime_config"),
 )
 _CHOICE = re.compile(r"\((?:\?:)?|[*+?{]")
@@ -66,6 +67,10 @@ class PeftConfig:
         self._alpha_of = _by_module(config, "alpha_pattern", config.number("lora_alpha", 8))
         listed = isinstance(config.get("target_modules"), list)
         self._modules = _listed(config, "target_modules") if listed else None
+        self.ties_head = config.flag("ensure_weight_tying")
+        """A tied head shares the embedding's matrices, and PEFT then leaves it out of the targets."""
+        if self.ties_head and self._modules is not None:
+            self._modules.add(OUTER_PARTS["output"])
         self._parameters = _listed(config, "target_parameters")
         self._version = tuple(map(int, re.findall(r"\d{1,9}", str(config.get("peft_version", "")))[:3]))
         config.refuse_unread(_HARMLESS)

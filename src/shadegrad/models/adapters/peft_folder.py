@@ -2,8 +2,9 @@
 
 import json
 import os
+import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -15,14 +16,17 @@ from shadegrad.core.errors import ModelError
 from shadegrad.core.files import replacing
 from shadegrad.core.view import Shape
 from shadegrad.models.adapters.fitting import Matrices
-from shadegrad.models.adapters.lora import LoraWeights
+from shadegrad.models.adapters.lora import EMBEDDING, HEAD, LoraWeights
 from shadegrad.models.adapters.low_rank import Place, Update, join, split, stack
 from shadegrad.models.adapters.peft_config import CONFIG, PeftConfig, Target, describe
 from shadegrad.models.adapters.projections import ROUTER, projections
+from shadegrad.models.adapters.saved_base import check_copy
+from shadegrad.models.adapters.token_rows import is_tied, token_matrix
 from shadegrad.models.families import names
 from shadegrad.models.formats.disk import read_json
 from shadegrad.models.formats.safetensors_reader import read_safetensors
 from shadegrad.models.formats.safetensors_writer import safetensors_bytes
+from shadegrad.models.formats.tensors import Stored
 from shadegrad.models.formats.values import Values
 from shadegrad.models.sources import origin
 from shadegrad.models.sources.opening import Source
@@ -31,6 +35,7 @@ from shadegrad.models.sources.transformers_folder import CONFIG as MODEL_CONFIG
 WEIGHTS, PICKLE = "adapter_model.safetensors", "adapter_model.bin"
 FILES = (CONFIG, WEIGHTS, PICKLE)
 _PREFIX = "base_model.model."
+_TABLE, _LM_HEAD = (names.OUTER_PARTS[each].rpartition(".")[2] for each in (EMBEDDING, HEAD))
 
 
 class _Weight(NamedTuple):
@@ -102,7 +107,39 @@ def is_weights(path: Path) -> bool:
 
 
 def _matrix_names(module: str) -> tuple[str, str]:
+    """Of our a and b. PEFT takes a lookup for a matmul with one-hot rows, so there they swap, transposed."""
+    if module.endswith(_TABLE):
+        return f"{_PREFIX}{module}.lora_embedding_B", f"{_PREFIX}{module}.lora_embedding_A"
     return f"{_PREFIX}{module}.lora_A.weight", f"{_PREFIX}{module}.lora_B.weight"
+
+
+def _is_transposed(name: str) -> bool:
+    return ".lora_embedding_" in name
+
+
+def _as_saved(source: Source, saved: Collection[str]) -> tuple[list[_Weight], str]:
+    """The weights by the modules of the class that was trained, and what comes before its layers."""
+    starts = {re.split(rf"layers\.|{_TABLE}", name.removeprefix(_PREFIX))[0] for name in saved}
+    prefix = min((each for each in starts if names.text_model_name(each) == "model."), default="model.")
+    # In transformers 4, a multimodal model held the head inside its text model.
+    nested = f"language_model.{_LM_HEAD}"
+    head = nested if any(name.startswith(_PREFIX + nested) for name in saved) else _LM_HEAD
+    weights = [
+        each._replace(module=head if HEAD in each.places else each.module.replace("model.", prefix, 1))
+        for each in _weights(source)
+    ]
+    return weights, prefix
+
+
+def _without_copies(found: Mapping[str, Stored], weights: list[_Weight], source: Source) -> dict[str, Stored]:
+    """PEFT saves the embedding and the head whole if either is a target, or if it is asked to."""
+    left = dict(found)
+    for weight in weights:
+        for part in weight.places.keys() & {EMBEDDING, HEAD}:
+            for name in (f"{_PREFIX}{weight.module}{wrapped}.weight" for wrapped in ("", ".base_layer")):
+                if name in left:
+                    check_copy(name, left.pop(name), token_matrix(source, part))
+    return left
 
 
 def _are_swapped(config: PeftConfig, matrices: Matrices, experts: list[tuple[_Weight, str]]) -> bool:
@@ -158,11 +195,9 @@ def read_peft(folder: Path, source: Source) -> LoraWeights:
     if (folder / PICKLE).exists() and not (folder / WEIGHTS).exists():
         raise ModelError(f"{PICKLE} is a pickle, which could run code; save the adapter as safetensors")
     found = read_safetensors(folder / WEIGHTS, lambda name: not names.is_of_images(name))
-    matrices = Matrices(found, _matrix_names)
-    # The class that it was trained with decides what comes before the layers.
-    prefixes = {name.removeprefix(_PREFIX).partition("layers.")[0] for name in found}
-    prefix = min((each for each in prefixes if names.text_model_name(each) == "model."), default="model.")
-    weights = [each._replace(module=each.module.replace("model.", prefix, 1)) for each in _weights(source)]
+    weights, prefix = _as_saved(source, found)
+    found = _without_copies(found, weights, source)
+    matrices = Matrices(found, _matrix_names, set(filter(_is_transposed, found)))
     unused = map(source.hparams.transformers_name, source.hparams.unused_tensors())
     matrices.drop(name.removesuffix(".weight").replace("model.", prefix, 1) for name in unused)
     wrappers = _wrappers([each for each in weights if config.targets_parameter(each.name)])
@@ -182,6 +217,8 @@ def read_peft(folder: Path, source: Source) -> LoraWeights:
     for weight in weights:
         if weight.is_experts and matrices.shape_of_a(weight.module):
             raise ModelError(f"{weight.module} has matrices, but {CONFIG} lacks them in target_parameters")
+    if config.ties_head and is_tied(source) and EMBEDDING in updates:
+        updates.setdefault(HEAD, updates[EMBEDDING])
     return matrices.finish(updates, source)
 
 
@@ -203,9 +240,9 @@ def write_peft(lora: LoraWeights, source: Source, folder: Path, metadata: Mappin
         targets[weight.target] = Target(update.rank, alpha, weight.is_parameter)
         if weight.is_experts:
             a, b = a.reshape(-1, a.shape[-1]), b.transpose(1, 2, 0).reshape(b.shape[1], -1)
-        pair = np.ascontiguousarray(a, np.float32), np.ascontiguousarray(b, np.float32)
         keys = _matrix_names(wrappers[weight.name].replace("model.", prefix, 1))
-        tensors.update(zip(keys, pair, strict=True))
+        for key, values in zip(keys, (a, b), strict=True):
+            tensors[key] = np.ascontiguousarray(values.T if _is_transposed(key) else values, np.float32)
     described = describe(targets, [each.target for each in weights], prefix if multimodal else None)
     described |= origin.peft_base(source)
     text = json.dumps(described, indent=2).encode() + b"\n"

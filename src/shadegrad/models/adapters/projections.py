@@ -1,5 +1,6 @@
 """The projections of a model that can have an adapter, how users choose among them, and how a run starts."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -7,7 +8,8 @@ import numpy as np
 
 from shadegrad.core.errors import ArgumentError
 from shadegrad.core.view import Shape
-from shadegrad.models.adapters.lora import LoraWeights
+from shadegrad.models.adapters.lora import EMBEDDING, HEAD, LoraWeights
+from shadegrad.models.adapters.token_rows import token_matrix
 from shadegrad.models.families.names import Layout, part_of, split_name
 from shadegrad.models.sources.opening import Source
 
@@ -31,7 +33,7 @@ class Projection(NamedTuple):
 
 
 def projections(source: Source) -> dict[str, Projection]:
-    """The matrices of the blocks, by a name like `blk.0.attn_q`."""
+    """The matrices of the blocks, by a name like `blk.0.attn_q`, the embedding, and the head even if tied."""
     found = {}
     for name, stored in source.tensors.items():
         index, part, ending = split_name(name)
@@ -39,6 +41,9 @@ def projections(source: Source) -> dict[str, Projection]:
         adaptable = part == _PER_LAYER or (index is not None and part != "ssm_conv1d")
         if adaptable and ending == ".weight" and len(shape) > 1:
             found[name.removesuffix(ending)] = Projection(shape, source.hparams.layout(name, stored.shape))
+    for name in (EMBEDDING, HEAD):
+        shape = token_matrix(source, name).shape
+        found[name] = Projection(shape, source.hparams.layout(f"{name}.weight", shape))
     return found
 
 
@@ -48,12 +53,15 @@ def _names(name: str, layout: Layout) -> set[str]:
     names = {part, *(module for module, parts in _MODULES.items() if part in parts)}
     if "gate_up_proj" in layout.name and layout.row_count is None:
         names |= {"ffn_gate", "ffn_up"}
-    return names if part in (ROUTER, _SHARED_GATE) else names | {"all"}
+    return names if part in (ROUTER, _SHARED_GATE, EMBEDDING, HEAD) else names | {"all"}
 
 
 def _unknown(module: str, base: Mapping[str, Projection]) -> ArgumentError:
     """PEFT's name for a module gets ours for it."""
-    meant = {part_of(name) for name, each in base.items() if module in each.layout.name.split(".")[3:]}
+    own_names = {
+        name: re.sub(r"^model\.(layers\.\d+\.)?", "", each.layout.name) for name, each in base.items()
+    }
+    meant = {part_of(name) for name, theirs in own_names.items() if module in theirs.split(".")}
     others = sorted(set(map(part_of, base)) - _MODULES.keys())
     choices = f"{', '.join(_MODULES)} or all, or one of this model's parts: {', '.join(others)}"
     return ArgumentError(f"lora_modules has {module!r}; use {','.join(sorted(meant)) or choices}")
@@ -62,7 +70,10 @@ def _unknown(module: str, base: Mapping[str, Projection]) -> ArgumentError:
 def initial_weights(
     source: Source, modules: Sequence[str], rank: int, alpha: float, seed: int
 ) -> LoraWeights:
-    """As PEFT starts them: `a` uniform within 1 / sqrt(in), and `b` zero, so that the model is unchanged."""
+    """As PEFT starts them: `a` uniform within 1 / sqrt(in), and `b` zero, so that the model is unchanged.
+
+    The embedding's `a` is standard normal, so the few steps that see a rare token move its row far.
+    """
     base = {name: each for name, each in projections(source).items() if name != _PER_LAYER}
     names = {name: _names(name, each.layout) for name, each in base.items()}
     known = {*_MODULES, "all"}.union(*names.values())
@@ -73,8 +84,9 @@ def initial_weights(
     for name in sorted(base):
         if not names[name].isdisjoint(modules):
             *experts, rows, cols = base[name].shape
-            a = rng.uniform(-(cols**-0.5), cols**-0.5, (*experts, rank, cols)).astype(np.float32)
-            matrices[name] = a, np.zeros((*experts, rows, rank), np.float32)
+            shape, bound = (*experts, rank, cols), cols**-0.5
+            a = rng.standard_normal(shape) if name == EMBEDDING else rng.uniform(-bound, bound, shape)
+            matrices[name] = a.astype(np.float32), np.zeros((*experts, rows, rank), np.float32)
     if not matrices:
         raise ArgumentError(f"lora_modules is {','.join(modules)!r}, but {source.name} has none of those")
     return LoraWeights(alpha, matrices)
