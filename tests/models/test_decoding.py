@@ -9,6 +9,7 @@ from model_fixtures import load_small
 import shadegrad as sg
 from shadegrad.models import decoding
 from shadegrad.models.plans import InferencePlans
+from shadegrad.models.sampling import Picking
 from shadegrad.runtime.readback import overlaps_host
 
 PROMPT = np.random.default_rng(0).integers(3, 250, 5).tolist()
@@ -93,7 +94,7 @@ def test_only_a_gpu_that_takes_a_whole_step_at_once_gets_it_ahead(model):
     gpu = sg.device("vulkan@nvidia")
     assert [overlaps_host(gpu, submissions) for submissions in (1, 3, 4)] == [True, True, False]
     with sg.precision("fast"):
-        assert model._plans.can_queue_ahead(40) == (model.device.kind != "software")
+        assert model._plans.can_queue_ahead(Picking(40)) == (model.device.kind != "software")
 
 
 class Simulated:
@@ -103,7 +104,7 @@ class Simulated:
         self.now = self.busy_until = 0.0
         self.can_queue_ahead, self.perf_counter = lambda _: ahead, lambda: self.now
 
-    def next_token(self, top_k):
+    def next_token(self, picking):
         self.busy_until = end = max(self.now, self.busy_until) + 1
         return SimpleNamespace(wait=lambda: [setattr(self, "now", max(self.now, end))])
 

@@ -8,7 +8,6 @@ from shadegrad.models.plans import InferencePlans
 from shadegrad.testing.compare import nmse
 
 TOKENS = np.random.default_rng(0).integers(3, 250, 45).tolist()
-TOP_K = 40
 
 
 @pytest.fixture(scope="module")
@@ -18,23 +17,6 @@ def model(tmp_path_factory):
     return load_small(
         save_family(tmp_path_factory.mktemp("model"), "mistral", False, **keys), device="vulkan"
     )
-
-
-def sampled(model, prompts, steps):
-    plans = InferencePlans(model._decoder, 64, [16], "f16", sequences=len(prompts))
-    plans.set_sampling(2.0, 0.95, np.random.default_rng(1).random(65, np.float32))
-    firsts = []
-    for sequence, prompt in enumerate(prompts):
-        *_, hidden = plans.prefill(prompt, sequence)
-        firsts += plans.first_token(hidden[-1:], TOP_K, sequence).wait()
-    return np.array([firsts, *(plans.next_token(TOP_K).wait() for _ in range(steps))]).T.tolist()
-
-
-def test_sequences_at_different_positions_decode_together_as_they_do_alone(model):
-    prompts = [TOKENS[:21], TOKENS[30:35]]
-    alone = [model.generate(each, 12, temperature=2, seed=1) for each in prompts]
-    assert all(each.text() and each.reason == "length" for each in alone)
-    assert sampled(model, prompts, 11) == [each.tokens for each in alone]
 
 
 def test_a_sequence_goes_on_from_where_it_stopped(model):

@@ -1,45 +1,53 @@
 """The decoding loop, which keeps a GPU at work while the host handles a token."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple
 
 from shadegrad.models.plans import InferencePlans, PendingToken
+from shadegrad.models.prompt_cache import PromptCache
+from shadegrad.models.prompts import EncodedPrompt
+from shadegrad.models.sampling import Picking, Sampling
 
 
 class TimedToken(NamedTuple):
     token: int
     seconds: float
     """What it took to compute, without the time in which the device only waited for the caller."""
+    read: int = 1
+    """The tokens that went through the model for it."""
 
 
 def continued(
-    plans: InferencePlans, prompt: Sequence[int], top_k: int, length: int, start: float
+    cache: PromptCache, prompt: EncodedPrompt, sampling: Sampling, length: int, start: float
 ) -> Iterator[TimedToken]:
-    """The tokens that bring a new text to `length`. The first is timed from `start`."""
-    text = list(prompt)
+    """The tokens that bring a prompt to `length`. The first is timed from `start`."""
+    plans, picking = cache.plans, sampling.picking
+    plans.sampler.start(sampling, prompt.tokens)
     # It comes round again only for a text that outgrows LongRoPE's short context.
-    while len(text) < length:
-        hidden = plans.last_hidden(text)
+    while len(prompt.tokens) < length:
+        hidden, read = cache.read(prompt, length)
         # Decoding starts only after this token, which would otherwise wait while its plan is captured.
-        (first,) = plans.first_token(hidden, top_k).wait()
-        steps = min(length - len(text) - 1, plans.room(len(text)))
-        for timed in chain([TimedToken(first, time.perf_counter() - start)], decode(plans, top_k, steps)):
-            text.append(timed.token)
+        (token,) = plans.first_token(hidden, picking).wait()
+        first = TimedToken(token, time.perf_counter() - start, read)
+        steps = min(length - len(prompt.tokens) - 1, plans.room(len(prompt.tokens)))
+        for timed in chain([first], decode(plans, picking, steps)):
+            cache.text.append(timed.token)
             yield timed
-        start = time.perf_counter()
+        prompt, start = replace(prompt, tokens=list(cache.text)), time.perf_counter()
 
 
-def decode(plans: InferencePlans, top_k: int, steps: int) -> Iterator[TimedToken]:
+def decode(plans: InferencePlans, picking: Picking, steps: int) -> Iterator[TimedToken]:
     """Up to `steps` tokens after the first. If the caller stops early, at most one queued step is wasted."""
     ahead: PendingToken | None = None
     end = usual_seconds = 0.0
     for left in reversed(range(steps)):
         start, previous_end, overlapped = time.perf_counter(), end, ahead is not None
-        pending = ahead or plans.next_token(top_k)
+        pending = ahead or plans.next_token(picking)
         queued = time.perf_counter()
-        ahead = plans.next_token(top_k) if left and plans.can_queue_ahead(top_k) else None
+        ahead = plans.next_token(picking) if left and plans.can_queue_ahead(picking) else None
         (token,) = pending.wait()
         end = time.perf_counter()
         seconds = end - start

@@ -15,36 +15,36 @@ from shadegrad.core.dtypes import Array
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError, ModelError
 from shadegrad.models.adapters.files import read_adapter
 from shadegrad.models.adapters.lora import Lora
-from shadegrad.models.chat import template_text
-from shadegrad.models.conversation import Tools, checked, checked_options, checked_tools
+from shadegrad.models.batching import Batcher
+from shadegrad.models.conversation import Tools
 from shadegrad.models.decoder import Decoder
 from shadegrad.models.decoding import TimedToken, continued
 from shadegrad.models.generation import Generation
 from shadegrad.models.layers.step import Capacity
-from shadegrad.models.plans import GREEDY, InferencePlans
+from shadegrad.models.plans import InferencePlans
+from shadegrad.models.prompt_cache import PromptCache
+from shadegrad.models.prompts import BYTES, EncodedPrompt, checked_tokens
+from shadegrad.models.request import Request
 from shadegrad.models.session import CACHE_TYPES, MAX_CONTEXT, state_bytes, state_specs
 from shadegrad.models.sources.opening import Source, open_model
 from shadegrad.models.tokenizer import Tokenizer
 from shadegrad.models.weights import quantized_type, upload_weights
 from shadegrad.ops import checks
-from shadegrad.ops.routing import MOST_KEPT
 from shadegrad.runtime.capture.plan import CapturedPlan
-from shadegrad.runtime.settings import PRECISIONS
 
 DEFAULT_CONTEXT = 4096
 DEFAULT_CHUNKS = (16, 64, 256, 512)
 _MAX_CHUNK = 1 << 14
-_BYTES = bytes | bytearray
-"""They are sequences of numbers, and would pass for token ids."""
+_MAX_BATCH = 1024
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 
 
 @contextmanager
-def _called(name: str) -> Iterator[None]:
+def _called(name: str, *others: type[Exception]) -> Iterator[None]:
     try:
         yield
-    except (ArgumentError, ArgumentTypeError) as error:
+    except (ArgumentError, ArgumentTypeError, *others) as error:
         raise type(error)(f"{name}: {error}") from None
 
 
@@ -115,12 +115,22 @@ class Model:
     def _plans(self) -> InferencePlans:
         return InferencePlans(self._decoder, self.context, self._chunks, self._cache_type)
 
+    @cached_property
+    def _cache(self) -> PromptCache:
+        return PromptCache(self._plans)
+
+    @cached_property
+    def _batcher(self) -> Batcher:
+        return Batcher(self._cache)
+
     def logits(self, text: str | Sequence[int]) -> Array:
         """[tokens, vocabulary] for plain text or token ids, under the precision in force."""
         with _called("logits"):
-            tokens = self._checked(self.tokenizer.encode(text) if isinstance(text, str) else text)
+            given = self.tokenizer.encode(text) if isinstance(text, str) else text
+            tokens = checked_tokens(given, self._description, self.context)
             logits, done = np.empty((len(tokens), self._description.vocabulary), np.float32), 0
             self._owner = None
+            self._cache.forget()
             for hidden in self._plans.prefill(tokens):
                 logits[done : done + len(hidden)] = self._decoder.logits(hidden).numpy()
                 done += len(hidden)
@@ -141,6 +151,9 @@ class Model:
         temperature: float = 0.8,
         top_k: int = 40,
         top_p: float = 0.95,
+        min_p: float = 0.0,
+        repeat_penalty: float = 1.0,
+        repeat_last_n: int = 64,
         seed: int | None = None,
         stop: str | int | Iterable[str | int] = (),
         raw: bool = False,
@@ -151,86 +164,85 @@ class Model:
     ) -> Generation:
         """Continues a user's message, a list of chat messages, token ids or, with `raw`, plain text.
 
-        Temperature 0 is greedy, and top-k 0 keeps all tokens. `stop` has further token ids or strings.
+        Temperature 0 is greedy, and top-k 0 keeps all tokens. `repeat_penalty` acts on the text's last
+        `repeat_last_n` tokens, or with -1 on all. `stop` has further token ids or strings.
         `chat_template` is a Jinja file, or its text, to use in place of the model's. The template also gets
         `tools`, and `template_options` such as `{"enable_thinking": False}`. `precision` is by default
         "exact" for greedy generation on unquantised weights, and otherwise "fast".
+
+        Of a prompt that continues the last one, such as a grown list of messages, only the new part is read.
         """
         with _called("generate"):
-            template = None if chat_template is None else template_text(chat_template)
-            tokens = self._checked(self._encode(prompt, raw, template, tools, template_options))
-            most = self.context + 1 if max_tokens is None else checks.whole("max_tokens", max_tokens, 0)
-            greedy = checks.number("temperature", temperature, 0, 1e6) < 1e-6
-            top_k = min(checks.whole("top_k", top_k, 0, MOST_KEPT), self._description.vocabulary)
-            top_p = checks.number("top_p", top_p, 0, 1)
-            rng = np.random.default_rng(None if seed is None else checks.whole("seed", seed, 0, 2**64 - 1))
-            stops = self._stops(stop)
-            if precision is None:
-                quantized = any(weight.dtype.quantized for weight in self._decoder.weights.values())
-                precision = "exact" if greedy and not quantized else "fast"
-            mode = checks.one_of("precision", precision, PRECISIONS)
+            request = Request(
+                self.tokenizer,
+                self._decoder,
+                self.context,
+                max_tokens,
+                temperature=temperature,
+                top_k=top_k,
+                top_p=top_p,
+                min_p=min_p,
+                repeat_penalty=repeat_penalty,
+                repeat_last_n=repeat_last_n,
+                seed=seed,
+                stop=stop,
+                raw=raw,
+                chat_template=chat_template,
+                tools=tools,
+                template_options=template_options,
+                precision=precision,
+            )
+            encoded = request.encode(prompt)
+        return Generation(self._continued(encoded, request), request.answer(encoded))
 
-        def picked() -> Iterator[TimedToken]:
-            start, plans = time.perf_counter(), self._plans
-            self._owner = owner = object()
-            plans.set_sampling(temperature, top_p, rng.random(self.context + 1, np.float32))
-            length = min(len(tokens) + most, self.context + 1)
-            source = continued(plans, tokens, GREEDY if greedy else top_k, length, start)
-            for _ in range(len(tokens), length):
-                if self._owner is not owner:
-                    raise ArgumentError(
-                        "generate: a later call has taken the KV cache; finish one before the next"
-                    )
-                with sg.precision(mode):
-                    timed = next(source)
-                yield timed
+    def generate_batch(
+        self,
+        prompts: Iterable[Prompt],
+        max_tokens: int | None = None,
+        *,
+        batch_size: int | None = None,
+        **options: Any,
+    ) -> list[str]:
+        """What `generate` gives for each prompt with these options, but decoded `batch_size` at a time.
 
-        return Generation(picked(), self.tokenizer, tokens, most, stops)
-
-    def _encode(self, prompt: Any, raw: bool, template: str | None, tools: Any, options: Any) -> Any:
-        tokenizer, tools, options = self.tokenizer, checked_tools(tools), checked_options(options)
-        if isinstance(prompt, str) and not raw and (template is not None or tokenizer.chat_template):
-            prompt = [{"role": "user", "content": prompt}]
-        if not (isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping)):
-            if tools or options:
-                raise ArgumentError(
-                    "tools and template_options go to the chat template, which raw text, token ids and a "
-                    "model without a template do not use"
+        By default that is 32 on a GPU and 8 on a CPU. It is fewer if the device lacks the memory.
+        """
+        with _called("generate_batch"):
+            if not isinstance(prompts, Iterable) or isinstance(prompts, str | BYTES | Mapping):
+                raise ArgumentTypeError(
+                    f"prompts is {type(prompts).__name__}; give a list of prompts, or call generate for one"
                 )
-            return tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
-        renderer = tokenizer._template(template)
-        if tools and not renderer.writes_tools(checked(prompt, tools, options)):
-            raise ModelError(
-                f"{self.name}: the chat template leaves out the tools; give a chat_template that writes "
-                "them, or describe them in the system message"
-            )
-        if unused := [name for name in options if not renderer.mentions(name)]:
-            warnings.warn(f"the chat template does not use {', '.join(map(repr, unused))}", stacklevel=3)
-        return tokenizer.encode_chat(
-            prompt, add_generation_prompt=True, chat_template=template, tools=tools, template_options=options
-        )
+            defaults = Model.generate.__kwdefaults__ or {}
+            if unknown := sorted(options.keys() - defaults.keys()):
+                raise ArgumentTypeError(f"{unknown[0]} is not an option; there are {', '.join(defaults)}")
+            if batch_size is not None:
+                batch_size = checks.whole("batch_size", batch_size, 1, _MAX_BATCH)
+            request = Request(self.tokenizer, self._decoder, self.context, max_tokens, **defaults | options)
+        answers = []
+        for index, prompt in enumerate(prompts):
+            with _called(f"generate_batch: prompts[{index}]", ModelError):
+                answers.append(request.answer(request.encode(prompt)))
+        if answers:
+            self._owner = None
+            with sg.precision(request.precision), sg.no_grad():
+                self._batcher.run(answers, request.sampling, batch_size)
+        return [each.take() for each in answers]
 
-    def _stops(self, stop: Any) -> list[str | int]:
-        stops = list(stop) if isinstance(stop, Iterable) and not isinstance(stop, str | _BYTES) else [stop]
-        for each in stops:
-            if not isinstance(each, str | int | np.integer) or each == "":
-                raise ArgumentError(f"stop holds {each!r}; give token ids, or strings that are not empty")
-        return [each if isinstance(each, str) else self._token(each) for each in stops]
-
-    def _token(self, token: Any) -> int:
-        return checks.whole("a token id", token, 0, self._description.vocabulary - 1)
-
-    def _checked(self, tokens: Any) -> list[int]:
-        tokens = tokens.tolist() if isinstance(tokens, np.ndarray) else tokens
-        if not isinstance(tokens, Sequence) or isinstance(tokens, _BYTES):
-            raise ArgumentTypeError(
-                f"the prompt is {type(tokens).__name__}; give text or a list of token ids"
-            )
-        if len(tokens) == 0:
-            raise ArgumentError("the prompt has no tokens")
-        if len(tokens) > self.context:
-            raise ArgumentError(
-                f"the prompt has {len(tokens)} tokens, but the context holds {self.context}; shorten it, or "
-                f"load the model with a larger context (it was trained for {self._description.context})"
-            )
-        return [self._token(each) for each in tokens]
+    def _continued(self, prompt: EncodedPrompt, request: Request) -> Iterator[TimedToken]:
+        start, cache = time.perf_counter(), self._cache
+        self._owner = owner = object()
+        length = min(len(prompt.tokens) + request.most, self.context + 1)
+        source = continued(cache, prompt, request.sampling, length, start)
+        for _ in range(len(prompt.tokens), length):
+            if self._owner is not owner:
+                raise ArgumentError(
+                    "generate: a later call has taken the KV cache; finish one before the next"
+                )
+            try:
+                with sg.precision(request.precision):
+                    timed = next(source)
+            except Exception:
+                # The states may hold NaN, or lack work that was queued.
+                cache.forget()
+                raise
+            yield timed

@@ -1,28 +1,37 @@
 """A plan for each length of prefill and one for decoding, over one set of weights and one session."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from functools import partial
-from typing import Any
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import shadegrad as sg
-from shadegrad.core.dtypes import Array
 from shadegrad.core.errors import ModelError
 from shadegrad.models.decoder import Decoder
 from shadegrad.models.layers.step import Capacity
-from shadegrad.models.session import Session
+from shadegrad.models.sampling import GREEDY, Picking, Sampler
+from shadegrad.models.session import Session, Snapshot
 from shadegrad.runtime.capture.plan import CapturedPlan
 from shadegrad.runtime.readback import PendingRead, overlaps_host
 from shadegrad.runtime.settings import current_precision
 from shadegrad.runtime.tensor_base import value_of
 
-GREEDY = -1
-"""In place of top-k, where 0 stands for all tokens."""
 _COMPUTE_BOUND = 256
 """From this length on, reading the weights is a small part of a chunk's time."""
 _SHORT_PROMPT = 32
 """Up to this length, reading the weights once more costs more than skipping some blocks saves."""
+
+
+class Extent(NamedTuple):
+    """What the work that has been queued leaves in a sequence, a step that ran in vain included."""
+
+    length: int = 0
+    reach: int = 0
+    """No row was written for this position or a later one, even by padding or before going back."""
+    settled: bool = True
+    """False after Ctrl-C in a step, which some layers may have taken and others not."""
+    is_long: bool = False
 
 
 class PendingToken:
@@ -52,11 +61,48 @@ class InferencePlans:
     ) -> None:
         self.decoder, self.chunks, device = decoder, sorted({1, *chunks}), decoder.device
         self.session = Session(decoder, Capacity(context, self.chunks[-1], cache_type), sequences)
-        self._tokens = sg.zeros((sequences, 1), "i32", device)
-        self._settings = sg.ones((2,), device=device)
-        self._uniform_samples = sg.zeros((context + 1, 1), device=device)
-        """By position, so that a step of sampling needs nothing from the host."""
+        self.sampler = Sampler(decoder.description.vocabulary, context, sequences, device)
+        self.extents = [Extent()] * sequences
         self._captured: dict[Hashable, CapturedPlan] = {}
+        self._adapter = decoder.adapter
+        """The one that the plans were captured with."""
+        states = [block.mixer.state(self.session.capacity) for block in decoder.description.blocks]
+        stateful = max(index for index, state in enumerate(states) if state) + 1
+        self._stateful_blocks = stateful if stateful < len(states) else None
+        """The blocks after these leave nothing for later tokens. None if there are no such blocks."""
+
+    def __len__(self) -> int:
+        return len(self.extents)
+
+    def clear(self, length: int, sequence: int = 0) -> None:
+        """Starts a text whose prompt has `length` tokens."""
+        is_long = self.decoder.description.is_long(length)
+        self._set(sequence, Extent(is_long=is_long), lambda session: session.clear(is_long))
+
+    def go_back(self, extent: Extent, snapshot: Snapshot | None) -> None:
+        self._set(0, extent._replace(settled=True), lambda session: session.go_back(extent.length, snapshot))
+
+    def adopt(self, source: "InferencePlans", sequence: int) -> None:
+        """Gives a sequence the text that `source` holds."""
+        length = source.extents[0].length
+        self.clear(length, sequence)
+        self._set(sequence, source.extents[0], lambda session: session.adopt(source.session, length))
+
+    def _set(self, sequence: int, extent: Extent, change: Callable[[Session], None]) -> None:
+        # If Ctrl-C cuts the change short, the sequence counts as empty.
+        self.extents[sequence] = Extent()
+        change(self.session[sequence])
+        self.extents[sequence] = extent
+
+    @contextmanager
+    def _advancing(self, sequences: slice, count: int, rows: int) -> Iterator[None]:
+        """Round a replay that appends `count` tokens, and with their padding writes so many rows."""
+        started = [
+            x._replace(reach=max(x.reach, x.length + rows), settled=False) for x in self.extents[sequences]
+        ]
+        self.extents[sequences] = started
+        yield
+        self.extents[sequences] = [x._replace(length=x.length + count, settled=True) for x in started]
 
     def prefill_plan(self, chunk: int, sequence: int = 0, blocks: int | None = None) -> CapturedPlan:
         """Takes `chunk` tokens followed by how many of them are real, and gives their hidden states."""
@@ -73,15 +119,12 @@ class InferencePlans:
     ) -> Iterator[sg.Tensor]:
         """Gives each chunk's hidden states [tokens, width], which the next overwrites.
 
-        With `resume`, the sequence holds a start of `tokens` already, and only the rest is computed. What it
-        holds includes the token of a step that was queued in vain, since a recurrent state cannot go back.
-        With `blocks`, only so many run.
+        With `resume`, the sequence holds a start of `tokens` already, and only the rest is computed. With
+        `blocks`, only so many run.
         """
-        session, is_long = self.session[sequence], self.decoder.description.is_long
-        done = int(session.lengths.item()) if resume else 0
-        if not 0 < done < len(tokens) or is_long(done) != is_long(len(tokens)):
-            session.clear(is_long(len(tokens)))
-            done = 0
+        if not resume:
+            self.clear(len(tokens), sequence)
+        done = self.extents[sequence].length
         while left := len(tokens) - done:
             chunk = next((each for each in self.chunks if each >= left), self.chunks[-1])
             shorter = max(each for each in self.chunks if each <= left)
@@ -91,46 +134,43 @@ class InferencePlans:
                 chunk = shorter
             count = min(chunk, left)
             given = np.array([*tokens[done : done + count], *[0] * (chunk - count), count], np.int32)
-            yield self.prefill_plan(chunk, sequence, blocks)(given)[:count]
+            plan = self.prefill_plan(chunk, sequence, blocks)
+            with self._advancing(slice(sequence, sequence + 1), count, chunk):
+                hidden = plan(given)
+            yield hidden[:count]
             done += count
 
-    def last_hidden(self, tokens: Sequence[int], sequence: int = 0) -> sg.Tensor:
-        """Prefills a new text, and gives its last hidden state [1, width].
+    def extend(self, tokens: Sequence[int]) -> None:
+        """Brings the text that it holds up to `tokens`, for later tokens to read."""
+        list(self.prefill(tokens, resume=True, blocks=self._stateful_blocks))
 
-        The blocks after the last one with a state leave nothing for later tokens, so they get only the last.
-        """
-        states = [block.mixer.state(self.session.capacity) for block in self.decoder.description.blocks]
-        needed = max(index for index, state in enumerate(states) if state) + 1
-        if skips := needed < len(states) and len(tokens) > _SHORT_PROMPT:
-            list(self.prefill(tokens[:-1], sequence, blocks=needed))
-        *_, hidden = self.prefill(tokens, sequence, resume=skips)
+    def last_hidden(self, tokens: Sequence[int]) -> sg.Tensor:
+        """Brings the text that it holds up to `tokens`, and gives their last hidden state [1, width]."""
+        if self._stateful_blocks and len(tokens) - self.extents[0].length > _SHORT_PROMPT:
+            self.extend(tokens[:-1])
+        *_, hidden = self.prefill(tokens, resume=True)
         return hidden[-1:]
-
-    def set_sampling(self, temperature: float, top_p: float, uniform_samples: Array) -> None:
-        self._settings.copy_(np.array([temperature, top_p]))
-        self._uniform_samples.copy_(uniform_samples[:, None])
 
     def room(self, length: int) -> int:
         """The steps of decoding that a text can take until the context ends or it needs a new prefill."""
         short, context = self.decoder.description.short_context, self.session.capacity.context
         return (min(short, context) if short and length <= short else context) - length
 
-    def first_token(self, hidden: sg.Tensor, top_k: int, sequence: int = 0) -> PendingToken:
+    def first_token(self, hidden: sg.Tensor, picking: Picking = GREEDY, sequence: int = 0) -> PendingToken:
         """The token that follows a prefill, from its last hidden state [1, width]."""
-        token = self._tokens[sequence : sequence + 1]
-        pick = partial(self._pick, top_k, self.session[sequence], token)
-        self._plan(("first", top_k, sequence), pick, hidden)(hidden)
-        return PendingToken(token, hidden)
+        row = slice(sequence, sequence + 1)
+        self._plan(("first", picking, sequence), lambda x: self._pick(picking, x, row), hidden)(hidden)
+        return PendingToken(self.sampler.tokens[row], hidden)
 
-    def decode_plan(self, top_k: int) -> CapturedPlan:
+    def decode_plan(self, picking: Picking) -> CapturedPlan:
         """Feeds each sequence its last token, which is still on the device. Gives their hidden states."""
 
         def run() -> sg.Tensor:
-            hidden = self.session.advance(self._tokens)[:, 0]
-            self._pick(top_k, self.session, self._tokens, hidden)
+            hidden = self.session.advance(self.sampler.tokens)[:, 0]
+            self._pick(picking, hidden, slice(None))
             return hidden
 
-        return self._plan(("decode", top_k), run)
+        return self._plan(("decode", picking), run)
 
     def step_plan(self) -> CapturedPlan:
         """Takes a token and its position from the host, and gives logits."""
@@ -143,14 +183,19 @@ class InferencePlans:
         self.session.clear(long=True)
         return self._plan("step", run, *np.zeros((2, 1), np.int32))
 
-    def next_token(self, top_k: int) -> PendingToken:
-        return PendingToken(self._tokens, self.decode_plan(top_k)())
+    def next_token(self, picking: Picking) -> PendingToken:
+        plan = self.decode_plan(picking)
+        with self._advancing(slice(None), 1, 1):
+            hidden = plan()
+        return PendingToken(self.sampler.tokens, hidden)
 
-    def can_queue_ahead(self, top_k: int) -> bool:
+    def can_queue_ahead(self, picking: Picking) -> bool:
         """Whether it pays to queue a step of decoding before the last one's token is known."""
-        return overlaps_host(self.decoder.device, self.decode_plan(top_k).submissions)
+        return overlaps_host(self.decoder.device, self.decode_plan(picking).submissions)
 
     def _plan(self, name: Hashable, function: Callable[..., object], *examples: Any) -> CapturedPlan:
+        if self._adapter is not self.decoder.adapter:
+            self._captured, self._adapter = {}, self.decoder.adapter
         key = name, current_precision.get()
         if key not in self._captured:
             inputs = [sg.tensor(each, device=self.decoder.device) for each in examples]
@@ -158,13 +203,5 @@ class InferencePlans:
                 self._captured[key] = sg.capture(function, *inputs)
         return self._captured[key]
 
-    def _pick(self, top_k: int, session: Session, tokens: sg.Tensor, hidden: sg.Tensor) -> None:
-        logits = self.decoder.logits(hidden)
-        if top_k == GREEDY:
-            token = sg.argmax(logits, -1)
-        else:
-            logits, ids = sg.top_k(logits, top_k) if top_k else (logits, None)
-            uniform = sg.embedding(session.lengths, self._uniform_samples)[:, 0]
-            temperature, top_p = self._settings
-            token = sg.sample(logits, uniform, temperature=temperature, top_p=top_p, ids=ids)
-        tokens.copy_(token[:, None])
+    def _pick(self, picking: Picking, hidden: sg.Tensor, sequences: slice) -> None:
+        self.sampler.pick(picking, self.decoder.logits(hidden), self.session.lengths[sequences], sequences)

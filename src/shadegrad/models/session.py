@@ -1,6 +1,7 @@
 """The states of some sequences. Their lengths are on the device, so one plan serves every step."""
 
 import math
+from collections.abc import Iterable
 from copy import copy
 
 import numpy as np
@@ -17,6 +18,8 @@ MAX_CONTEXT = 1 << 23
 
 _Key = tuple[int | None, str]
 """A block, or None for a shared state, and the state's name."""
+Snapshot = dict[_Key, sg.Tensor]
+"""Copies of the states that later tokens overwrite."""
 
 
 def _by_block(description: Description, capacity: Capacity) -> list[dict[_Key, StateSpec]]:
@@ -32,7 +35,10 @@ def state_specs(description: Description, capacity: Capacity) -> dict[_Key, Stat
 
 def state_bytes(description: Description, capacity: Capacity) -> int:
     """Of one sequence."""
-    specs = state_specs(description, capacity).values()
+    return _bytes(state_specs(description, capacity).values())
+
+
+def _bytes(specs: Iterable[StateSpec]) -> int:
     return sum(as_dtype(spec.dtype).nbytes(math.prod(spec.shape)) for spec in specs)
 
 
@@ -51,6 +57,9 @@ class Session:
         may_be_long = decoder.description.is_long(capacity.context)
         self._long = sg.zeros((sequences, 1), "bool", device) if may_be_long else None
         self._offsets = sg.tensor(np.arange(capacity.chunk), device=device)
+        self._overwritten = {key: spec for key, spec in self._specs.items() if spec.kind != "cache"}
+        self.is_recurrent = any(spec.kind == "recurrent" for spec in self._specs.values())
+        self.snapshot_bytes = sequences * _bytes(self._overwritten.values())
         self.clear()
 
     def __getitem__(self, sequence: int) -> "Session":
@@ -78,6 +87,36 @@ class Session:
             if spec.kind == "recurrent":
                 goes_on = (positions > 0).reshape(-1, *[1] * len(spec.shape))
                 self._states[key].copy_(sg.where(goes_on, self._states[key], spec.initial))
+
+    def snapshot(self) -> Snapshot:
+        return {key: self._states[key].clone() for key in self._overwritten}
+
+    def go_back(self, length: int, snapshot: Snapshot | None) -> None:
+        """To a start of the text that it holds. Without a snapshot, its rings must still keep that place."""
+        self.lengths.fill_(length)
+        for key, saved in (snapshot or {}).items():
+            self._states[key].copy_(saved)
+
+    def rings_keep(self, length: int, reach: int) -> bool:
+        """Whether each ring still has the window before position `length`, once `reach` rows were written."""
+        rows = (spec.shape[1] for spec in self._overwritten.values() if spec.kind == "ring")
+        return reach <= length + self.capacity.chunk or all(reach <= each for each in rows)
+
+    def adopt(self, source: "Session", length: int) -> None:
+        """After `clear`, takes the text of `length` tokens from a session with at least this capacity."""
+        self.lengths.fill_(length)
+        for key, spec in self._specs.items():
+            mine, theirs = self._states[key], source._states[key]
+            if spec.kind == "recurrent":
+                mine.copy_(theirs)
+                continue
+            position = max(0, length - mine.shape[2])
+            while position < length:
+                # Rings of different sizes wrap round at different tokens.
+                to, at = position % mine.shape[2], position % theirs.shape[2]
+                count = min(length - position, mine.shape[2] - to, theirs.shape[2] - at)
+                mine[:, :, to : to + count].copy_(theirs[:, :, at : at + count])
+                position += count
 
     def advance(self, tokens: sg.Tensor, counts: sg.Tensor | None = None) -> sg.Tensor:
         """Appends [sequences, tokens], and gives their hidden states. Each sequence must have room.

@@ -29,6 +29,22 @@ def codec_of(tokenizer: "Tokenizer") -> Codec:
     return tokenizer._codec
 
 
+class TextStream:
+    """The text that tokens add to those in `after`, each character as soon as all its bytes came."""
+
+    def __init__(self, codec: Codec, after: Sequence[int]) -> None:
+        self._codec, self._utf8 = codec, codecs.getincrementaldecoder("utf-8")("replace")
+        self._utf8.decode(b"".join(map(codec.token_bytes, after[-3:])))
+        self._prefixed = codec.vocabulary.rules.space_prefix and len(after) == 0
+
+    def add(self, token: int) -> str:
+        piece, prefixed, self._prefixed = self._codec.token_bytes(token), self._prefixed, False
+        return self._utf8.decode(piece.removeprefix(b" ") if prefixed else piece)
+
+    def end(self) -> str:
+        return self._utf8.decode(b"", final=True)
+
+
 class Tokenizer:
     """Get one from `Model.tokenizer`."""
 
@@ -51,16 +67,9 @@ class Tokenizer:
         return "".join(self._stream(ids))
 
     def _stream(self, tokens: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
-        """The text that `tokens` add to those in `after`, each character as soon as all its bytes came."""
-        decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        decoder.decode(b"".join(map(self._codec.token_bytes, after[-3:])))
-        prefixed = self._codec.vocabulary.rules.space_prefix and len(after) == 0
-        for token in tokens:
-            piece = self._codec.token_bytes(token)
-            if text := decoder.decode(piece.removeprefix(b" ") if prefixed else piece):
-                yield text
-            prefixed = False
-        if text := decoder.decode(b"", final=True):
+        stream = TextStream(self._codec, after)
+        yield from filter(None, map(stream.add, tokens))
+        if text := stream.end():
             yield text
 
     def render_chat(
