@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 
 from shadegrad import __version__
-from shadegrad.cli import devices, emit, finetune, fuzz, generate, paths, quantize, test_ops, tune
+from shadegrad.cli import chat, devices, emit, finetune, fuzz, generate, paths, quantize, test_ops, tune
 from shadegrad.core.errors import Error
 from shadegrad.core.streams import discard, lossy_stderr
 from shadegrad.runtime import tuning
@@ -22,6 +22,7 @@ _COMMANDS = {
     "tune": tune,
     "quantize": quantize,
     "generate": generate,
+    "chat": chat,
     "finetune": finetune,
 }
 _REPRODUCIBLE = (test_ops.run, fuzz.run)

@@ -5,7 +5,8 @@ from shadegrad.core.extras import needs
 with needs("models", "working with models"):
     from shadegrad.models.export import write_gguf
     from shadegrad.models.generation import Generation
+    from shadegrad.models.merging import merge
     from shadegrad.models.model import Model, load
     from shadegrad.models.tokenizer import Tokenizer
 
-__all__ = ["Generation", "Model", "Tokenizer", "load", "write_gguf"]
+__all__ = ["Generation", "Model", "Tokenizer", "load", "merge", "write_gguf"]

@@ -1,7 +1,7 @@
 """Answers many prompts at once. A step of decoding reads each weight once, for all the texts in its slots.
 
-A prompt is prefilled in the model's own session, and its state is then copied to a free slot. So the slots need
-no plans for prefill, and no room for a chunk's padding.
+A prompt is prefilled in the model's own session, and its state is then copied to a free slot. So the slots
+need no plans for prefill, and no room for a chunk's padding.
 """
 
 from collections import deque
@@ -120,7 +120,7 @@ class Batcher:
         return None
 
     def _plans_for(self, jobs: list[_Job], sampling: Sampling, batch_size: int) -> InferencePlans:
-        """Slots for the longest jobs that leave room for a full batch, or else fewer slots for the shortest."""
+        """Slots for the longest jobs of which a full batch fits, or else fewer slots for the shortest."""
         own, needs = self._own, [self._context_for(job) for job in jobs]
         # The other half is for the plans, and for whatever else uses the device.
         budget = free_bytes(own.decoder.device) // 2
@@ -151,7 +151,7 @@ class Batcher:
         return self._slots
 
     def _context_for(self, job: _Job) -> int:
-        """A power of two, so that calls with like prompts share a plan, and a text is moved only a few times."""
+        """A power of two, so that like calls share a plan, and a text is moved only a few times."""
         needed = min(job.length - 1, len(job.text) + _HEADROOM)
         return min(max(_SMALLEST_CONTEXT, ceil_pow2(needed)), self._own.session.capacity.context)
 

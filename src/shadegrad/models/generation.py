@@ -37,7 +37,7 @@ class Answer:
         self._append(self._stream.end())
 
     def take(self) -> str:
-        """The text since the last call. Whatever may turn out to be the start of a stop string is held back."""
+        """The text since the last call, but for what may turn out to be the start of a stop string."""
         text, stops = self._unread, ("",) if self.reason else ("", *self._stop_texts)
         safe = next(
             at for at in range(self._tail(), len(text) + 1) if any(x.startswith(text[at:]) for x in stops)

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -28,6 +28,7 @@ from shadegrad.models.request import Request
 from shadegrad.models.session import CACHE_TYPES, MAX_CONTEXT, state_bytes, state_specs
 from shadegrad.models.sources.opening import Source, open_model
 from shadegrad.models.tokenizer import Tokenizer
+from shadegrad.models.trainable import Trainable
 from shadegrad.models.weights import quantized_type, upload_weights
 from shadegrad.ops import checks
 from shadegrad.runtime.capture.plan import CapturedPlan
@@ -66,7 +67,7 @@ def load(
     with _called("load"):
         cache_type = checks.one_of("cache_type", str(cache_type).lower(), CACHE_TYPES)
         # Before a download, which may take an hour.
-        quantized_type(quantize)
+        quantized = quantized_type(quantize)
         if not isinstance(chunks, Sequence):
             raise ArgumentTypeError(f"chunks is {chunks!r}; give a list of lengths")
         lengths = [checks.whole("a chunk length", each, 1, _MAX_CHUNK) for each in chunks]
@@ -89,23 +90,37 @@ def load(
     weights = upload_weights(source, target, quantize=quantize, reserved_bytes=reserved, progress=progress)
     decoder = Decoder(described, weights)
     decoder.adapter = adapter and Lora(adapter, target)
-    return Model(source, decoder, context, lengths, cache_type)
+    return Model(source, decoder, context, lengths, cache_type, quantized)
 
 
-class Model:
+def parts_of(model: "Model") -> tuple[Source, Decoder]:
+    """For the package's own use. As members they would be part of the public interface."""
+    return model._source, model._decoder
+
+
+class Model(Trainable):
     """Get one from `load`. It holds one text at a time, so use it from one thread."""
 
     def __init__(
-        self, source: Source, decoder: Decoder, context: int, chunks: Sequence[int], cache_type: str
+        self,
+        source: Source,
+        decoder: Decoder,
+        context: int,
+        chunks: Sequence[int],
+        cache_type: str,
+        quantize: str | None,
     ):
         self.name, self.device, self.context = source.name, decoder.device, context
-        self._description = source.description
+        self._description, self._quantize = source.description, quantize
         self._source, self._decoder, self._chunks, self._cache_type = source, decoder, chunks, cache_type
         self._owner: object = None
         """The call whose text the KV cache holds."""
 
     def __repr__(self) -> str:
         return f"<shadegrad model {self.name} ({self._description.architecture}) on {self.device.spec}>"
+
+    def _around(self, decoder: Decoder) -> Self:
+        return type(self)(self._source, decoder, self.context, self._chunks, self._cache_type, self._quantize)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

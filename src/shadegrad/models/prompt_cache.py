@@ -103,9 +103,8 @@ class PromptCache:
     ) -> sg.Tensor:
         """Keeps the way back to `lasting` tokens, and if it is `repeatable`, to `start`."""
         plans = self.plans
-        # A template may rewrite what was read before, as when it drops the reasoning of a chain of tool calls.
-        older = [each for each in self._saved if each.extent.length <= lasting <= start][-1:]
-        self._saved = older
+        # A template may rewrite what was read before, as when it drops the reasoning between tool calls.
+        self._saved = [each for each in self._saved if each.extent.length <= lasting <= start][-1:]
         if (repeatable or lasting == start) and not self._can_return(start, tokens, length):
             self._save()
         if lasting <= start or self._can_return(lasting, tokens, length):
@@ -130,7 +129,7 @@ class PromptCache:
                 return
 
     def _can_return(self, to: int, tokens: list[int], length: int) -> bool:
-        """Whether the session can go back to so many tokens by itself, once the text has grown to `length`."""
+        """Whether the session can go back to so many tokens unaided, once the text has grown to `length`."""
         padded = len(tokens) + self.plans.chunks[-1] - 1
         reach = max(self.plans.extents[0].reach, padded, length)
         return to == 0 or self._reaches(Extent(length, reach, settled=False), to)
