@@ -9,7 +9,19 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 
 from shadegrad import __version__
-from shadegrad.cli import chat, devices, emit, finetune, fuzz, generate, paths, quantize, test_ops, tune
+from shadegrad.cli import (
+    chat,
+    devices,
+    emit,
+    evaluate,
+    finetune,
+    fuzz,
+    generate,
+    paths,
+    quantize,
+    test_ops,
+    tune,
+)
 from shadegrad.core.errors import Error
 from shadegrad.core.streams import discard, lossy_stderr
 from shadegrad.runtime import tuning
@@ -24,6 +36,7 @@ _COMMANDS = {
     "generate": generate,
     "chat": chat,
     "finetune": finetune,
+    "eval": evaluate,
 }
 _REPRODUCIBLE = (test_ops.run, fuzz.run)
 """These commands ignore tuning, so that their reports reproduce on other machines."""

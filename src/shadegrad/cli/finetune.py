@@ -2,9 +2,8 @@
 
 import argparse
 import importlib
-from collections.abc import Callable
 
-from shadegrad.cli import model_options
+from shadegrad.cli import flag_tables, model_options
 from shadegrad.core.errors import OutOfMemoryError
 
 _GROUPS = {
@@ -14,22 +13,20 @@ _GROUPS = {
         (
             "--lora-modules",
             "LIST",
-            "attn_q,attn_k,attn_v,attn_o (the default), ffn_gate, ffn_up, ffn_down, all",
+            "attn_q,attn_k,attn_v,attn_o (the default), ffn_gate, ffn_up, ffn_down, all (those of the "
+            "layers), output (the head, which lets a base model learn to stop) and token_embd",
         ),
         ("--lora", "FILE", "go on from this adapter: a GGUF file, a PEFT folder or a checkpoint"),
         ("--lora-seed", "N", "for its start and the order of the data (default: 0)"),
     ),
     "the data": (
         ("--assistant-loss-only", None, "learn only what the assistant says"),
-        ("--chat-template", "FILE", "a Jinja file to use in place of the model's template"),
-        ("--template-options", "JSON", 'variables for the template, such as {"enable_thinking": false}'),
-        ("--columns", "LIST", "the column that holds each field, as in prompt=Title,completion=Body"),
+        *flag_tables.READING,
         ("--num-epochs", "N", "passes over it (default: 1)"),
         ("--max-steps", "N", "the run's length in steps, in place of --num-epochs"),
         ("-c --context", "N", "tokens in a row (default: enough for the data)"),
         ("-b --batch", "N", "rows in a step, on each rank under torchrun (default: 1)"),
-        ("--micro-batch", "N", "rows that go through the model together (default: 1)"),
-        ("--precision", "MODE", "fast (the default) lets kernels round activations, and exact does not"),
+        *flag_tables.COMPUTING,
         ("--recompute", "WHEN", "auto (the default) saves as much memory as a step needs to fit; on or off"),
     ),
     "the held-out loss": (
@@ -59,19 +56,11 @@ _GROUPS = {
         ("--auto-resume", None, "go on from the latest checkpoint, if any"),
     ),
 }
-_TYPES: dict[str, Callable[[str], object]] = {"N": int, "X": float, "JSON": model_options.json_object}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     model_options.add_all(parser)
-    parser.add_argument(
-        "-f",
-        "--data",
-        metavar="DATA",
-        action="append",
-        required=True,
-        help="text, JSON, JSON Lines, CSV, TSV, Parquet or a folder; repeat it for more",
-    )
+    flag_tables.add_data(parser)
     parser.add_argument(
         "--output-adapter",
         metavar="FILE.gguf",
@@ -80,19 +69,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dry-run", action="store_true", help="show the examples, steps and memory of the run, and stop"
     )
-    for title, options in _GROUPS.items():
-        group = parser.add_argument_group(title)
-        for flags, value, meaning in options:
-            if value is None:
-                group.add_argument(flags, action="store_true", help=meaning)
-            elif value == "DATA":
-                group.add_argument(flags, action="append", metavar=value, help=meaning)
-            else:
-                group.add_argument(*flags.split(), type=_TYPES.get(value, str), metavar=value, help=meaning)
+    flag_tables.add_groups(parser, _GROUPS)
 
 
 def run(arguments: argparse.Namespace) -> bool:
-    given = {name: value for name, value in vars(arguments).items() if value is not None and name != "run"}
+    given = flag_tables.keywords(arguments)
     result = importlib.import_module("shadegrad.train").finetune(**given)
     if arguments.dry_run:
         if not result.rank:

@@ -4,8 +4,9 @@ from shadegrad.core.extras import needs
 
 with needs("models", "fine-tuning"):
     from shadegrad.train.batch import Batch
+    from shadegrad.train.evaluation import Evaluation, evaluate
     from shadegrad.train.figures import StepFigures
     from shadegrad.train.finetuning import Result, finetune
     from shadegrad.train.objectives import Objective
 
-__all__ = ["Batch", "Objective", "Result", "StepFigures", "finetune"]
+__all__ = ["Batch", "Evaluation", "Objective", "Result", "StepFigures", "evaluate", "finetune"]

@@ -4,8 +4,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, overload
 
-from rich.console import Console
-
 import shadegrad as sg
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError
 from shadegrad.core.files import as_path
@@ -27,6 +25,7 @@ from shadegrad.train.packing import is_packed
 from shadegrad.train.preview import Preview
 from shadegrad.train.previewing import preview
 from shadegrad.train.ranks import Ranks, joined
+from shadegrad.train.reporting import stderr_console
 from shadegrad.train.settling import check_same_run, checked_settings, find_checkpoint, say_overruled, settle
 from shadegrad.train.steps import Steps
 from shadegrad.train.writer import Writer
@@ -104,7 +103,7 @@ def finetune(
     keeps_best = inputs.val_file is not None or settings.val_split > 0
     with lossy_stderr(), joined() as ranks:
         # What the user must know is said even without progress.
-        console, say = _console(progress and ranks.leads), _console(ranks.leads).print
+        console, say = stderr_console(progress and ranks.leads), stderr_console(ranks.leads).print
         if outputs and ranks.leads:
             outputs.check(inputs.paths, keeps_best)
         target, source = ranks.device(device), open_model(model, progress=not console.quiet)
@@ -128,7 +127,7 @@ def _train(
     on_step: OnStep | None,
     progress: bool,
 ) -> Result:
-    console, say = _console(progress and ranks.leads), _console(ranks.leads).print
+    console, say = stderr_console(progress and ranks.leads), stderr_console(ranks.leads).print
     check_same_run(identity, ranks)
     writer = Writer(outputs, identity, inputs, say)
     found = _find(place, inputs, identity, writer, say) if place and ranks.leads else None
@@ -145,10 +144,6 @@ def _train(
     return Result(*outputs.last, list(losses.values()), list(held_out.values()), list(held_out), *best)
 
 
-def _console(shown: bool) -> Console:
-    return Console(stderr=True, quiet=not shown, markup=False, highlight=False, emoji=False, soft_wrap=True)
-
-
 def _find(
     place: Path, inputs: Inputs, identity: Identity, writer: Writer, say: Say
 ) -> checkpoint.Checkpoint | None:
@@ -162,7 +157,7 @@ def _find(
 def _on_device(
     identity: Identity, start: LoraWeights, device: sg.Device, ranks: Ranks, progress: bool
 ) -> Steps:
-    source, say = identity.source, _console(progress).print
+    source, say = identity.source, stderr_console(progress).print
     weights = upload_weights(source, device, quantize=identity.quantize, progress=progress and ranks.leads)
     adapter = Lora(start, device, trainable=True)
     who = f"rank {ranks.rank} of {ranks.count}: " * (ranks.count > 1)

@@ -14,6 +14,11 @@ from shadegrad.train.figures import HELD_OUT, StepFigures
 _LINE_SECONDS = 10
 
 
+def stderr_console(shown: bool = True) -> Console:
+    """It prints text as it is."""
+    return Console(stderr=True, quiet=not shown, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
 def _listed(figures: Mapping[str, float], held_out: bool) -> str:
     """The loss and its own figures, of the training rows or of the held-out ones."""
     return ", ".join(

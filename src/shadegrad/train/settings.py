@@ -19,6 +19,7 @@ from shadegrad.train.objectives import LOSSES, Objective
 SCHEDULERS = ("constant", "cosine", "linear")
 RECOMPUTE = ("auto", "on", "off")
 MAX_CONTEXT = 1 << 20
+MAX_BATCH = 1 << 16
 
 
 def _as_json_object(options: object) -> dict[str, Any] | None:
@@ -76,8 +77,8 @@ class Settings:
             ("lora_seed", 0, 2**64 - 1),
             ("num_epochs", 1, 10**6),
             ("warmup_steps", 0, 10**9),
-            ("batch", 1, 1 << 16),
-            ("micro_batch", 1, 1 << 16),
+            ("batch", 1, MAX_BATCH),
+            ("micro_batch", 1, MAX_BATCH),
             ("checkpoint_save_steps", 0, 10**9),
         ):
             object.__setattr__(self, name, checks.whole(name, getattr(self, name), low, high))

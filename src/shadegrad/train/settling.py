@@ -13,7 +13,7 @@ from shadegrad.models.sources.opening import Source
 from shadegrad.models.tokenizer import Tokenizer
 from shadegrad.train import checkpoint
 from shadegrad.train.data import Say, Selection, packed, select
-from shadegrad.train.end_tokens import unlearnable_ends
+from shadegrad.train.end_tokens import head_warnings, with_chat_ranks
 from shadegrad.train.identity import Identity, adapter_digest, differences
 from shadegrad.train.inputs import Inputs, files_of
 from shadegrad.train.outputs import is_among
@@ -83,7 +83,9 @@ def settle(
     if observe:
         observe(selection, tokenizer)
     rows, held_out = packed(selection, settings, report)
-    for warning in unlearnable_ends(source, tokenizer, rows):
+    if not inputs.lora:
+        start = with_chat_ranks(start, tokenizer, rows)
+    for warning in head_warnings(source, tokenizer, rows, start):
         say(warning)
     if settings.eval_steps and not len(held_out):
         say("eval_steps: nothing is held out to evaluate; give val_file, or a larger val_split")

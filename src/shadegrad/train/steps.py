@@ -100,7 +100,7 @@ class Steps:
         return mean
 
 
-class Evaluation:
+class MeanLoss:
     """The mean loss of rows where nothing is trained."""
 
     def __init__(self, decoder: Decoder, settings: Settings, packed: bool = True) -> None:
