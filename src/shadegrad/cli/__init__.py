@@ -17,6 +17,7 @@ from shadegrad.cli import (
     finetune,
     fuzz,
     generate,
+    merge,
     paths,
     quantize,
     test_ops,
@@ -37,6 +38,7 @@ _COMMANDS = {
     "chat": chat,
     "finetune": finetune,
     "eval": evaluate,
+    "merge": merge,
 }
 _REPRODUCIBLE = (test_ops.run, fuzz.run)
 """These commands ignore tuning, so that their reports reproduce on other machines."""
