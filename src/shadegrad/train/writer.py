@@ -111,6 +111,7 @@ class Writer:
         outputs = self._outputs
         self._write_adapter(weights, outputs.last)
         self.write_log(history)
+        self._own_files.add(outputs.plot)
         history.write_plot(outputs.plot, _LABELS.get(self._identity.facts.get("loss", "sft"), "loss"))
         if best and best.step != self.best_written:
             self._write_best(best)
