@@ -8,7 +8,7 @@ import pytest
 from shadegrad.core.errors import ArgumentTypeError, DataError, ModelError
 from shadegrad.models.tokenizer import from_gguf
 from shadegrad.models.vocabulary.common import ALPHABET, BYTE_TOKENS
-from shadegrad.train import data, data_files, reading
+from shadegrad.train import data, data_files
 from shadegrad.train.packing import IGNORED
 from shadegrad.train.settings import Settings
 
@@ -208,10 +208,10 @@ def test_prose_is_not_taken_for_json(text, save):
         pytest.param('{"text": ' + "[" * 100_000, "not valid JSON", id="deep"),
         (7, "the record is 7"),
         ({"question": "q"}, "has the fields ['question']"),
-        ({"text": 5}, "text is 5"),
+        ({"text": [5]}, "text is [5]"),
         ({"text": "\ud800"}, "lone surrogate"),
         ({"instruction": "q", "output": ["a"]}, "output is ['a']"),
-        ({"prompt": turns("q"), "completion": "a"}, "completion is 'a'"),
+        ({"prompt": turns("q"), "completion": ["a"]}, "completion is ['a']"),
         ({"messages": []}, "one or more messages"),
         ({"messages": ["hi"]}, "message 1 is 'hi'"),
         ({"messages": [{"role": "asistant", "content": "a"}]}, "role of message 1 is 'asistant'"),
@@ -238,7 +238,7 @@ def test_a_bad_record_is_named_by_line(record, cause, save):
         ("a.txt", "{'text': 'a'}", "line 1: not valid JSON"),
         ("a.json", '[{"text": "a"}\n{"text": "b"}]', "line 2: .*needs a comma"),
         ("a.json", '[{"text": "a"},\n{"text": "b"}', "line 2: .*closing bracket"),
-        ("a.CSV", "prompt,completion\na,b", "CSV"),
+        ("a.XLSX", "PK", "save it as CSV"),
         ("a.parquet", "PAR1", "Parquet"),
         ("a", b"PAR1\x15\0", "binary"),
         ("a.jsonl", '{"text": "a"}'.encode("utf-16"), "UTF-16"),
@@ -263,7 +263,7 @@ def test_what_is_not_data(tmp_path):
 
 def test_limits(save, monkeypatch):
     monkeypatch.setattr(data_files, "MAX_BYTES", 10)
-    monkeypatch.setattr(reading, "MAX_RECORDS", 10)
+    monkeypatch.setattr(data_files, "MAX_RECORDS", 10)
     assert learned(save("a" * 10, "a.txt"), BASE) == "a" * 10
     for source in (save("a" * 11, "a.txt"), itertools.repeat({"text": "a"})):
         with pytest.raises(DataError, match="limit"):

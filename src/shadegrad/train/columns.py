@@ -7,15 +7,19 @@ from typing import Any
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError
 
 Columns = str | Mapping[str, str] | None
+_OPTIONAL = ("system", "input", "context", "tools", "chat_template_kwargs", "weight", "label")
 FIELDS = (
-    *("messages", "prompt", "completion", "question", "answer", "instruction", "input", "output", "text"),
-    *("chosen", "rejected", "system", "context", "tools", "chat_template_kwargs", "weight", "label"),
+    *("question", "answer", "prompt", "completion", "response", "instruction", "output", "text"),
+    *("messages", "conversations", "chosen", "rejected", *_OPTIONAL),
 )
 _EXAMPLE = "question=Title,answer=Body"
 
 
 def checked_columns(columns: Any) -> dict[str, str]:
-    """The column of each field, from a dictionary or from `field=column,field=column`."""
+    """The column of each field, from a dictionary or from `field=column,field=column`.
+
+    An optional field with an empty name is not read.
+    """
     if columns is None:
         return {}
     if isinstance(columns, str):
@@ -38,7 +42,7 @@ def checked_columns(columns: Any) -> dict[str, str]:
             )
         if field in found:
             raise ArgumentError(f"columns names the field {field} twice; give it one column")
-        if not column.strip():
+        if not column.strip() and field not in _OPTIONAL:
             raise ArgumentError(f"columns gives no column for {field}; write {field}=COLUMN")
         found[field] = column.strip()
     return found

@@ -8,16 +8,18 @@ from pathlib import Path
 from typing import Any
 
 from shadegrad.core.errors import DataError
+from shadegrad.train.record_values import spelled
 
 MAX_BYTES = 1 << 30
-_JSON_SUFFIXES = {".json", ".jsonl", ".ndjson", ".jsonlines"}
+MAX_RECORDS = 10_000_000
+PARQUET_SUFFIXES = (".parquet", ".pq")
+TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines", ".json")
 _OTHER_FORMATS = {
-    "a CSV file": ".csv .tsv",
-    "a Parquet file": ".parquet .pq",
-    "an Arrow file": ".arrow .feather",
-    "a spreadsheet": ".xlsx .xls .ods",
-    "a formatted document": ".pdf .docx .doc .odt .rtf",
-    "an archive": ".gz .zip .zst .bz2 .xz .7z .tar",
+    "an Arrow file; save it as Parquet": ".arrow .feather",
+    "a spreadsheet; save it as CSV in UTF-8": ".xlsx .xls .ods .numbers",
+    "a formatted document; save it as plain text": ".pdf .docx .doc .odt .rtf",
+    "an archive; unpack it": ".gz .zip .zst .bz2 .xz .7z .tar",
 }
 _BLANK = re.compile(r"[\s\ufeff]*")
 """Files joined end to end have byte-order marks between their records."""
@@ -29,7 +31,7 @@ def read_text(path: Path) -> str:
     """Without a byte-order mark, and with every line ending in a line feed."""
     for kind, suffixes in _OTHER_FORMATS.items():
         if path.suffix.lower() in suffixes.split():
-            raise DataError(f"{path} is {kind}; give plain text, JSON Lines or a JSON array")
+            raise DataError(f"{path} is {kind}")
     try:
         with path.open("rb") as file:
             # A pipe states no size.
@@ -41,8 +43,7 @@ def read_text(path: Path) -> str:
         raise DataError(f"{path} is larger than the limit of {MAX_BYTES >> 20} MiB; train on a part of it")
     if b"\0" in data:
         raise DataError(f"{path} holds zero bytes, so it is binary or UTF-16; give text saved as UTF-8")
-    if data.startswith(b"version https://git-lfs"):
-        raise DataError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull` there")
+    refuse_pointer(path, data)
     data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     try:
         return data.decode("utf-8-sig")
@@ -51,8 +52,17 @@ def read_text(path: Path) -> str:
         raise DataError(f"{path}, line {line}: byte {byte:#x} is not UTF-8; save the file as UTF-8") from None
 
 
+def too_many() -> DataError:
+    return DataError(f"the limit is {MAX_RECORDS:,} records; train on a part of them")
+
+
+def refuse_pointer(path: Path, start: bytes) -> None:
+    if start.startswith(b"version https://git-lfs"):
+        raise DataError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull` there")
+
+
 def holds_json(path: Path, text: str) -> bool:
-    return not _JSON_SUFFIXES.isdisjoint(map(str.lower, path.suffixes)) or bool(_OPENS_RECORD.match(text))
+    return any(each.lower() in JSON_SUFFIXES for each in path.suffixes) or bool(_OPENS_RECORD.match(text))
 
 
 def json_values(path: Path, text: str) -> Iterator[tuple[str, Any]]:
@@ -83,7 +93,8 @@ class _Cursor:
     """Rests on what is not blank."""
 
     def __init__(self, path: Path, text: str) -> None:
-        self._name, self._text, self._decoder = str(path), text, json.JSONDecoder(object_pairs_hook=_object)
+        self._name, self._text = str(path), text
+        self._decoder = json.JSONDecoder(object_pairs_hook=_object, parse_float=spelled)
         self.at, self._line = 0, 1
         self._move(0)
 

@@ -9,15 +9,16 @@ from typing import NamedTuple, NoReturn
 from shadegrad.core.errors import DataError
 from shadegrad.models.adapters import peft_config
 from shadegrad.train import history
+from shadegrad.train.data_files import JSON_SUFFIXES, PARQUET_SUFFIXES, TABLE_SUFFIXES
 
-_RECORDS = (".parquet", ".pq", ".jsonl", ".ndjson", ".jsonlines", ".json", ".csv", ".tsv", ".tab")
+_RECORDS = PARQUET_SUFFIXES + JSON_SUFFIXES + TABLE_SUFFIXES
 """Of two copies of the same data, the one whose format comes first here is read."""
 _TEXT = (".txt", ".text", ".md", ".markdown", ".rst")
 _HIDDEN = re.compile(r"\.|~\$|__MACOSX$|__pycache__$")
 _ABOUT = re.compile(
-    r"(readme([-_.].*)?|(licen[cs]e|copying)([-_.].*)?|notice|citation|changelog|contributing|requirements)"
-    r"(?<!\.csv)(?<!\.tsv)(?<!\.jsonl)(?<!\.parquet)(\.(txt|md|rst))?"
-    r"|(dataset_infos?|dataset_dict|dataset-metadata|datapackage|croissant|state|config)\.json"
+    r"(readme([-_.][a-z]{2}([-_][a-z]{2})?|\.dataset)?|notice|citation|changelog|contributing|requirements"
+    r"|(licen[cs]e|copying)([-_.](mit|apache|bsd|l?gpl|cc|data|code)([-_.\d].*)?)?)(\.(txt|md|rst|cff))?"
+    r"|(dataset_infos?|dataset_dict|(dataset-)?metadata|datapackage|croissant|state|config)\.json"
 )
 _SPLITS = {
     "test": {"test", "testing", "testset", "eval", "evaluation", "evalset", "holdout", "heldout"},

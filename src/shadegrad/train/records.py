@@ -1,24 +1,25 @@
 """Checks a record of any known format, and brings it to one of a few forms."""
 
-import json
-import reprlib
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from shadegrad.core.errors import DataError
-from shadegrad.models.conversation import Conversation, Message, checked, checked_options, with_tool_calls
+from shadegrad.models.conversation import Conversation, Message, checked, checked_options
+from shadegrad.train.layouts import CONVERSATIONS, Format, layout
+from shadegrad.train.record_values import (
+    decoded,
+    holds_messages,
+    is_absent,
+    mark,
+    messages_of,
+    named,
+    text_of,
+    wrong,
+)
 
-_ROLES = {
-    name: role
-    for role, names in {
-        "system": "system developer",
-        "user": "user human prompter",
-        "assistant": "assistant gpt chatgpt model bot ai bing bard",
-        "tool": "tool function ipython observation",
-        "function_call": "function_call",
-    }.items()
-    for name in names.split()
-}
+_OPENS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""")
+_Side = str | list[Message]
 
 
 class Chat(NamedTuple):
@@ -51,153 +52,213 @@ class Preference(NamedTuple):
     rejected: Chat | Completion | Instruction
 
 
+class Cells(dict[str, str]):
+    """A row of a CSV file, which has only text: a blank cell is absent, and a list is spelled out."""
+
+
+class _Fields:
+    """Gives a record's values by field, and notes which columns were used."""
+
+    def __init__(self, record: Any, columns: Mapping[str, str], pairs: bool) -> None:
+        if not isinstance(record, Mapping):
+            raise wrong("the record", record, "an object with named fields")
+        self._record, self.are_cells = record, isinstance(record, Cells)
+        self.layout, self.used = layout(record, columns, pairs), set[str]()
+
+    def format(self) -> Format:
+        for each in self.layout.formats:
+            if all(self.get(field) is not None for field in each):
+                return each
+        if not self.layout.formats:
+            raise self.layout.unmet()
+        nearest = max(self.layout.formats, key=lambda each: sum(self.get(x) is not None for x in each))
+        # Tables of text have blank rows between documents.
+        if nearest == ("text",) and self.are_cells:
+            return nearest
+        missing = next(field for field in reversed(nearest) if self.get(field) is None)
+        raise wrong(self.name(missing), None, "it a value, or remove the record")
+
+    def name(self, field: str) -> str:
+        return str(self.layout.column(field)).strip() if field in self.layout.fields else field
+
+    def get(self, field: str) -> Any:
+        value = self._record[self.layout.column(field)] if field in self.layout.fields else None
+        return None if self._is_absent(value) else value
+
+    def take(self, field: str) -> Any:
+        self.used.add(field)
+        return self.get(field)
+
+    def text(self, field: str) -> str:
+        return "" if (value := self.take(field)) is None else text_of(value, self.name(field))
+
+    def side(self, field: str, spelled: bool = True) -> _Side:
+        """A question or an answer. With `spelled`, a cell that starts as messages do holds messages."""
+        value, name = self.take(field), self.name(field)
+        in_cell = spelled and self.are_cells and _OPENS_MESSAGES.match(value)
+        if in_cell or holds_messages(value) or field in CONVERSATIONS:
+            return messages_of(value, name)
+        return text_of(value, name, "text or a list of messages")
+
+    def unused(self) -> list[str]:
+        used = {self.layout.column(field) for field in self.used & self.layout.fields.keys()}
+        return [str(x) for x, value in self._record.items() if x not in used and not self._is_absent(value)]
+
+    def _is_absent(self, value: Any) -> bool:
+        return is_absent(value) or (self.are_cells and not value.strip())
+
+
 def parse(
     value: Any, columns: Mapping[str, str] | None = None, pairs: bool = False
 ) -> tuple[Record | Preference | None, list[str]]:
     """The record, or None if it is not to be learned, and the names of the fields that it does not use."""
-    fields = _fields(value, "the record")
-    fields |= {field: fields.pop(column) for field, column in (columns or {}).items() if column in fields}
-    record: Record | Preference
-    if pairs:
-        record = _preference(fields)
-    elif name := next(
-        (each for each in ("messages", "conversations", "conversation") if each in fields), None
-    ):
-        record = _chat(_system(fields), _messages(fields.pop(name), name), fields)
-    elif "prompt" in fields and "completion" in fields:
-        if isinstance(fields["prompt"], str) and isinstance(fields["completion"], str):
-            record = Completion(fields.pop("prompt"), fields.pop("completion"))
-        else:
-            prompt, completion = (_messages(fields.pop(each), each) for each in ("prompt", "completion"))
-            record = _chat(_system(fields) + prompt, completion, fields)
-    elif "instruction" in fields and "output" in fields:
-        record = _instruction(fields)
-    elif "text" in fields:
-        record = _string(fields.pop("text"), "text")
-    else:
-        raise DataError(
-            f"the record has the fields {reprlib.repr(list(fields))}; give messages, conversations, "
-            "prompt and completion, instruction and output, or text"
-        )
+    fields = _Fields(value, columns or {}, pairs)
+    record = (_preference if pairs else _example)(fields, fields.format())
     # A record's label that is a number names a class.
-    marks = {"weight": _mark(fields.get("weight")), "label": _mark(fields.get("label"), numbers=False)}
-    unused = [str(name) for name in fields if marks.get(name) is None]
-    return None if False in marks.values() else record, unused
+    marks = {"weight": mark(fields.get("weight")), "label": mark(fields.get("label"), numbers=False)}
+    fields.used.update(name for name, each in marks.items() if each is not None)
+    return None if False in marks.values() else record, fields.unused()
 
 
-def _mark(value: Any, numbers: bool = True) -> bool | None:
-    """Whether a `weight` or a `label` says to learn. None if it says neither."""
-    if isinstance(value, str):
-        # Spreadsheets export them as text.
-        value = {"true": True, "false": False, "1": 1, "0": 0, "1.0": 1, "0.0": 0}.get(value.strip().lower())
-    return bool(value) if isinstance(value, bool) or (numbers and value in (0, 1)) else None
+def _example(fields: _Fields, names: Format) -> Record:
+    if names == ("text",):
+        return fields.text("text")
+    if len(names) == 1:
+        return _chat(_system(fields), messages_of(fields.take(names[0]), fields.name(names[0])), fields)
+    question = fields.side(names[0])
+    answer = fields.side(names[1], spelled=not isinstance(question, str))
+    if isinstance(question, str) and isinstance(answer, str):
+        if names == ("prompt", "completion") and not fields.layout.mapped.keys() & {
+            "system",
+            "input",
+            "context",
+        }:
+            return Completion(question, answer)
+        return _exchange(fields, names, question, answer)
+    asked = _with_material(fields, names, question) if isinstance(question, str) else question
+    return _chat(_system(fields) + _said("user", asked), _said("assistant", answer), fields)
 
 
-def _wrong(what: str, value: Any, wanted: str) -> DataError:
-    return DataError(f"{what} is {'missing' if value is None else reprlib.repr(value)}; give {wanted}")
+def _said(role: str, side: _Side) -> list[Message]:
+    return [{"role": role, "content": side}] if isinstance(side, str) else side
 
 
-def _fields(value: Any, what: str) -> dict[str, Any]:
-    """Tables exported to JSON have null where a field is absent."""
-    if not isinstance(value, Mapping):
-        raise _wrong(what, value, "an object with named fields")
-    return {name: each for name, each in value.items() if each is not None}
-
-
-def _string(value: Any, what: str) -> str:
-    if not isinstance(value, str):
-        raise _wrong(what, value, "a string")
-    return value
-
-
-def _items(value: Any, what: str, wanted: str) -> Sequence[Any]:
-    if not isinstance(value, list | tuple) or not value:
-        raise _wrong(what, value, wanted)
-    return value
-
-
-def _system(fields: dict[str, Any]) -> list[Message]:
-    text = _string(fields.pop("system", ""), "system")
+def _system(fields: _Fields, other: bool = False) -> list[Message]:
+    """With `other`, the column may also be called system_prompt."""
+    text = fields.text("system") or (other and fields.text("system_prompt"))
     return [{"role": "system", "content": text}] if text else []
 
 
-def _instruction(fields: dict[str, Any]) -> Instruction:
-    task, given, output = (_string(fields.pop(each, ""), each) for each in ("instruction", "input", "output"))
-    system = _system(fields)
-    question = {"role": "user", "content": "\n\n".join(filter(None, (task, given)))}
-    sections = [each["content"] for each in system] + [f"### Instruction:\n{task}"]
-    sections += [f"### Input:\n{given}"] * bool(given) + ["### Response:\n"]
-    return Instruction(
-        _chat([*system, question], [{"role": "assistant", "content": output}], fields),
-        Completion("\n\n".join(sections), output),
+def _material(fields: _Fields, names: Format) -> str:
+    """What the question is about. Alpaca's format has only an input."""
+    alpaca = names == ("instruction", "output") and "context" not in fields.layout.mapped
+    parts = (fields.text(each) for each in ("input", "context")[: 1 if alpaca else 2] if each not in names)
+    return "\n\n".join(filter(None, parts))
+
+
+def _with_material(fields: _Fields, names: Format, question: str) -> str:
+    return "\n\n".join(filter(None, (question, _material(fields, names))))
+
+
+def _exchange(fields: _Fields, names: Format, question: str, answer: str) -> Instruction:
+    system, asked = (
+        _system(fields, names != ("instruction", "output")),
+        _with_material(fields, names, question),
     )
+    chat = _chat(system + _said("user", asked), _said("assistant", answer), fields)
+    sections = [each["content"] for each in system]
+    if names[0] == "instruction":
+        given = _material(fields, names)
+        sections += [
+            f"### Instruction:\n{question}",
+            *[f"### Input:\n{given}"] * bool(given),
+            "### Response:\n",
+        ]
+        return Instruction(chat, Completion("\n\n".join(sections), answer))
+    # A space joins the answer's first token, so the question has the tokens that it has as a prompt.
+    gap = " " * bool(asked[-1:].strip() and answer[:1].strip())
+    return Instruction(chat, Completion("\n\n".join([*sections, asked]), gap + answer))
 
 
-def _preference(fields: dict[str, Any]) -> Preference:
-    names = ("chosen", "rejected")
-    if missing := [name for name in names if name not in fields]:
-        raise _wrong(missing[0], None, "prompt, chosen and rejected")
-    prompt, sides = fields.pop("prompt", ""), [fields.pop(name) for name in names]
-    if all(isinstance(each, str) for each in (prompt, *sides)):
-        return Preference(*(Completion(prompt, each) for each in sides))
-    asked = _messages([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt, "prompt")
-    chats = []
-    for name, side in zip(names, sides, strict=True):
-        said = _messages([{"role": "assistant", "content": side}] if isinstance(side, str) else side, name)
-        whole = said if said[0]["role"] != "assistant" else asked + said
-        chats.append(_chat(whole[:-1], whole[-1:], dict(fields)))
-    return Preference(*chats)
-
-
-def _chat(prompt: list[Message], rest: list[Message], fields: dict[str, Any]) -> Chat:
+def _chat(prompt: list[Message], rest: list[Message], fields: _Fields) -> Chat:
     messages = prompt + rest
     # OpenAI's older form calls the tools functions.
-    tools = fields.pop("tools", None) or fields.pop("functions", None)
-    options = checked_options(fields.pop("chat_template_kwargs", None), "chat_template_kwargs")
+    tools = fields.take("tools") or fields.take("functions")
+    if tools and fields.are_cells:
+        tools = decoded(tools, fields.name("tools"))
+    options = checked_options(fields.take("chat_template_kwargs"), fields.name("chat_template_kwargs"))
     muted = [
-        at
-        for at, each in enumerate(messages)
-        if False in (_mark(each.get("weight")), _mark(each.get("label")))
+        at for at, each in enumerate(messages) if False in (mark(each.get("weight")), mark(each.get("label")))
     ]
-    return Chat(checked(messages, tools, _fields(options, "the options")), len(prompt), frozenset(muted))
+    return Chat(checked(messages, tools, named(options, "the options")), len(prompt), frozenset(muted))
 
 
-def _messages(value: Any, name: str) -> list[Message]:
-    items = _items(value, name, "a list of one or more messages")
-    return [_message(each, f"message {number}") for number, each in enumerate(items, 1)]
-
-
-def _message(value: Any, what: str) -> Message:
-    """Other fields, such as the model's reasoning, go to the template as they are."""
-    message = _fields(value, what)
-    role = message.pop("role" if "role" in message else "from", None)
-    content = message.pop("content" if "content" in message else "value", None)
-    if not isinstance(role, str) or role.strip().lower() not in _ROLES:
-        raise _wrong(f"the role of {what}", role, "system, user, assistant or tool")
-    if _mark(message.get("weight", 1)) is None:
-        raise _wrong(f"the weight of {what}", message["weight"], "0 or 1")
-    message = with_tool_calls({"role": _ROLES[role.strip().lower()], "content": content, **message}, what)
-    content = message["content"]
-    if message["role"] == "tool" and _is_data(content):
-        content = json.dumps(content, ensure_ascii=False, default=str)
-    elif isinstance(content, list | tuple):
-        content = "".join(_part(each, f"a part of {what}") for each in content)
-    return message | {"content": _string(content, f"the content of {what}")}
-
-
-def _is_data(result: Any) -> bool:
-    """Whether a tool's result is a JSON value, and not text or parts of text."""
-    if isinstance(result, list | tuple):
-        return not all(
-            isinstance(x, str) or (isinstance(x, Mapping) and x.keys() & {"type", "text"}) for x in result
+def _preference(fields: _Fields, names: Format) -> Preference:
+    prompt = fields.side(names[0]) if len(names) == 3 else None
+    chosen, rejected = map(fields.side, names[-2:])
+    if not (isinstance(chosen, str) and isinstance(rejected, str) and not isinstance(prompt, list)):
+        if isinstance(prompt, str):
+            prompt = _with_material(fields, names, prompt)
+        return _conversations(
+            fields, names, prompt, [_said("assistant", each) for each in (chosen, rejected)]
         )
-    return isinstance(result, Mapping | int | float)
+    if prompt is None:
+        prompt = _common_words(chosen, rejected)
+        if not prompt.strip():
+            raise _no_prompt(fields, names)
+        return Preference(*(Completion(prompt, each[len(prompt) :]) for each in (chosen, rejected)))
+    of_chat = fields.layout.fields.keys() & {"system", "system_prompt", "tools", "chat_template_kwargs"}
+    if names[0] == "prompt" and not of_chat and not fields.layout.mapped.keys() & {"input", "context"}:
+        return Preference(Completion(prompt, chosen), Completion(prompt, rejected))
+    return Preference(*(_exchange(fields, names, prompt, each) for each in (chosen, rejected)))
 
 
-def _part(value: Any, what: str) -> str:
-    if isinstance(value, str):
-        return value
-    part = _fields(value, what)
-    if part.get("type", "text") not in ("text", "input_text", "output_text"):
-        raise _wrong(f"the type of {what}", part["type"], "text only")
-    return _string(part.get("text"), f"the text of {what}")
+def _common_words(one: str, other: str) -> str:
+    """Their common start, up to the space before the word in which they differ."""
+    differing = (at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+    shared = one[: next(differing, min(len(one), len(other)))]
+    words = [shared] if shared[-1:].isspace() else shared.rsplit(maxsplit=1)
+    return words[0].rstrip() if words else ""
+
+
+def _conversations(
+    fields: _Fields, names: Format, prompt: _Side | None, sides: list[list[Message]]
+) -> Preference:
+    """Each side is an answer, or a whole conversation that has the prompt in it."""
+    whole = [each for each in sides if each[0]["role"] != "assistant"]
+    if whole and not isinstance(prompt, list):
+        asked = whole[0][:-1]
+        if prompt and not any(prompt.strip() in each["content"] for each in asked):
+            fields.used.discard(names[0])
+        sides = [each if each in whole else asked + each for each in sides]
+    else:
+        asked = [] if prompt is None else _said("user", prompt)
+        sides = [_after(asked, each) for each in sides]
+    chosen, rejected = sides
+    last = min(len(chosen), len(rejected)) - 1
+    shared = next((at for at in range(last) if chosen[at] != rejected[at]), last)
+    if not shared and not whole:
+        raise _no_prompt(fields, names)
+    if not shared or any(each[shared]["role"] != "assistant" for each in sides):
+        raise DataError(
+            f"{fields.name(names[-2])} and {fields.name(names[-1])} do not answer one prompt (see message "
+            f"{shared + 1}); give both the same messages up to the assistant's answer"
+        )
+    system = [each for each in _system(fields, True) if chosen[0]["role"] != "system"]
+    return Preference(*(_chat(system + each[:shared], each[shared:], fields) for each in sides))
+
+
+def _after(prompt: list[Message], side: list[Message]) -> list[Message]:
+    """The side may repeat the prompt, with or without its system message."""
+    if side[0]["role"] == "system" or side[: len(prompt)] == prompt:
+        return side
+    if side[0]["role"] == "user" and side[0] in prompt[:2]:
+        return prompt[: prompt.index(side[0])] + side
+    return prompt + side
+
+
+def _no_prompt(fields: _Fields, names: Format) -> DataError:
+    return DataError(
+        f"prompt is missing, and {fields.name(names[-2])} and {fields.name(names[-1])} do not start alike; "
+        "give a prompt, or name its column with --columns prompt=NAME"
+    )
