@@ -1,3 +1,4 @@
+import gc
 import importlib
 import importlib.util
 import os
@@ -41,6 +42,13 @@ def pytest_collection_modifyitems(config, items):
         (kept if needed.isdisjoint(without) and (not only or needed & set(only)) else others).append(item)
     config.hook.pytest_deselected(items=others)
     items[:] = kept
+
+
+def pytest_collection_finish():
+    """Each full collection would walk the modules and the thousands of tests again."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(20_000, 10, 10)
 
 
 @pytest.fixture(params=["vulkan", "webgpu"])

@@ -16,7 +16,8 @@ def folder(tmp_path, monkeypatch):
 
 def test_a_second_compile_comes_from_disk(monkeypatch):
     spirv = glslang.compile_glsl(SHADER)
-    monkeypatch.delattr(glslang, "_run")
+    monkeypatch.delattr(glslang, "with_library")
+    monkeypatch.delattr(glslang, "with_program")
     assert glslang.compile_glsl(SHADER) == spirv
     assert spirv[:4] == b"\x03\x02\x23\x07"
 

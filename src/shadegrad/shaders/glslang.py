@@ -1,6 +1,7 @@
-"""Compiles GLSL to SPIR-V with glslang, in a subprocess."""
+"""Compiles GLSL to SPIR-V with glslang, in another process."""
 
 import os
+import pickle
 import re
 import shutil
 import subprocess
@@ -9,6 +10,7 @@ from functools import cache
 from pathlib import Path
 
 from shadegrad.core.errors import CompilerError, ShaderError
+from shadegrad.core.worker import Worker, WorkerError
 from shadegrad.shaders import cache as disk
 
 OLDEST = 11
@@ -19,6 +21,7 @@ _ADVICE = (
     "`conda install -c conda-forge glslang` or the Vulkan SDK), name it in SHADEGRAD_GLSLANG, "
     "or use the webgpu backend, which needs no compiler"
 )
+_worker = Worker(Path(__file__).with_name("glslang_worker.py"))
 
 
 def find() -> tuple[str, str]:
@@ -73,8 +76,36 @@ def compile_glsl(text: str) -> bytes:
     """SPIR-V from the disk cache or the compiler. A `ShaderError` holds glslang's own message."""
     path, version = find()
     key = "\n".join([version, *_FLAGS, text])
-    if (spirv := disk.load(key)) is not None:
-        return spirv
+    if (spirv := disk.load(key)) is None:
+        spirv = with_library(path, text) or with_program(path, text)
+        disk.store(key, spirv)
+    return spirv
+
+
+@cache
+def _libraries(path: str) -> list[str]:
+    """The shared libraries that this program was installed with. Some builds have none."""
+    folder, version = Path(path).resolve().parent.parent / "lib", _version(path)
+    names = ("libglslang", "libglslang-default-resource-limits")
+    found = [folder / form.format(name, version) for name in names for form in ("{}.so.{}", "{}.{}.dylib")]
+    return [str(each) for each in found if each.is_file()]
+
+
+def with_library(path: str, text: str) -> bytes | None:
+    """The program's result, in a tenth of the time. None leaves the work, or the message, to the program."""
+    libraries = _libraries(path)
+    # A C string would end at a zero byte.
+    if len(libraries) != 2 or "\0" in text:
+        return None
+    try:
+        spirv: bytes | None = _worker.ask(pickle.dumps((*libraries, text.encode(errors="replace"))))
+    except (WorkerError, OSError):
+        libraries.clear()
+        return None
+    return spirv
+
+
+def with_program(path: str, text: str) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder, "shader.spv")
         result = _run([path, *_FLAGS, "-o", str(output)], text)
@@ -84,6 +115,4 @@ def compile_glsl(text: str) -> bytes:
             raise ShaderError(log[log.index("ERROR") :].splitlines()[0])
         if result.returncode or not output.exists():
             raise CompilerError(f"{path} ended with status {result.returncode}: {log}")
-        spirv = output.read_bytes()
-    disk.store(key, spirv)
-    return spirv
+        return output.read_bytes()
