@@ -8,7 +8,7 @@ from . import cases
 from .bench import Bench, Case, both
 from .random_model import RandomModel
 from .results import Row, Table
-from .steps import checks, plans, random_models, single_ops, whole_models
+from .steps import against_itself, checks, plans, random_models, single_ops, whole_models
 from .workloads import Workload
 
 Step = Callable[[Bench], Iterable[Row]]
@@ -108,6 +108,23 @@ def sections(sizes: cases.ModelSizes) -> list[Section]:
                 dtype: partial(whole_models.generation, Case(dtype.upper()), dtype=dtype)
                 for dtype in cases.MODEL_TYPES
             },
+        ),
+        section(
+            "software",
+            "batch",
+            f"Generation of {cases.BATCH} texts at once with {cases.MODEL}",
+            f"At least {cases.BATCH_OVER_ONE}x the tokens a second of one",
+            {
+                dtype: partial(against_itself.batch_over_one, Case(dtype.upper()), dtype=dtype)
+                for dtype in cases.MODEL_TYPES
+            },
+        ),
+        section(
+            "software",
+            "dpo",
+            f"A DPO step with rank {cases.LORA_RANK} on all modules of {cases.MODEL} as Q8_0",
+            f"At most {cases.DPO_OVER_PLAIN}x a plain step on the same tokens",
+            {"step": partial(against_itself.dpo_over_plain, Case("step"))},
         ),
         section(
             "software",

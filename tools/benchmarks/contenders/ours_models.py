@@ -1,6 +1,7 @@
 """shadegrad on a whole model. A process holds one model, so the device's peak is that model's."""
 
 import itertools
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,7 +18,7 @@ from shadegrad.models.layers.step import Capacity
 from shadegrad.models.session import state_bytes
 from shadegrad.models.sources.opening import open_model
 from shadegrad.models.weights import upload_weights
-from shadegrad.train.packing import Example, pack
+from shadegrad.train.packing import Example, Pair, pack
 from shadegrad.train.settings import Settings
 from shadegrad.train.steps import Steps
 
@@ -61,6 +62,29 @@ class Generator(Shadegrad):
         cache = state_bytes(self._source.description, Capacity(self._model.context, chunk, "f16"))
         with sg.precision("fast"):
             return peak, weights, cache, self._model._plans.prefill_plan(chunk).memory
+
+
+class BatchGenerator(Shadegrad):
+    def load(self, path: Path, prompt: int, generated: int) -> None:
+        """Each prompt starts at another word of the refrain."""
+        context = prompt + generated + 1
+        self._model = models.load(path, device=self.device, context=context, chunks=[prompt], progress=False)
+        refrain = self._model.tokenizer.encode(REFRAIN)
+        cycles = [itertools.islice(itertools.cycle(refrain), at, at + context) for at in range(cases.BATCH)]
+        self._texts, self._prompt = list(map(list, cycles)), prompt
+
+    def generate(self, count: int, tokens: int) -> float:
+        """Seconds for so many texts. One goes through `generate`."""
+        texts, model = self._texts[:count], self._model
+        prompts, start = [each[: self._prompt] for each in texts], time.perf_counter()
+        if count == 1:
+            answers = [model.generate(prompts[0], tokens, temperature=0).text()]
+        else:
+            answers = model.generate_batch(prompts, tokens, temperature=0)
+        seconds = time.perf_counter() - start
+        if answers != [model.tokenizer.decode(each[self._prompt :][:tokens]) for each in texts]:
+            raise WrongError(f"it continued {REFRAIN!r} with {answers!r}")
+        return seconds
 
 
 class RandomGenerator(Shadegrad):
@@ -108,3 +132,32 @@ class Trainer(Shadegrad):
 
     def peak_bytes(self) -> int:
         return self.device.memory().peak
+
+
+class PairTrainer(Shadegrad):
+    """Both losses on the same row, which holds one pair, with the same targets."""
+
+    @_if_it_fits()
+    def load(self, path: Path, tokens: Array) -> None:
+        source, context = open_model(path), (len(tokens) - 1) // 2 * 2
+        weights = upload_weights(source, self.device, progress=False)
+        start = initial_weights(source, ["all"], cases.LORA_RANK, cases.LORA_ALPHA, 0)
+        self._steps = {
+            loss: Steps(
+                Decoder(source.description, weights),
+                Lora(start, self.device, trainable=True),
+                Settings(context=context, loss=loss, recompute="off"),
+            )
+            for loss in ("sft", "dpo")
+        }
+        # A quarter of each side is the prompt.
+        learned = np.arange(context // 2 + 1) > context // 8
+        chosen = tokens[: len(learned)]
+        rejected = np.where(learned, tokens[-len(learned) :], chosen)
+        self._rows = pack([Pair(Example(chosen, learned), Example(rejected, learned))], context)
+
+    def plain(self) -> float:
+        return self._steps["sft"].train(self._rows, cases.LEARNING_RATE)[0]
+
+    def dpo(self) -> float:
+        return self._steps["dpo"].train(self._rows, cases.LEARNING_RATE)[0]

@@ -79,7 +79,7 @@ def skippable(step: Callable[..., Iterator[Row]]) -> Callable[..., Iterator[Row]
     return run
 
 
-def _model(bench: Bench, method: str, *args: str) -> Any:
+def fetched(bench: Bench, method: str, *args: str) -> Any:
     with Worker("model", bench.device, bench.deadline, contender=("model_files:ModelFiles",)) as worker:
         try:
             return worker.ask("call", method, *args)
@@ -122,7 +122,7 @@ def rate_and_speed_up(name: str, tokens: int, found: Found, least: dict[str, flo
 
 @skippable
 def generation(case: Case, bench: Bench, dtype: str) -> Iterator[Row]:
-    path = _model(bench, "gguf", dtype)
+    path = fetched(bench, "gguf", dtype)
     # A shorter prompt would not show the model what to repeat.
     counts = (
         max(cases.PROMPT_TOKENS // bench.sizes.scale, 32),
@@ -152,7 +152,7 @@ def generation_memory(case: Case, ours: Entrants, held: Mapping[str, tuple[int, 
     yield Row(name, ratios(peaks, ours.values(allowed)), "x", most=both(1))
 
 
-def _tokens(count: int) -> Array:
+def random_tokens(count: int) -> Array:
     """Random, so that the loss is large, and steady under quantisation. The last is only a target."""
     return np.random.default_rng(0).integers(100, 40_000, count + 1, np.int32)
 
@@ -175,12 +175,12 @@ def over_peft(values: Values, scale: float = 1.0) -> Values:
 
 @skippable
 def training_step(case: Case, bench: Bench) -> Iterator[Row]:
-    path, count = _model(bench, "gguf", "q8_0"), max(cases.TRAINED_TOKENS[0] // bench.sizes.scale, 8)
+    path, count = fetched(bench, "gguf", "q8_0"), max(cases.TRAINED_TOKENS[0] // bench.sizes.scale, 8)
     peers = {PEFT: "peft_lora:Peft"} if "pytorch" in bench.workers else {}
-    folder = peers and _model(bench, "folder")
+    folder = peers and fetched(bench, "folder")
     with Entrants(bench, case, TRAINER, peers) as entrants:
-        entrants.ask("call", "load", path, _tokens(count), only=bench.backends)
-        entrants.ask("call", "load", folder, _tokens(count), only=[PEFT])
+        entrants.ask("call", "load", path, random_tokens(count), only=bench.backends)
+        entrants.ask("call", "load", folder, random_tokens(count), only=[PEFT])
         steps = [entrants.ask("timed", "step") for _ in range(1 + TURNS)]
         resident = entrants.ask("peak_resident_bytes")
         peers_first = steps[0][PEFT][1] if PEFT in resident else None
@@ -200,10 +200,10 @@ def training_step(case: Case, bench: Bench) -> Iterator[Row]:
 
 @skippable
 def training_memory(case: Case, bench: Bench) -> Iterator[Row]:
-    path, held = _model(bench, "gguf", "q8_0"), {}
+    path, held = fetched(bench, "gguf", "q8_0"), {}
     for count in dict.fromkeys(max(each // bench.sizes.scale, 2) for each in cases.TRAINED_TOKENS):
         with Entrants(bench, case, TRAINER) as ours:
-            held[count] = ours.values(ours.ask("call", "load", path, _tokens(count)), 1 / MIB)
+            held[count] = ours.values(ours.ask("call", "load", path, random_tokens(count)), 1 / MIB)
         yield Row(f"device memory beyond the base, {count} tokens", held[count], "MiB")
     for short, long in itertools.pairwise(held):
         growth = ratios(held[long], held[short])
