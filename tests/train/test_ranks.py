@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import tiny_run
+from tiny_pairs import PAIRS
 from tiny_run import RECORDS
 
 import shadegrad as sg
@@ -47,8 +48,9 @@ def run_script(model, folder, script):
         import shadegrad as sg
         from shadegrad.train import finetune, steps
         rank, real, records = int(os.environ["RANK"]), steps.Steps.train, {RECORDS!r}
-        def run(data=records, **changes):
-            return finetune({str(model)!r}, data, "adapter.gguf", **{OPTIONS!r} | changes)
+        pairs = {PAIRS!r}
+        def run(data=records, output="adapter.gguf", **changes):
+            return finetune({str(model)!r}, data, output, **{OPTIONS!r} | changes)
         def at_step(number, action):
             counts = iter(range(1, 100))
             steps.Steps.train = lambda *given: (next(counts) == number and action(), real(*given))[1]
@@ -109,6 +111,7 @@ def test_a_dead_rank_fails_the_job_which_then_resumes(plain_model, alone, tmp_pa
 @pytest.mark.heavy
 def test_ranks_refuse_and_stop_together_and_one_can_go_on(plain_model, alone, tmp_path):
     script = """
+        run(pairs, "pairs/adapter.gguf", loss="dpo", num_epochs=1)
         try:
             run(records[rank:], num_epochs=3 + rank)
         except sg.TrainingError as error:
@@ -129,6 +132,11 @@ def test_ranks_refuse_and_stop_together_and_one_can_go_on(plain_model, alone, tm
     options = OPTIONS | {"batch": 2 * OPTIONS["batch"], "resume_from": tmp_path / "adapter-checkpoints"}
     finetune(plain_model, RECORDS, tmp_path / "adapter.gguf", **options)
     assert_ends_as(alone, tmp_path, plain_model)
+
+    # The same processes have trained on pairs, of which the ranks' rows held different numbers.
+    options = OPTIONS | {"batch": 2 * OPTIONS["batch"], "loss": "dpo", "num_epochs": 1}
+    finetune(plain_model, PAIRS, tmp_path / "one" / "adapter.gguf", **options)
+    assert_ends_as(last_checkpoint(tmp_path / "one"), tmp_path / "pairs", plain_model)
 
 
 @pytest.mark.heavy

@@ -29,8 +29,6 @@ class Trainable(ABC):
     _source: Source
     _decoder: Decoder
     _quantize: str | None
-    _learns = False
-    """Whether the adapter may change at any time, so that no KV cache outlasts its call."""
 
     @abstractmethod
     def _around(self, decoder: Decoder) -> Self:
@@ -65,9 +63,7 @@ class Trainable(ABC):
 
     def parameters(self) -> list[sg.Tensor]:
         """For an optimiser: one tensor, of which all the adapter's matrices are views."""
-        adapter = self._adapter("parameters")
-        self._learns = True
-        return [adapter.parameters]
+        return [self._adapter("parameters").parameters]
 
     def hidden(self, tokens: Any, *, recompute: bool = False) -> sg.Tensor:
         """What the head reads, [..., tokens, width], for ids [tokens] or [batch, tokens] padded at the end.

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import cached_property
 
 import shadegrad as sg
+from shadegrad.core.errors import ArgumentError
 from shadegrad.core.planner import Planner
 from shadegrad.core.view import View
 from shadegrad.models.decoder import Decoder
@@ -33,14 +34,16 @@ _GROUP_SUMS = _GroupSums()
 class Batch:
     """A micro-batch. Its tensors are [rows, context], and a row may hold several examples and padding."""
 
-    def __init__(self, decoder: Decoder, rows: sg.Tensor, run: Callable[[Decoder], sg.Tensor]) -> None:
-        self._decoder, self._rows, self._run = decoder, rows, run
+    def __init__(
+        self, decoder: Decoder, rows: sg.Tensor, run: Callable[[Decoder], sg.Tensor], pairs: bool
+    ) -> None:
+        self._decoder, self._rows, self._run, self._pairs = decoder, rows, run, pairs
         self.tokens, self.targets, _, self._numbers = rows.transpose(0, 1)
 
     @cached_property
     def base(self) -> "Batch":
         """The same rows in the model without its adapter. Nothing there has a gradient, or is kept."""
-        return Batch(self._decoder.without_adapter(), self._rows, self._run)
+        return Batch(self._decoder.without_adapter(), self._rows, self._run, self._pairs)
 
     @cached_property
     def learned(self) -> sg.Tensor:
@@ -71,6 +74,10 @@ class Batch:
 
         Each has an entry for every pair that the rows could hold. The trainer leaves out the spare ones.
         """
+        if not self._pairs:
+            raise ArgumentError("answers: these rows hold no pairs; make the Objective with pairs=True")
+        if values.shape != self.tokens.shape:
+            raise ArgumentError(f"answers: values has shape {values.shape}; give {self.tokens.shape}")
         count = self.tokens.shape[0] * self._per_row
         given = {"values": values.astype("f32")[..., None], "ids": self._groups}
         sums = _GROUP_SUMS.run(given, count=count + 1)[:count, 0]

@@ -121,7 +121,8 @@ class Loss:
                 recompute_stretches=learns and saving >= Saving.STRETCHES,
             )
 
-        means: list[sg.Tensor] = [self._share * x for x in self.objective.sums(Batch(decoder, rows, hidden))]
+        batch = Batch(decoder, rows, hidden, self.objective.pairs)
+        means: list[sg.Tensor] = [self._share * each for each in self.objective.sums(batch)]
         for total, mean in zip(self.totals, means, strict=True):
             total += mean.detach()
         return means[0]

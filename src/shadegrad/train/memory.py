@@ -148,7 +148,9 @@ def _lower_bound(loss: Loss, saving: Saving) -> Bytes:
     follow the repeats take nothing away.
     """
     adapted = _adapted(loss.decoder)
-    first = next((index for index, each in enumerate(adapted) if each), 0)
+    if not any(adapted):
+        return Bytes(0, 0)
+    first = next(index for index, each in enumerate(adapted) if each)
     kinds = list(zip(map(_sizes, loss.decoder.description.blocks), adapted, strict=True))[first:]
 
     def reach(period: int) -> int:

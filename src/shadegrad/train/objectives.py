@@ -4,6 +4,7 @@ import reprlib
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
+from typing import Any
 
 import shadegrad as sg
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError
@@ -41,7 +42,7 @@ class Objective:
     def sums(self, batch: Batch) -> list[sg.Tensor]:
         """Of the loss and of each figure, over the tokens or pairs that count."""
         result = self.function(batch)
-        values = list(result) if isinstance(result, tuple | list) else [result]
+        values: list[Any] = list(result) if isinstance(result, tuple | list) else [result]
         if len(values) != 1 + len(self.figures) or not all(isinstance(x, sg.Tensor) for x in values):
             raise ArgumentTypeError(
                 f"the loss {self.name} returned {reprlib.repr([type(x).__name__ for x in values])}; "
