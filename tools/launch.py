@@ -9,6 +9,7 @@ from bootstrap.process import ROOT, SetupError, say
 from bootstrap.virtualenv import Virtualenv
 
 VENV = Virtualenv(ROOT / ".venv")
+MODEL_COMMANDS = {"quantize", "generate", "chat", "finetune", "eval", "merge"}
 
 
 def prepare(*extras: str) -> None:
@@ -18,7 +19,7 @@ def prepare(*extras: str) -> None:
 
 
 def run(args: list[str]) -> list[str]:
-    prepare(*["models"] * (args[:1] in (["quantize"], ["generate"], ["finetune"])))
+    prepare(*["models"] * (not MODEL_COMMANDS.isdisjoint(args[:1])))
     return [str(VENV.python.with_name("shadegrad")), *args]
 
 

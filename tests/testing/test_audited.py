@@ -4,6 +4,7 @@ import pytest
 
 import shadegrad as sg
 from shadegrad.custom import Case, Input, Kernel, Op, Reduction, Tiling, read, write
+from shadegrad.runtime.execution import connection
 from shadegrad.testing.arguments import Arguments, plan_case
 from shadegrad.testing.fuzz.audited import audit
 from shadegrad.testing.guarded import Fault
@@ -21,8 +22,8 @@ class Body(Op):
         return y
 
 
-def audited(text, steps=0):
-    op, device, case = Body(), sg.device("vulkan"), Case(x=Input((4,)), text=text, steps=steps)
+def audited(text, steps=0, backend="vulkan"):
+    op, device, case = Body(), sg.device(backend), Case(x=Input((4,)), text=text, steps=steps)
     audit(device, plan_case(op, case, device.limits, None), Arguments(op, case))
 
 
@@ -39,3 +40,10 @@ def test_loops_with_parts_left_out_are_counted():
 def test_a_race_is_seen_in_any_assignment(store):
     with pytest.raises(Fault, match="lanes race on the shared array pairs"):
         audited(f"pairs[lane] = vec2<u32>(lane); workgroupBarrier(); {store}")
+
+
+def test_a_long_campaign_keeps_few_kernels_and_compiles_a_freed_one_again(device, monkeypatch):
+    monkeypatch.setattr(connection, "AUDITED_KEPT", 1)
+    for number in (1, 2, 3, 4, 1):
+        audited(f"pairs[lane] = vec2<u32>({number}u);", backend=device.backend)
+        assert sum(each.shader.audit for each in device.compiled_kernels()) <= 2

@@ -62,6 +62,9 @@ class Inspector:
     def compiled(self, stage: Stage) -> CompiledKernel:
         return self._device._connection.kernel(stage.shader)
 
+    def release_audited(self) -> None:
+        self._device._connection.release_audited()
+
     def store(self, sizes: Sequence[int], data: Array) -> Storage:
         return self._device._connection.store(sizes, data)
 

@@ -114,6 +114,9 @@ class Backend(ABC):
         `LimitError` if the code needs what the device lacks.
         """
 
+    def destroy(self, pipeline: Pipeline) -> None:  # noqa: B027
+        """Give back a pipeline that no recording holds. The device is idle."""
+
     def statistics(self, pipeline: Pipeline) -> Statistics | None:
         """What the driver's compiler says of it, if anything. It may take as long as compiling."""
         return None

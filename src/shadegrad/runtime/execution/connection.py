@@ -27,6 +27,8 @@ from shadegrad.shaders.assemble import assemble
 from shadegrad.shaders.glslang import compile_glsl, lacking_features
 from shadegrad.shaders.templating import TEMPLATES
 
+AUDITED_KEPT = 32
+"""Enough for the kernels of a case, which shrinking runs many times."""
 _PROBE_LANES = 128
 _USUAL_SUBGROUP = 32
 """Assumed where no probe can run and the backend does not know the size."""
@@ -74,6 +76,14 @@ class Connection:
             if shader not in self.kernels:
                 self.kernels[shader] = CompiledKernel(shader, self._compile(shader), self.queue)
             return self.kernels[shader]
+
+    def release_audited(self) -> None:
+        """Frees all but the latest audited kernels. The fuzzer makes new ones for as long as it runs."""
+        with self.queue.lock:
+            if old := [shader for shader in self.kernels if shader.audit][:-AUDITED_KEPT]:
+                self.queue.finish()
+                for shader in old:
+                    self.queue.backend.destroy(self.kernels.pop(shader).pipeline)
 
     def steps(self, stage: Stage, labels: Sequence[Label]) -> list[Step]:
         """A stage's launches, ready to record."""

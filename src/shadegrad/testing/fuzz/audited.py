@@ -58,6 +58,7 @@ def _words(stage: Stage, launch: Launch) -> int:
 
 def audit(device: Device, plan: OpPlan, arguments: Arguments) -> None:
     inspector = Inspector(device)
+    inspector.release_audited()
     storages = [value_of(tensor).storage for tensor in arguments.tensors(device).values()]
     inputs, slots, stages = len(storages), list(plan.slots), []
     records: dict[int, tuple[Stage, Launch]] = {}

@@ -142,6 +142,9 @@ class VulkanBackend(Backend):
             self._layouts[key] = Layout(self._device, *key)
         return create_pipeline(self._device, code, self._layouts[key], writable, robust)
 
+    def destroy(self, pipeline: Pipeline) -> None:
+        self._device.destroy("Pipeline", pipeline.handle)
+
     def statistics(self, pipeline: Pipeline) -> Statistics | None:
         self._device.raise_if_lost()
         return executables.statistics(self._device, pipeline)

@@ -131,6 +131,9 @@ class WebGPUBackend(Backend):
         unbounded_loops = "unbounded_loops" in self._limits.features
         return create_pipeline(self._device, code, self._layouts[pattern], unbounded_loops)
 
+    def destroy(self, pipeline: Pipeline) -> None:
+        self._device.release("ComputePipeline", pipeline.handle)
+
     def submit(self, dispatches: Sequence[Dispatch], timed: bool = False) -> None:
         device = self._device
         device.check()
