@@ -1,6 +1,7 @@
 """The checks that every family of models passes. docs/adding-models.md shows how to use them."""
 
 import importlib
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ import shadegrad as sg
 from shadegrad.models import write_gguf
 from shadegrad.models.adapters.files import read_adapter, write_gguf_adapter, write_peft_adapter
 from shadegrad.models.adapters.lora import Lora
-from shadegrad.models.adapters.projections import initial_weights
+from shadegrad.models.adapters.projections import initial_weights, projections
 from shadegrad.models.decoder import Decoder
 from shadegrad.models.plans import GREEDY, InferencePlans
 from shadegrad.models.sources.opening import open_model
@@ -25,6 +26,7 @@ from shadegrad.train.settings import Settings
 
 TEXT = "the rain in the north stays on the hills, and 12 sheep do not mind it at all"
 TOKENS = np.random.default_rng(0).integers(3, 320, 45).tolist()
+EVERYTHING = ("all", "token_embd", "output")
 _RANK, _ALPHA = 4, 8
 
 
@@ -34,8 +36,8 @@ def load(model, **options):
 
 def random_adapter(source, modules=("all",)):
     weights, rng = initial_weights(source, modules, _RANK, _ALPHA, 0), np.random.default_rng(0)
-    for _, b in weights.matrices.values():
-        b[...] = rng.normal(0, 0.1, b.shape)
+    for name, (_, b) in weights.matrices.items():
+        b[...] = rng.normal(0, 0.01 if name == "token_embd" else 0.1, b.shape)
     return weights
 
 
@@ -55,17 +57,18 @@ def our_gradients(source, weights, rows, saving):
 def their_gradients(model, source, weights, rows):
     """The same from PyTorch, with the adapter added to the weights and each example on its own."""
     torch = importlib.import_module("torch")
-    merged, leaves = {name: each.detach().clone() for name, each in model.named_parameters()}, {}
+    merged = {name: each.detach().clone() for name, each in model.named_parameters(remove_duplicate=False)}
+    leaves, places_of = {}, projections(source)
     for name, pair in weights.matrices.items():
         a, b = leaves[name] = [torch.tensor(each, requires_grad=True) for each in pair]
-        layout = source.hparams.layout(f"{name}.weight", source.tensors[f"{name}.weight"].shape)
+        layout = places_of[name].layout
         theirs = merged[layout.name]
         places = layout.ours(np.arange(theirs.numel()).reshape(theirs.shape), matrix=True)
         added = (_ALPHA / _RANK * b @ a).flatten()
         merged[layout.name] = (
             theirs.flatten().index_add(0, torch.tensor(places.ravel()), added).view_as(theirs)
         )
-    loss = separate_loss(lambda ids: torch.func.functional_call(model.eval(), merged, ids), rows)
+    loss = separate_loss(partial(torch.func.functional_call, model.eval(), merged, tie_weights=False), rows)
     loss.backward()
     return loss.item(), {name: [each.grad.numpy() for each in pair] for name, pair in leaves.items()}
 
@@ -138,7 +141,7 @@ class FamilyChecks:
     @pytest.mark.heavy
     def test_gradients_of_packed_examples(self, folder, reference, monkeypatch):
         source = open_model(folder, progress=False)
-        texts, weights = (TOKENS[:38], TOKENS[:-23:-1]), random_adapter(source)
+        texts, weights = (TOKENS[:38], TOKENS[:-23:-1]), random_adapter(source, EVERYTHING)
         rows = pack([Example(np.array(each), np.ones(len(each), bool)) for each in texts], 64)
         their_loss, theirs = their_gradients(reference, source, weights, rows)
         for saving, stretch in ((Saving.NOTHING, 64), (Saving.STRETCHES, 32)):
@@ -150,7 +153,7 @@ class FamilyChecks:
                     assert wanted.any() and nmse(got, wanted) <= 1e-8, (name, saving)
 
     @pytest.mark.heavy
-    def test_llama_cpp_runs_our_model_and_adapter(self, folder, llama_results, tmp_path):
+    def test_llama_cpp_runs_our_model_and_adapter(self, folder, llama_results, tmp_path, monkeypatch):
         folder = self.save(tmp_path, **self.for_llama_cpp) if self.for_llama_cpp else folder
         path, adapter = (
             write_gguf(folder, tmp_path / "m.gguf", "f32", progress=False).path,
@@ -160,9 +163,13 @@ class FamilyChecks:
         assert model.tokenizer.encode(TEXT) == tokens
         assert nmse(model.logits(tokens), plain) <= 1e-5
         assert nmse(model.logits(tokens), load(folder).logits(tokens)) <= 1e-7
+        # Only with a head of its own does a base take adapters of the head and the embedding.
+        with monkeypatch.context() as patch:
+            patch.setattr(type(open_model(folder, progress=False).hparams), "gguf_needs_head", True)
+            untied = write_gguf(folder, tmp_path / "untied.gguf", "f32", progress=False).path
         source = open_model(path, progress=False)
-        write_gguf_adapter(random_adapter(source), source, adapter)
-        _, adapted = llama_results(path, TEXT, "--lora", adapter)
+        write_gguf_adapter(random_adapter(source, EVERYTHING), source, adapter)
+        _, adapted = llama_results(untied, TEXT, "--lora", adapter)
         assert nmse(plain, adapted) > 1e-3
         assert nmse(load(path, lora=adapter).logits(tokens), adapted) <= 1e-5
         # It asserts the types of some tensors only as it runs.
@@ -172,7 +179,7 @@ class FamilyChecks:
     @pytest.mark.heavy
     def test_peft_runs_our_adapter(self, folder, reference, tmp_path):
         source = open_model(folder, progress=False)
-        write_peft_adapter(random_adapter(source), source, tmp_path)
+        write_peft_adapter(random_adapter(source, EVERYTHING), source, tmp_path)
         adapted = importlib.import_module("peft").PeftModel.from_pretrained(
             transformers_model(folder), tmp_path
         )
