@@ -65,10 +65,6 @@ def head_warnings(source: Source, tokenizer: Tokenizer, rows: Array, start: Lora
         )
 
 
-def unlearnable_ends(source: Source, tokenizer: Tokenizer, rows: Array) -> Iterator[str]:
-    return head_warnings(source, tokenizer, rows, LoraWeights(1, {}))
-
-
 def _unlearnable(source: Source, tokenizer: Tokenizer, ends: Sequence[int]) -> Iterator[str]:
     """In a frozen head, tokens with equal rows get equal logits whatever the layers learn."""
     for token, near in zip(ends, _near_rows(token_matrix(source, HEAD), ends), strict=True):

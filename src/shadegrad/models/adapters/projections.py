@@ -68,11 +68,12 @@ def _unknown(module: str, base: Mapping[str, Projection]) -> ArgumentError:
 
 
 def initial_weights(
-    source: Source, modules: Sequence[str], rank: int, alpha: float, seed: int
+    source: Source, modules: Sequence[str], rank: int, alpha: float, seed: int | None
 ) -> LoraWeights:
     """As PEFT starts them: `a` uniform within 1 / sqrt(in), and `b` zero, so that the model is unchanged.
 
     The embedding's `a` is standard normal, so the few steps that see a rare token move its row far.
+    Without a seed `a` is zero too, which gives the shapes at no cost.
     """
     base = {name: each for name, each in projections(source).items() if name != _PER_LAYER}
     names = {name: _names(name, each.layout) for name, each in base.items()}
@@ -85,8 +86,12 @@ def initial_weights(
         if not names[name].isdisjoint(modules):
             *experts, rows, cols = base[name].shape
             shape, bound = (*experts, rank, cols), cols**-0.5
-            a = rng.standard_normal(shape) if name == EMBEDDING else rng.uniform(-bound, bound, shape)
-            matrices[name] = a.astype(np.float32), np.zeros((*experts, rows, rank), np.float32)
+            a = np.zeros(shape, np.float32)
+            if seed is not None:
+                a[...] = (
+                    rng.standard_normal(shape) if name == EMBEDDING else rng.uniform(-bound, bound, shape)
+                )
+            matrices[name] = a, np.zeros((*experts, rows, rank), np.float32)
     if not matrices:
         raise ArgumentError(f"lora_modules is {','.join(modules)!r}, but {source.name} has none of those")
     return LoraWeights(alpha, matrices)
