@@ -11,7 +11,6 @@ from shadegrad.runtime import advice, tuning
 from shadegrad.runtime.call import wrap_outputs
 from shadegrad.runtime.device import Device
 from shadegrad.runtime.execution.kernels import CompiledKernel
-from shadegrad.runtime.execution.pool import _size_class
 from shadegrad.runtime.execution.slots import PlannedCall
 from shadegrad.runtime.execution.storage import Storage
 from shadegrad.runtime.executors.eager import EAGER
@@ -33,7 +32,7 @@ class Inspector:
 
     def rounded(self, size: int) -> int:
         """The bytes that the pool takes for a buffer of this size."""
-        return _size_class(size, self._device._connection.pool._largest)
+        return self._device._connection.pool.rounded(size)
 
     @property
     def faults(self) -> dict[str, str]:

@@ -14,7 +14,7 @@ from shadegrad.models.sources.opening import open_model
 from shadegrad.models.weights import quantized_type, upload_weights
 from shadegrad.ops import checks
 from shadegrad.train import checkpoint
-from shadegrad.train.budget import step_cure
+from shadegrad.train.budget import step_refusal
 from shadegrad.train.data import Say
 from shadegrad.train.figures import OnStep
 from shadegrad.train.identity import Identity
@@ -167,9 +167,6 @@ def _on_device(
     try:
         steps = Steps(decoder, adapter, identity.settings, ranks, packed, evaluates)
     except (sg.OutOfMemoryError, sg.LimitError) as error:
-        raise type(error)(
-            f"a step on rows of {identity.settings.context:,} tokens does not fit {device.name}; "
-            f"{step_cure(identity.settings)}. The cause: {error}"
-        ) from None
+        raise type(error)(step_refusal(identity.settings, device, error)) from None
     say(who + steps.plans.summary)
     return steps

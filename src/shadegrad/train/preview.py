@@ -105,6 +105,7 @@ class Preview:
         yield "Notes", self.notes or ["nothing is cut or left out"]
         yield "Steps", list(self._steps())
         yield "Adapter", [f"{self.parameters:,} trainable parameters, on {self.matrices:,} of the matrices"]
+        yield "Device", [self.device]
         yield "Memory", list(self._memory())
         yield "Result", [self.problem or "the run fits. Nothing was trained or written."]
 
@@ -121,11 +122,11 @@ class Preview:
 
     def _memory(self) -> Iterator[str]:
         memory, bound = self.memory, "at least " * self.memory.at_least
-        yield f"{bound}{decimal(memory.total)}{_of(memory.free)} on {self.device}"
+        yield f"{bound}{decimal(memory.total)}{_of(memory.free)}"
         parts = [
             (decimal(memory.weights), "weights"),
             (decimal(memory.adapter), "the adapter, its gradient and AdamW's state"),
-            (bound + decimal(memory.step), f"a step, {memory.saving}"),
+            (decimal(memory.step), f"{'or more for ' * memory.at_least}a step, {memory.saving}"),
         ]
         for size, what in parts:
             yield f"  {size:>{max(len(each) for each, _ in parts)}}  {what}"

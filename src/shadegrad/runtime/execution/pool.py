@@ -59,6 +59,10 @@ class _Lender(ABC):
     @abstractmethod
     def _out_of_memory(self, wanted: int) -> OutOfMemoryError: ...
 
+    def rounded(self, size: int) -> int:
+        """The bytes that it takes for a buffer of this size."""
+        return _size_class(size, self._largest)
+
     def lend(self, owner: object, sizes: Sequence[int]) -> list[Buffer]:
         """Buffers of at least these sizes, while `owner` lives. The caller holds the queue's lock."""
         if self._returned:
