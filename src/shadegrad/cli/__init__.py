@@ -24,7 +24,7 @@ from shadegrad.cli import (
     tune,
 )
 from shadegrad.core.errors import Error
-from shadegrad.core.streams import discard, lossy_stderr
+from shadegrad.core.streams import discard, lossy_stderr, stdout_is_gone, use_utf8
 from shadegrad.runtime import tuning
 
 _COMMANDS = {
@@ -61,8 +61,13 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
-@lossy_stderr()
 def main(argv: Sequence[str] | None = None) -> int:
+    use_utf8()
+    with lossy_stderr():
+        return _run(argv)
+
+
+def _run(argv: Sequence[str] | None) -> int:
     parser = make_parser()
     arguments = parser.parse_args(argv)
     if "run" not in arguments:
@@ -71,11 +76,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with tuning.ignored() if arguments.run in _REPRODUCIBLE else nullcontext():
             return 0 if arguments.run(arguments) else 1
-    except BrokenPipeError:
-        discard(sys.stdout)
-        return 1
     except (Error, OSError) as error:
-        print(f"shadegrad: {error}", file=sys.stderr)
+        if isinstance(error, BrokenPipeError) or (isinstance(error, OSError) and stdout_is_gone()):
+            discard(sys.stdout)
+        else:
+            print(f"shadegrad: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("shadegrad: interrupted", file=sys.stderr)

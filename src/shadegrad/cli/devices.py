@@ -78,5 +78,7 @@ def run(arguments: argparse.Namespace) -> bool:
         for label, text in rows.items():
             print(f"  {label:<12} {text}")
     for backend, reason in missing.items():
-        print(f"{backend}  not available: {reason}")
+        # Kompute lacks whatever Vulkan lacks.
+        first = next(name for name in missing if missing[name] == reason)
+        print(f"{backend}  not available: {reason if first == backend else f'see {first}'}")
     return opened

@@ -169,7 +169,7 @@ def run(arguments: argparse.Namespace) -> bool:
         cases = parse_for_any(ops, arguments.case)[:1]
     if not cases:
         raise ArgumentError(
-            f"emit: {arguments.op} has no test case; give its shapes, as in --case 'x=f32[8,64]'"
+            f'emit: {arguments.op} has no test case; give its shapes, as in --case "x=f32[8,64]"'
         )
     emissions = (_Emission(op, case, arguments) for op, case in cases)
     if arguments.output is not None:

@@ -3,7 +3,6 @@
 import argparse
 import multiprocessing
 import os
-import shlex
 import signal
 import sys
 import textwrap
@@ -17,6 +16,7 @@ from shadegrad.core.errors import ArgumentError
 from shadegrad.core.limits import Limits
 from shadegrad.core.planner import ALL_SCHEDULES, SCHEDULE_FEATURES
 from shadegrad.core.profiles import profile
+from shadegrad.core.systems import command_line
 from shadegrad.runtime.device import Device
 from shadegrad.runtime.op import Op
 from shadegrad.runtime.registry import OPS
@@ -24,6 +24,8 @@ from shadegrad.testing.fuzz.choices import Chooser, from_text, to_text
 from shadegrad.testing.fuzz.trials import Outcome, Tally, Trial, campaign
 
 _PLANS_PER_CASE = 100
+_MOST_WORKERS = 60
+"""Windows waits on at most 63 handles, of which the pool needs a few for itself."""
 
 
 def _natural(text: str) -> int:
@@ -58,7 +60,7 @@ def _command(arguments: argparse.Namespace, trial: Trial, outcome: Outcome) -> s
     words += ["-b", trial.device.spec, "--seed", str(arguments.seed)] if trial.device else ["--plans-only"]
     words += ["--limits", arguments.limits] if arguments.limits else []
     words += [word for file in arguments.load for word in ("--load", str(file))]
-    return shlex.join([*words, "--replay", to_text(outcome.choices)])
+    return command_line([*words, "--replay", to_text(outcome.choices)])
 
 
 def _report(
@@ -134,7 +136,7 @@ def _fuzz_plans(arguments: argparse.Namespace, trials: list[Trial]) -> bool:
         _shares(arguments.cases * _PLANS_PER_CASE, len(trials), arguments.seed),
     )
     tasks = [(t.op.name, t.schedule, t.limits, t.seed, n) for t, n in zip(trials, shares, strict=True)]
-    workers = min(len(tasks), os.cpu_count() or 1)
+    workers = min(len(tasks), os.cpu_count() or 1, _MOST_WORKERS)
     with multiprocessing.get_context("spawn").Pool(workers, _start_worker, (arguments.load,)) as pool:
         return _report(arguments, "plans", zip(trials, pool.imap(_check_plans, tasks), strict=True), start)
 

@@ -40,7 +40,7 @@ def add_case_option(parser: argparse.ArgumentParser) -> None:
         "--case",
         metavar="TEXT",
         action="append",
-        help="your own shapes, types and options, such as 'x=f32[8,4096],scale=0.5'; may be repeated",
+        help='your own shapes, types and options, such as "x=f32[8,4096],scale=0.5"; may be repeated',
     )
 
 

@@ -2,13 +2,21 @@
 
 import errno
 import os
+import re
 import secrets
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from shadegrad.core import systems
 from shadegrad.core.errors import ArgumentTypeError
+
+_NOT_ON_WINDOWS = re.compile(
+    r'[<>:"|?*\x00-\x1f]|[. ]$|^(con|prn|aux|nul|com[1-9]|lpt[1-9]) *(?=\.|$)', re.IGNORECASE
+)
+_PAUSES = (0.01, 0.03, 0.1, 0.3, 1.0)
 
 
 def as_path(name: str, value: Any) -> Path:
@@ -18,21 +26,63 @@ def as_path(name: str, value: Any) -> Path:
     return Path(os.path.expanduser(value))
 
 
+def check_name(path: Path) -> None:
+    """Windows takes `a:b` as a hidden stream of the file `a`, and `nul.gguf` as a device, with no error."""
+    if systems.CURRENT == "windows":
+        for name in path.parts[bool(path.anchor) :]:
+            if name != ".." and (found := _NOT_ON_WINDOWS.search(name)):
+                raise OSError(errno.EINVAL, f"Windows does not allow {found[0]!r} in that name", str(path))
+
+
+def check_writable(folder: Path) -> None:
+    """Writes a byte there. On Windows, `tempfile` tries names for hours in a folder that refuses them all."""
+    draft = _draft_in(folder)
+    with draft.open("xb", buffering=0) as file:
+        try:
+            file.write(b"\0")
+        finally:
+            file.close()
+            draft.unlink()
+
+
+def relative_name(path: Path, folder: Path) -> str:
+    """With forward slashes. A path on another of Windows's drives stays absolute."""
+    return Path(os.path.relpath(path, folder) if path.drive == folder.drive else path).as_posix()
+
+
+def _draft_in(folder: Path) -> Path:
+    return folder / f".{secrets.token_hex(8)}.partial"
+
+
+def _rename(draft: Path, path: Path) -> None:
+    """Windows refuses while either file is open, and virus scanners open every new file for a moment."""
+    if systems.CURRENT != "windows":
+        draft.replace(path)
+        return
+    for pause in _PAUSES:
+        with suppress(PermissionError):
+            draft.replace(path)
+            return
+        time.sleep(pause)
+    raise PermissionError(errno.EACCES, "It is open in a program, or read-only", str(path))
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` if the block ends without an error."""
+    check_name(path)
     # A symbolic link stays, and its target is replaced.
     path = path.resolve()
     if path.exists() and not (path.is_file() or path.is_dir()):
         # The rename would remove a pipe or a device for everyone.
         raise OSError(errno.EINVAL, "Not a regular file", str(path))
-    draft = path.with_name(f".{secrets.token_hex(8)}.partial")
+    draft = _draft_in(path.parent)
     try:
         with draft.open("xb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
+        _rename(draft, path)
     finally:
         draft.unlink(missing_ok=True)
     if os.name == "posix":

@@ -1,14 +1,39 @@
-"""Keeps work going when its messages can no longer be shown."""
+"""Keeps work going when its messages cannot be encoded, or can no longer be shown."""
 
 import errno
+import io
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, redirect_stderr
 from typing import Any, TextIO, cast
 
+from shadegrad.core import systems
+
 _GONE = (errno.EPIPE, errno.ECONNRESET, errno.EIO)
 """A pipe or socket without a reader, and a terminal that was closed."""
+
+
+def use_utf8() -> None:
+    """For pipes and files, to which Windows gives a code page. A terminal keeps its encoding, with escapes."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            errors = "backslashreplace" if stream.errors == "strict" else stream.errors
+            stream.reconfigure(encoding=stream.encoding if stream.isatty() else "utf-8", errors=errors)
+
+
+def _is_gone(error: OSError) -> bool:
+    """Windows reports a pipe without a reader as an invalid argument."""
+    return error.errno in _GONE or (systems.CURRENT == "windows" and error.errno == errno.EINVAL)
+
+
+def stdout_is_gone() -> bool:
+    """Whether what was last written there is stuck for want of a reader."""
+    try:
+        sys.stdout.flush()
+    except OSError as error:
+        return _is_gone(error)
+    return False
 
 
 def discard(stream: TextIO) -> None:
@@ -40,7 +65,7 @@ class _Lossy:
         try:
             yield
         except OSError as error:
-            if error.errno in _GONE and self._stream is sys.__stderr__:
+            if _is_gone(error) and self._stream is sys.__stderr__:
                 discard(self._stream)
 
 

@@ -76,7 +76,7 @@ else:
             self._inherited = resource.getrlimit(resource.RLIMIT_AS)
             # The limit counts what is already mapped, which on macOS is hundreds of gigabytes.
             try:
-                self._mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+                self._mapped = int(Path("/proc/self/statm").read_bytes().split()[0]) * resource.getpagesize()
             except OSError:
                 with os.popen(f"/bin/ps -o vsz= -p {os.getpid()}") as kilobytes:
                     self._mapped = int(kilobytes.read().strip() or 0) << 10

@@ -3,11 +3,21 @@
 import importlib
 import os
 import re
+import sys
 import threading
 from contextlib import suppress
 from functools import cache
+from itertools import pairwise
 
-from shadegrad.core.errors import ArgumentError, ArgumentTypeError, CompilerError, DeviceError, NoDeviceError
+from shadegrad.core.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    CompilerError,
+    DeviceError,
+    NoDeviceError,
+    OutOfMemoryError,
+    ShaderError,
+)
 from shadegrad.core.limits import STORAGE_BUFFER_FLOOR
 from shadegrad.core.profiles import profile
 from shadegrad.runtime.backends.base import Adapter
@@ -85,7 +95,7 @@ def spec_from_environment() -> str | None:
 def device(spec: str | Device | None = None, *, limits: str | None = None) -> Device:
     """The device for a spec such as "vulkan", "webgpu:1" or "vulkan@adreno-830".
 
-    None means `SHADEGRAD_DEVICE`, else the best one. `limits` holds it to a named profile.
+    None means `SHADEGRAD_DEVICE`, else the best one that opens. `limits` holds it to a named profile.
     """
     if spec is None:
         spec = spec_from_environment() or _best()
@@ -117,4 +127,19 @@ def _best() -> Device:
     found, missing = survey()
     if not found:
         raise NoDeviceError("\n".join(["no usable device", *(f"{k}: {v}" for k, v in missing.items())]))
-    return found[0]
+    for each, following in pairwise(found):
+        if each.kind == "software" or _opens(each, following):
+            return each
+    return found[-1]
+
+
+def _opens(gpu: Device, following: Device) -> bool:
+    """A GPU that fails through one API may work through another. One that is only full is not passed over."""
+    try:
+        return bool(gpu.limits)
+    except OutOfMemoryError:
+        raise
+    except (DeviceError, ShaderError) as error:
+        instead = f"{following.spec} ({following.name}, {following.kind})"
+        print(f"shadegrad: trying {instead}, as {gpu.spec} does not open: {error}", file=sys.stderr)
+        return False

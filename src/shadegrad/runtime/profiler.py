@@ -107,7 +107,7 @@ class profile:
                     "args": {**rates, "clock": clock},
                 }
             )
-        Path(path).write_text(json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}))
+        Path(path).write_text(json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}), encoding="utf-8")
 
 
 def _worst_figures(timings: list[Timing]) -> dict[str, Any]:

@@ -3,13 +3,12 @@
 import hashlib
 import json
 import os
-import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
-from shadegrad.core.files import replacing
+from shadegrad.core.files import check_writable, replacing
 from shadegrad.core.limits import Limits
 from shadegrad.runtime.backends.base import Adapter
 from shadegrad.shaders.cache import directory
@@ -48,7 +47,7 @@ def fingerprint() -> str:
     for source in _KERNEL_SOURCES:
         for folder, _, names in sorted(os.walk(_PACKAGE / source)):
             for name in sorted(name for name in names if name.endswith((".py", ".j2"))):
-                digest.update(Path(folder, name).read_bytes())
+                digest.update(Path(folder, name).read_bytes().replace(b"\r\n", b"\n"))
     return digest.hexdigest()
 
 
@@ -79,7 +78,7 @@ class TuningFile:
     def check_writable(self) -> None:
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=self.path.parent).close()
+            check_writable(self.path.parent)
         except OSError as error:
             raise OSError(
                 f"cannot store results in {self.path.parent} ({error.strerror}); "

@@ -84,14 +84,24 @@ def _find_faults(name: str, limits: Limits, device_for: Callable[[Limits], Any])
     rng = np.random.default_rng(0)
 
     def passes(check: Check, off: Mapping[str, str] | list[str]) -> bool:
-        return _passes(check, device_for(without(limits, *off)), rng)
+        try:
+            return _is_right(check, device_for(without(limits, *off)), rng)
+        except ShaderError:
+            return False
 
     found: dict[str, str] = {}
     # With a feature off the checks take other kernels, so they all run again.
     while failed := next(
         (check for check in CHECKS if _applies(check, limits) and not passes(check, found)), None
     ):
-        if not passes(failed, list(_SUSPECTS)):
+        try:
+            curable = _is_right(failed, device_for(without(limits, *_SUSPECTS)), rng)
+        except ShaderError as error:
+            raise DeviceError(
+                f"{name} cannot compile {failed.name}, even with every feature off. Update its driver or try "
+                f"another backend. Its compiler says: {' '.join(str(error).split())}"
+            ) from None
+        if not curable:
             raise DeviceError(
                 f"{name} is wrong on {failed.name}, even with every feature off. Update its driver or try "
                 f"another backend; {SWITCH}=0 opens it all the same, and its results cannot be trusted"
@@ -113,14 +123,12 @@ def _applies(check: Check, limits: Limits) -> bool:
     return check.schedule is None or SCHEDULE_FEATURES[check.schedule] in limits.features
 
 
-def _passes(check: Check, device: Any, rng: np.random.Generator) -> bool:
+def _is_right(check: Check, device: Any, rng: np.random.Generator) -> bool:
     schedule = check.schedule if _applies(check, device.limits) else None
     precision = "fast" if schedule in ROUNDING_SCHEDULES else "exact"
     try:
         with settings.precision(precision), settings.schedule(schedule) if schedule else nullcontext():
             answer, right = check.run(device, rng)
-    except ShaderError:
-        return False
     except LimitError:
         # The schedule does not fit this device, so no call takes it.
         return True

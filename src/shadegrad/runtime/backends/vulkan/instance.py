@@ -5,6 +5,7 @@ import os
 import sys
 from typing import Any
 
+from shadegrad.core import systems
 from shadegrad.core.errors import DeviceError, NoDeviceError
 from shadegrad.runtime.backends.mesa import without_wayland_noise
 from shadegrad.runtime.backends.vulkan.api import (
@@ -21,11 +22,12 @@ from shadegrad.runtime.backends.vulkan.api import (
     text,
 )
 
-INSTALL_HINT = (
-    "Linux: install the loader and your GPU's driver (Debian and Ubuntu: `apt install libvulkan1 "
-    "mesa-vulkan-drivers`, which includes a CPU driver). Windows: install the GPU vendor's current driver. "
-    "macOS: `brew install molten-vk vulkan-loader`, or the Vulkan SDK. "
-    "Android: version 10 or later; in Termux, `pkg install vulkan-loader-android`."
+INSTALL_HINT = systems.pick(
+    linux="Install the loader and your GPU's driver (Debian and Ubuntu: `apt install libvulkan1 "
+    "mesa-vulkan-drivers`, which includes a CPU driver).",
+    macos="Run `brew install molten-vk vulkan-loader`, or install the Vulkan SDK.",
+    windows="Install the current driver from your GPU's maker; the one from Windows Update may lack Vulkan.",
+    android="It takes Android 10 or later; in Termux, run `pkg install vulkan-loader-android`.",
 )
 VALIDATION_LAYER = "VK_LAYER_KHRONOS_validation"
 PORTABILITY_ENUMERATION = "VK_KHR_portability_enumeration"

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from shadegrad.core import systems
 from shadegrad.core.errors import NoDeviceError
 from shadegrad.core.limits import BASELINE_FEATURES, Limits
 from shadegrad.runtime.backends.base import Adapter, Kind
@@ -13,10 +14,12 @@ from shadegrad.runtime.backends.webgpu.backend import WebGPUBackend
 from shadegrad.runtime.backends.webgpu.device import optional_features
 from shadegrad.runtime.backends.webgpu.native import Handle, Native, load
 
-INSTALL_HINT = (
-    "Linux: install a Vulkan driver for your GPU (Debian and Ubuntu: `apt install libvulkan1 "
-    "mesa-vulkan-drivers`, which includes a CPU driver). Windows: install the GPU vendor's current driver. "
-    "macOS: Metal is built in, but virtual machines may lack it. Android: use the Vulkan backend."
+INSTALL_HINT = systems.pick(
+    linux="Install a Vulkan driver for your GPU (Debian and Ubuntu: `apt install libvulkan1 "
+    "mesa-vulkan-drivers`, which includes a CPU driver).",
+    macos="Metal is built into macOS, but virtual machines may lack it.",
+    windows="Install the current driver from your GPU's maker.",
+    android="Use the Vulkan backend.",
 )
 APIS = ("Metal", "Vulkan", "D3D12", "OpenGL", "OpenGLES")
 """Best first. On D3D12 wgpu usually finds only the old FXC compiler, which has no subgroups."""
@@ -93,7 +96,7 @@ def _describe(native: Native, handle: Handle) -> Candidate:
     features = {
         feature
         for feature, code in optional_features(native).items()
-        if lib.wgpuAdapterHasFeature(handle, code)
+        if lib.wgpuAdapterHasFeature(handle, code) & 0xFF
     }
     if hasattr(lib, "wgpuDeviceCreateShaderModuleTrusted"):
         features.add("unbounded_loops")
