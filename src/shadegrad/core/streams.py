@@ -15,7 +15,7 @@ _GONE = (errno.EPIPE, errno.ECONNRESET, errno.EIO)
 
 
 def use_utf8() -> None:
-    """For pipes and files, to which Windows gives a code page. A terminal keeps its encoding, with escapes."""
+    """Windows gives pipes and files a code page. A terminal keeps its encoding, with escapes for the rest."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             errors = "backslashreplace" if stream.errors == "strict" else stream.errors

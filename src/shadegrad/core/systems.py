@@ -19,7 +19,7 @@ def pick(*, linux: str, macos: str, windows: str, android: str) -> str:
 
 
 def command_line(words: Iterable[str]) -> str:
-    """Quoted for the user to paste. cmd takes no single quotes, and both it and PowerShell take double ones."""
+    """Quoted for the user to paste. Double quotes are the only ones that cmd and PowerShell share."""
     if CURRENT != "windows":
         return shlex.join(words)
     return " ".join(word if re.fullmatch(r"[\w./\\:-]+", word) else f'"{word}"' for word in words)
@@ -31,5 +31,4 @@ def memory_bytes() -> int | None:
         # MEMORYSTATUSEX: its own size in the first four bytes, then the total in the second eight.
         status = (ctypes.c_uint64 * 8)(64)
         return int(status[1]) if ctypes.windll.kernel32.GlobalMemoryStatusEx(status) else None
-    else:
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
