@@ -101,7 +101,7 @@ def test_long_texts_and_conversations_lose_only_their_middle(unit):
     lines = list(marked_lines(spans))
     assert len(lines) == 16
     assert max(map(len, lines)) < 98
-    assert lines[6].split() == "... 350 more tokens, 170 of them learned".split()
+    assert lines[6] == "...      350 more tokens, 170 of them learned"
     for at, (first, second, last) in ((0, lines[:3]), (39, lines[-3:])):
         assert first.startswith(f"{'learned' if at else 'given':9}'<{at}>")
         left_out, end = re.fullmatch(r" +\.\.\. ([\d,]+) characters \.\.\. (.*)", last).groups()
@@ -116,6 +116,16 @@ def test_a_pair_is_shown_as_its_prompt_and_both_answers(dry):
     assert "chosen   'this<|im_end|>'" in report
     assert "rejected 'that<|im_end|>'" in report
     assert "1 pair to train on" in report
+
+
+def test_each_of_several_files_is_counted(dry, tmp_path):
+    files = {"short.jsonl": RECORDS, "long.jsonl": [chat("go on", "the rain " * 30)]}
+    for name, records in files.items():
+        (tmp_path / name).write_text("\n".join(map(json.dumps, records)))
+    report = " ".join(str(dry(tmp_path / "short.jsonl", val_file=tmp_path / "long.jsonl")).split())
+    assert "short.jsonl: 20 examples, 0 truncated" in report
+    assert "long.jsonl: 1 example, 1 truncated" in report
+    assert "20 examples to train on, 1 held out" in report
 
 
 def test_a_real_run_takes_the_steps_and_the_memory_that_were_planned(dry, run, device):

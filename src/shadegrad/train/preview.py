@@ -8,10 +8,12 @@ from typing import NamedTuple
 from rich.filesize import decimal
 
 from shadegrad.train.budget import Budget
+from shadegrad.train.cutting import Tally
 from shadegrad.train.excerpts import Span, marked_lines, printable
 from shadegrad.train.reading import count
 
 _WIDTH, _LABEL = 100, 11
+_MOST_FILES = 5
 _WRAPPER = textwrap.TextWrapper(
     _WIDTH - _LABEL, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
 )
@@ -28,7 +30,7 @@ class Sample(NamedTuple):
 
 
 class Lengths(NamedTuple):
-    """The tokens of the examples before any was cut. Each answer of a pair counts with its prompt."""
+    """The tokens of all examples, held-out ones too, before cutting. Each answer of a pair has its prompt."""
 
     shortest: int
     median: int
@@ -42,6 +44,7 @@ class Preview:
     """What `finetune(..., dry_run=True)` gives. A pair counts as one example."""
 
     samples: tuple[Sample, ...]
+    files: tuple[Tally, ...]
     lengths: Lengths
     examples: int
     """Those to train on."""
@@ -85,29 +88,29 @@ class Preview:
         return "\n".join(lines)
 
     def _sections(self) -> Iterator[tuple[str, Sequence[str]]]:
-        noun, lengths = "pair" if self.samples[0].rejected else "example", self.lengths
-        yield (
-            "Data",
-            [
-                f"{count(self.examples, noun)} to train on, {self.held_out:,} held out, {self.truncated:,} truncated",
-                f"{count(self.rows, 'row')} of {self.context:,} tokens, "
-                f"{self.tokens / (self.rows * self.context):.0%} full: {count(self.tokens, 'token')}, "
-                f"{self.learned_tokens:,} to learn",
-            ],
-        )
-        yield (
-            "Lengths",
-            [
-                f"shortest {lengths.shortest:,}, median {lengths.median:,}, 90% up to {lengths.p90:,}, "
-                f"99% up to {lengths.p99:,}, longest {count(lengths.longest, 'token')}"
-            ],
-        )
+        shortest, median, p90, p99, longest = self.lengths
+        spread = f"shortest {shortest:,}, median {median:,}, 90% up to {p90:,}, 99% up to {p99:,}"
+        yield "Data", list(self._data())
+        yield "Lengths", [f"{spread}, longest {count(longest, 'token')}"]
         yield "Notes", self.notes or ["nothing is cut or left out"]
         yield "Steps", list(self._steps())
         yield "Adapter", [f"{self.parameters:,} trainable parameters, on {self.matrices:,} of the matrices"]
         yield "Device", [self.device]
         yield "Memory", list(self._memory())
         yield "Result", [self.problem or "the run fits. Nothing was trained or written."]
+
+    def _data(self) -> Iterator[str]:
+        noun = "pair" if self.samples[0].rejected else "example"
+        if len(self.files) > 1:
+            for each in self.files[:_MOST_FILES]:
+                yield f"{each.name}: {count(each.examples, noun)}, {each.truncated:,} truncated"
+            if rest := self.files[_MOST_FILES:]:
+                yield f"and {count(len(rest), 'more file')}"
+        kept = f"{count(self.examples, noun)} to train on, {self.held_out:,} held out"
+        yield f"{kept}, {self.truncated:,} truncated"
+        rows = f"{count(self.rows, 'row')} of {self.context:,} tokens"
+        full = self.tokens / (self.rows * self.context)
+        yield f"{rows}, {full:.0%} full: {count(self.tokens, 'token')}, {self.learned_tokens:,} to learn"
 
     def _steps(self) -> Iterator[str]:
         epochs = self.steps / self.steps_per_epoch
@@ -128,7 +131,7 @@ class Preview:
             (decimal(memory.adapter), "the adapter, its gradient and AdamW's state"),
             (decimal(memory.step), f"{'or more for ' * memory.at_least}a step, {memory.saving}"),
         ]
-        for size, what in parts:
+        for size, what in parts[:2] if memory.past_limit else parts:
             yield f"  {size:>{max(len(each) for each, _ in parts)}}  {what}"
         if memory.host:
             yield f"{bound}{decimal(memory.host)}{_of(memory.host_free)} on the host"

@@ -74,6 +74,7 @@ def _figures(selection: Selection) -> dict[str, Any]:
     tallies = selection.tallies
     lengths = np.concatenate([each.lengths for each in tallies])
     return {
+        "files": tuple(tallies),
         "lengths": Lengths(*map(int, np.percentile(lengths, (0, 50, 90, 99, 100), method="inverted_cdf"))),
         "examples": len(selection.training),
         "held_out": len(selection.held_out),

@@ -65,7 +65,9 @@ def settle(
     if inputs.lora:
         start = read_adapter(inputs.lora, source)
     else:
-        chosen = settings.modules, settings.lora_rank, settings.lora_alpha, settings.lora_seed
+        # A dry run needs only the shapes.
+        seed = settings.lora_seed if reads_weights else None
+        chosen = settings.modules, settings.lora_rank, settings.lora_alpha, seed
         start = initial_weights(source, *chosen)
     tokenizer = source.load_tokenizer()
     selection = select(
