@@ -15,6 +15,7 @@ MODELS = Path(__file__).parents[1] / "models"
 def test_files_and_tokenizers(python_with_other_versions):
     """These need no device. Of their heavy tests, those against llama.cpp's tokenizer are short."""
     files = [MODELS / name for name in ("sources", "test_chat.py", "test_export.py", "test_tokenizer.py")]
+    files.append(MODELS.parent / "train" / "test_tables.py")
     chosen = "not (heavy or first_release or every_family) or test_ids_equal_llama_cpps"
     python_with_other_versions.run("-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", chosen, *files)
 

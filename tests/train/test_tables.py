@@ -100,8 +100,9 @@ def test_a_tsv_file_may_have_no_quoting(answers, save):
 
 @pytest.mark.parametrize("answer", ["a\nb", "a\tb", "if a:\n\tb", '"a"', "a\n"])
 def test_a_tsv_file_may_have_quoting(answer, save):
-    rows = [("prompt", "completion"), ("q", answer), ("q", "a")]
-    assert records(save(table(rows, delimiter="\t"), "a.tsv")) == rows[1:]
+    for row in (("q", answer), (answer, "a")):
+        rows = [("prompt", "completion"), row, ("q", "a")]
+        assert records(save(table(rows, delimiter="\t"), "a.tsv")) == rows[1:]
 
 
 @pytest.mark.parametrize("spell", [json.dumps, repr, lambda x: repr(x).replace("}, {", "}\n {")])
@@ -213,16 +214,8 @@ def test_a_checkout_from_the_hub(save, tmp_path):
     save(ROWS[:2], "data/train-00000-of-00002.parquet")
     save([{"text": "held out"}], "data/validation-00000-of-00001.parquet")
     save([{"text": "tested"}], "data/test-00000-of-00001.parquet")
-    for name in [
-        "README.md",
-        "LICENSE.txt",
-        "dataset_infos.json",
-        ".git/a.txt",
-        "._a.csv",
-        "train.csv",
-        "all.csv",
-        "load.py",
-    ]:
+    about = ("README.md", "LICENSE.txt", "dataset_infos.json", ".git/a.txt", "._a.csv")
+    for name in (*about, "train.csv", "all.csv", "load.py"):
         save("not data", name)
     said = []
     assert records(tmp_path, said=said) == PAIRS

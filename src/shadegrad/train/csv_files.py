@@ -3,7 +3,7 @@
 import csv
 import re
 from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -111,8 +111,9 @@ def csv_values(
                     f"{table.place(row)}: the row has {len(row.cells)} cells, but the header has "
                     f"{len(names)}; put quotes round a cell that holds {table.delimiter!r}"
                 )
-            cells = row.cells + [""] * (len(names) - len(row.cells))
-            yield table.place(row), Cells(islice(zip(names, cells, strict=False), first, None))
+            cells = Cells(dict.fromkeys(needed, ""))
+            cells.update(islice(zip(names, row.cells, strict=False), first, None))
+            yield table.place(row), cells
 
 
 def _header(path: Path, text: str, layout_of: LayoutOf) -> tuple[_Table, _Row]:
@@ -131,7 +132,7 @@ def _header(path: Path, text: str, layout_of: LayoutOf) -> tuple[_Table, _Row]:
     try:
         layout = layout_of([each for each in found.names if each])
         if not layout.formats:
-            raise layout.unmet()
+            raise DataError(f"{layout.unmet()}. A table's first row must name its columns")
         layout.needed()
     except DataError as error:
         raise DataError(f"{table.place(found)}: {error}") from None
@@ -171,16 +172,16 @@ def _uses_quotes(table: _Table, header: _Row) -> bool:
         starts = {row.line for row in table.rows()}
     except DataError:
         return False
-    needless, joined = False, None
-    for row in bare.rows():
+    needless, joined, width = False, None, len(header.cells)
+    for above, row in pairwise(bare.rows()):
         if row.line <= header.line:
             continue
+        if len(row.cells) > width:
+            return True
         if row.line not in starts:
-            if len(row.cells) != len(header.cells) or not row.cells[0].strip():
+            if min(len(above.cells), len(row.cells)) < width or not row.cells[0].strip():
                 return True
             joined = joined or row
-        elif len(row.cells) > len(header.cells):
-            return True
         # Excel also quotes a cell with a comma. No writer that quotes leaves a quote in a bare cell.
         needless |= any('"' in x and not (x[0] == '"' and re.search("[,;]", x)) for x in row.cells)
     if joined:

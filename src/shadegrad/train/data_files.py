@@ -111,6 +111,9 @@ class _Cursor:
         place = self.place
         try:
             value, end = self._decoder.raw_decode(self._text, self.at)
+        except json.JSONDecodeError as error:
+            found = self._text[error.pos : error.pos + 20].partition("\n")[0]
+            raise DataError(f"{place}: not valid JSON: {error}{f', at {found!r}' * bool(found)}") from None
         except (ValueError, RecursionError) as error:
             raise DataError(f"{place}: not valid JSON: {error}") from None
         self._move(end)

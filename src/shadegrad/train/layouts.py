@@ -86,7 +86,7 @@ class Layout:
             return no_column(absent, self.names)
         if self._pairs:
             return DataError(
-                f"the record {has}; give prompt, chosen and rejected, or name them with "
+                f"the record {has}; for --loss dpo, give prompt, chosen and rejected, or map yours with "
                 "--columns prompt=NAME,chosen=NAME,rejected=NAME"
             )
         if any(self.fields.keys() >= set(each) for each in _SIDES) and not self.mapped:

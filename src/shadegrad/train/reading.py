@@ -87,7 +87,7 @@ class _Reader:
                 if self._pairs and path != given:
                     self._say(f"leaving out {path}, as plain text holds no preferences")
                 elif self._pairs:
-                    raise DataError(f"{path} is plain text; give records with prompt, chosen and rejected")
+                    raise DataError(f"{path} is plain text; --loss dpo needs prompt, chosen and rejected")
                 elif text.strip() or len(paths) == 1:
                     yield Contents(str(path), [], text)
 
