@@ -41,7 +41,8 @@ _ANYWHERE = ("system", "system_prompt", "tools", "functions", "chat_template_kwa
 _MOST_LISTED = 30
 
 
-def folded(name: Any) -> str:
+@lru_cache(maxsize=1024, typed=True)
+def _folded(name: Any) -> str:
     return re.sub(r"[\s_-]+", "_", str(name).strip().casefold())
 
 
@@ -52,21 +53,21 @@ class Layout:
         self.names, self._asked, self._pairs = list(names), columns, pairs
         self._spellings: dict[str, list[Any]] = {}
         for name in self.names:
-            self._spellings.setdefault(folded(name), []).append(name)
+            self._spellings.setdefault(_folded(name), []).append(name)
         self.mapped = {
-            field: name for field, name in columns.items() if name and folded(name) in self._spellings
+            field: name for field, name in columns.items() if name and _folded(name) in self._spellings
         }
         """The part of `columns` that these names have."""
         # Where nothing is mapped, the file is one of several, and its own names serve.
         hidden = {field for field, name in columns.items() if self.mapped or not name}
-        hidden |= set(map(folded, self.mapped.values()))
+        hidden |= set(map(_folded, self.mapped.values()))
         self.fields = {name: name for name in self._spellings if name not in hidden} | self.mapped
         self.formats = [each for each in self._formats() if self.fields.keys() >= set(each)]
         """Those that the names allow, the preferred one first."""
 
     def column(self, field: str) -> Any:
         """The name of the field's column, as the record spells it."""
-        found = self._spellings[folded(name := self.fields[field])]
+        found = self._spellings[_folded(name := self.fields[field])]
         if len(found) > 1 and found.count(name) != 1:
             raise DataError(f"the columns {_listed(found)} could each be {field}; rename all but one")
         return name if name in found else found[0]

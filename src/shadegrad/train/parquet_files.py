@@ -75,10 +75,12 @@ def _check_size(stream: BinaryIO, metadata: Any, names: list[str]) -> None:
     size = sum(chunk.num_values * (_VALUE_BYTES + max(leaf.length, 0)) for leaf, chunk in chunks)
     _within_limit(max(size, sum(chunk.total_uncompressed_size for _, chunk in chunks)))
     # The metadata counts a repeated text once. As dictionaries, texts can be measured without being copied.
-    deltas = {leaf.path for leaf, chunk in chunks if any("DELTA" in each for each in chunk.encodings)}
+    # JSON and deltas cannot be read so, and are measured a few rows at a time.
+    copied = {leaf.path for leaf, chunk in chunks if any("DELTA" in each for each in chunk.encodings)}
+    copied |= {leaf.path for leaf in leaves.values() if leaf.logical_type.type == "JSON"}
     texts = {leaf.path for leaf in leaves.values() if leaf.physical_type == "BYTE_ARRAY"}
-    file = pq.ParquetFile(stream, metadata=metadata, read_dictionary=sorted(texts - deltas))
-    for batch in _batches(file, names, 16 if texts & deltas else 16 * _BATCH):
+    file = pq.ParquetFile(stream, metadata=metadata, read_dictionary=sorted(texts - copied))
+    for batch in _batches(file, names, 16 if texts & copied else 16 * _BATCH):
         size += sum(map(_text_bytes, batch.columns))
         _within_limit(size)
 
