@@ -121,13 +121,18 @@ def test_ranks_refuse_and_stop_together_and_one_can_go_on(plain_model, alone, tm
             run()
         except KeyboardInterrupt:
             print(f"rank {rank} stopped\\n", end="", flush=True)
+        try:
+            run(auto_resume=True, on_step=lambda _: 1 / 0)
+        except (ZeroDivisionError, sg.TrainingError) as error:
+            print(f"rank {rank}: {error}\\n", end="", flush=True)
     """
     result = run_script(plain_model, tmp_path, script)
     assert "rank 0 runs with num_epochs 3 (here 4), another data, unlike rank 1" in result.stdout, (
         result.stderr
     )
     assert all(each in result.stdout for each in ("rank 0 has lost", "rank 0 stopped", "rank 1 stopped"))
-    assert last_checkpoint(tmp_path).step == 1
+    assert all(each in result.stdout for each in ("rank 0: division by zero", "rank 1: on_step raised"))
+    assert last_checkpoint(tmp_path).step == 2
 
     options = OPTIONS | {"batch": 2 * OPTIONS["batch"], "resume_from": tmp_path / "adapter-checkpoints"}
     finetune(plain_model, RECORDS, tmp_path / "adapter.gguf", **options)

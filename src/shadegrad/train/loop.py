@@ -26,6 +26,8 @@ from shadegrad.train.reporting import Report
 from shadegrad.train.steps import Steps
 from shadegrad.train.writer import Writer
 
+_DEFERRED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK")
+"""No system has them all."""
 _SAVE_SECONDS = 600
 """The most between checkpoints. A lost device can end the process with no chance to save."""
 
@@ -41,7 +43,7 @@ def _deferred_interrupt() -> Iterator[threading.Event]:
         asked.set()
 
     main = threading.current_thread() is threading.main_thread()
-    numbers = [each for each in signal.Signals if main and each.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+    numbers = [each for each in signal.Signals if main and each.name in _DEFERRED]
     before = {each: signal.getsignal(each) for each in numbers}
     # What is ignored, as under nohup, stays so.
     before = {each: was for each, was in before.items() if was != signal.SIG_IGN or each == signal.SIGINT}
@@ -221,6 +223,6 @@ class Loop:
         try:
             path = self._writer.save(self.step, self._adapter(), first, second, self.history, self.best)
             self._kept = f"the last checkpoint is {path}"
-            self._writer.write_log(self.history)
+            self._writer.offer_log(self.history)
         except OSError as error:
             raise TrainingError(f"cannot save step {self.step}: {error}; {self._kept}") from None

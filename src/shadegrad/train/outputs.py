@@ -1,12 +1,12 @@
 """Where a run writes, checked before it starts."""
 
 import os
-import tempfile
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 from shadegrad.core.errors import ArgumentError
+from shadegrad.core.files import check_name, check_writable
 from shadegrad.models.adapters import peft_config, peft_folder
 from shadegrad.models.adapters.files import is_gguf_adapter
 from shadegrad.train import history
@@ -119,6 +119,7 @@ class Outputs(NamedTuple):
 
 
 def _check_writable(path: Path, wants_folder: bool) -> None:
+    check_name(path)
     for each in (path, *path.parents):
         # Writing goes through a link to a missing file, but makes no folder at the far end of one.
         makes_file = each == path and not wants_folder and not real(path).is_symlink()
@@ -133,7 +134,6 @@ def _check_writable(path: Path, wants_folder: bool) -> None:
             raise ArgumentError(f"cannot write {path}: {each} belongs to Hugging Face's cache")
     nearest = next(each for each in (*[target] * wants_folder, *target.parents) if each.exists())
     try:
-        with tempfile.TemporaryFile(dir=nearest, buffering=0) as probe:
-            probe.write(b"\0")
+        check_writable(nearest)
     except OSError as error:
         raise ArgumentError(f"cannot write {path}: {error.strerror} ({nearest})") from None

@@ -8,6 +8,7 @@ from itertools import count
 from pathlib import Path
 
 from shadegrad.core.errors import ModelError
+from shadegrad.core.files import relative_name
 from shadegrad.models.adapters.files import read_adapter, write_gguf_adapter, write_peft_adapter
 from shadegrad.models.adapters.lora import LoraWeights
 from shadegrad.models.adapters.training_record import training_metadata
@@ -32,11 +33,11 @@ class Writer:
     ) -> None:
         self._outputs, self._identity, self._inputs, self._say = outputs, identity, inputs.paths, say
         self._metadata = training_metadata(identity.quantize, inputs.chat_template)
-        self._output = Path(os.path.relpath(real(outputs.adapter), real(outputs.checkpoints))).as_posix()
+        self._output = relative_name(real(outputs.adapter), real(outputs.checkpoints))
         self._run_ids = {checkpoint.run_id(identity.facts)}
         self._own_files: set[Path] = set()
         self._owns_checkpoints = False
-        self._best_tried = 0
+        self._best_tried, self._log_was_locked = 0, False
         self.best_written: int | None = None
         """The step whose adapter this process has put in the best one's place."""
 
@@ -92,9 +93,15 @@ class Writer:
                 each.path.unlink()
         return path
 
-    def write_log(self, history: History) -> None:
+    def offer_log(self, history: History) -> None:
         self._own_files.add(self._outputs.log)
-        history.write_csv(self._outputs.log)
+        try:
+            history.write_csv(self._outputs.log)
+        except PermissionError as error:
+            # On Windows a spreadsheet locks the file that it shows. Checkpoints hold the log too.
+            if not self._log_was_locked:
+                self._say(f"the log must wait until later: {error}; close any program that has it open")
+            self._log_was_locked = True
 
     def offer_best(self, best: Best) -> None:
         """Writes a new best adapter. That of step 0 waits for the end, as no work is lost without it."""
@@ -110,11 +117,10 @@ class Writer:
         """Gives what it wrote."""
         outputs = self._outputs
         self._write_adapter(weights, outputs.last)
-        self.write_log(history)
-        self._own_files.add(outputs.plot)
-        history.write_plot(outputs.plot, _LABELS.get(self._identity.facts.get("loss", "sft"), "loss"))
         if best and best.step != self.best_written:
             self._write_best(best)
+        history.write_plot(outputs.plot, _LABELS.get(self._identity.facts.get("loss", "sft"), "loss"))
+        history.write_csv(outputs.log)
         return [*outputs.last, *(outputs.best if best else ()), outputs.log, outputs.plot]
 
     def _write_best(self, best: Best) -> None:
@@ -124,6 +130,8 @@ class Writer:
     def _write_adapter(self, weights: LoraWeights, paths: AdapterPaths) -> None:
         self._make_room()
         self._own_files.update(paths.kinds)
+        # The same bytes, whether the adapter comes from the device or from a file.
+        weights = weights._replace(matrices=dict(sorted(weights.matrices.items())))
         write_gguf_adapter(weights, self._identity.source, paths.gguf, self._metadata)
         write_peft_adapter(weights, self._identity.source, paths.peft, self._metadata)
 
