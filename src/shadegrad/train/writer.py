@@ -12,6 +12,7 @@ from shadegrad.core.files import relative_name
 from shadegrad.models.adapters.files import read_adapter, write_gguf_adapter, write_peft_adapter
 from shadegrad.models.adapters.lora import LoraWeights
 from shadegrad.models.adapters.training_record import training_metadata
+from shadegrad.models.chat import template_text
 from shadegrad.train import checkpoint
 from shadegrad.train.best import Best
 from shadegrad.train.history import History, is_plot
@@ -32,7 +33,9 @@ class Writer:
         self, outputs: Outputs, identity: Identity, inputs: Inputs, say: Callable[[str], None]
     ) -> None:
         self._outputs, self._identity, self._inputs, self._say = outputs, identity, inputs.paths, say
-        self._metadata = training_metadata(identity.quantize, inputs.chat_template)
+        template = None if inputs.chat_template is None else template_text(inputs.chat_template)
+        is_own = template is None or template == identity.source.load_tokenizer().chat_template
+        self._metadata = training_metadata(identity.quantize, None if is_own else inputs.chat_template)
         self._output = relative_name(real(outputs.adapter), real(outputs.checkpoints))
         self._run_ids = {checkpoint.run_id(identity.facts)}
         self._own_files: set[Path] = set()
