@@ -1,3 +1,4 @@
+import importlib
 import tracemalloc
 
 import gguf
@@ -6,6 +7,8 @@ import pytest
 from expert_files import QWEN3_MOE, fused_gguf
 from family_checks import TEXT, TOKENS, random_adapter
 from model_fixtures import TEMPLATE, load_small, save_family
+from model_judges import their_logits
+from tiny_run import OPTIONS, RECORDS
 
 from shadegrad import cli
 from shadegrad.core.dtypes import F32, as_dtype
@@ -19,6 +22,7 @@ from shadegrad.models.formats.gguf_writer import as_field, write_file
 from shadegrad.models.formats.tensors import Stored
 from shadegrad.models.sources.opening import open_model
 from shadegrad.testing.compare import nmse
+from shadegrad.train import finetune
 
 Q = "blk.0.attn_q.weight"
 ENDS = ("token_embd", "output")
@@ -109,12 +113,21 @@ def test_the_default_changes_only_what_the_adapter_does(q4, lora, out, tmp_path)
 def test_the_default_keeps_an_adapter_that_the_bases_type_erases(q4, lora, out, capsys, strength, dtype):
     changes = save_adapter(q4, lora, strength=strength)
     (note,) = merge(q4, lora, out, "q4_0").notes
-    assert int(note.removeprefix("q4_0 keeps ").partition("%")[0]) < 20
+    assert int(note.removeprefix("q4_0 keeps only ").partition("%")[0]) < 20
     assert note in capsys.readouterr().err
     assert nmse(values_in(out)[Q] - values_in(q4)[Q], changes[Q]) > 0.8
     merge(q4, lora, out)
     assert types_in(out)[Q] == dtype
     assert_merged(out, values_in(q4), changes, 0.02)
+
+
+def test_a_type_that_drowns_the_adapter_gets_a_note(plain_model, lora, out):
+    changes = save_adapter(plain_model, lora, strength=0.3)
+    (note,) = merge(plain_model, lora, out, "q4_0").notes
+    base, merged = open_model(plain_model).tensors, values_in(out)
+    pairs = [((merged[name] - base[name].read()).ravel(), each.ravel()) for name, each in changes.items()]
+    error = nmse(*map(np.concatenate, zip(*pairs, strict=True))) ** 0.5
+    assert f"a rounding error {error:.1f} times as large" in note
 
 
 @pytest.mark.parametrize("dtype", ["f32", "f16", "bf16", "q8_0", "q5_1"])
@@ -257,6 +270,21 @@ def test_types_that_are_only_read(tmp_path, lora, out, dtype):
     merge(base, lora, out)
     assert types_in(out) == types | {Q: "f16"}
     assert_merged(out, values_in(base), changes, 1e-4)
+
+
+@pytest.mark.heavy
+def test_every_file_of_a_run_merges_as_it_was_trained(plain_model, lora, out, tmp_path):
+    template = TEMPLATE + "{# trained #}"
+    run = finetune(plain_model, RECORDS[:4], lora, quantize="q8_0", chat_template=template, **OPTIONS)
+    wanted = load_small(plain_model, quantize="q8_0", lora=lora, device="vulkan").logits(TOKENS)
+    for adapter in (lora, run.peft_folder, max(tmp_path.glob("adapter-checkpoints/*"))):
+        assert "rounded to q8_0 first" in merge(plain_model, adapter, out, "f32").notes[0]
+        merged = load_small(out, device="vulkan")
+        assert nmse(merged.logits(TOKENS), wanted) <= 1e-6
+        assert merged.tokenizer.chat_template == (TEMPLATE if adapter.suffix == ".safetensors" else template)
+    theirs = importlib.import_module("peft").AutoPeftModelForCausalLM.from_pretrained(run.peft_folder)
+    merge(plain_model, lora, out, quantize="none")
+    assert nmse(load_small(out, device="vulkan").logits(TOKENS), their_logits(theirs, TOKENS)) <= 1e-5
 
 
 @pytest.mark.heavy

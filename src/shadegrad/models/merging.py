@@ -134,11 +134,17 @@ class _Merge:
             progress=progress,
             computed={name: each.pieces(types[name], fidelity) for name, each in matrices.items()},
         )
-        if fidelity and (fidelity.kept < _LEAST_KEPT or fidelity.error > _MOST_ERROR):
-            self.notes.append(
-                f"{wanted} keeps {min(max(fidelity.kept, 0), 1):.0%} of the adapter's change to the weights, "
-                f"with a rounding error {fidelity.error:.1f} times its size; the default type keeps all of it"
-            )
+        if fidelity and (loss := _loss(fidelity)):
+            self.notes.append(f"{wanted} {loss}; the default type keeps what was learned")
+
+
+def _loss(fidelity: Fidelity) -> str | None:
+    """Rounding either erases the change or drowns it in noise."""
+    if fidelity.kept < _LEAST_KEPT:
+        return f"keeps only {max(fidelity.kept, 0):.0%} of the adapter's change to the weights"
+    if fidelity.error > _MOST_ERROR:
+        return f"adds a rounding error {fidelity.error:.1f} times as large as the adapter's change"
+    return None
 
 
 def _as_floats(stored: Stored) -> Stored:

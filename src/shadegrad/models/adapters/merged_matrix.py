@@ -1,4 +1,4 @@
-"""A matrix of the base with its update added, a few rows at a time, and what rounding leaves of the update."""
+"""A matrix with its update added, a few rows at a time, and what rounding leaves of the update."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
