@@ -1,11 +1,14 @@
 """The known answers that a GPU must give, on a software driver that poses as one and loses some kernels."""
 
+import functools
+import re
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import shadegrad as sg
+from shadegrad.runtime import discovery
 from shadegrad.runtime.device import Device
 from shadegrad.runtime.execution.connection import Connection
 from shadegrad.shaders import cache
@@ -119,3 +122,21 @@ def test_unused_matrix_units_are_pointed_out_once(gpu, monkeypatch, capsys, back
         assert "matrices" not in Device(f"{backend}:0", adapter).limits.features
     (line,) = capsys.readouterr().err.splitlines()
     assert "has matrix units" in line and "glslang 14" in line and (version or "none was found") in line
+
+
+def test_the_default_device_is_the_best_that_opens(gpu, monkeypatch, capsys):
+    def refuse(shader):
+        raise sg.ShaderError("no barriers here")
+
+    sound = sg.device("webgpu")
+    broken = gpu(refuse)
+    monkeypatch.delenv("SHADEGRAD_DEVICE", raising=False)
+    monkeypatch.setattr(discovery, "survey", lambda: ([broken, sound], {}))
+    monkeypatch.setattr(discovery, "_best", functools.cache(discovery._best.__wrapped__))
+    assert sg.device() is sg.device() is sound
+    (line,) = capsys.readouterr().err.splitlines()
+    assert re.search(
+        r"trying webgpu:0 .* as vulkan:0 does not open: Posing GPU .* cannot compile.*barriers", line
+    )
+    with pytest.raises(sg.DeviceError, match="cannot compile"):
+        sg.zeros(1, device=broken)
