@@ -127,18 +127,17 @@ def test_every_file_of_the_project_can_be_checked_out(windows):
 
 
 def opens_text_in_the_locale(call):
-    name = getattr(call.func, "attr", getattr(call.func, "id", ""))
     keywords = {each.arg for each in call.keywords}
     strings = [each.value for each in call.args if isinstance(getattr(each, "value", None), str)]
-    if "encoding" in keywords or any(each.startswith("utf-") for each in strings):
+    if "encoding" in keywords or any(each.startswith("utf-") or "b" in each for each in strings):
         return False
-    if name == "open":
-        owner = getattr(getattr(call.func, "value", None), "id", "")
-        return owner not in ("os", "adapter") and not any("b" in each for each in strings)
-    is_method = isinstance(call.func, ast.Attribute)
-    return (is_method and name in ("read_text", "write_text", "TextIOWrapper")) or (
-        name in ("run", "Popen") and "text" in keywords
-    )
+    match call.func:
+        case ast.Name("open") | ast.Attribute(attr="write_text" | "TextIOWrapper"):
+            return True
+        case ast.Attribute(attr="open" | "read_text"):
+            # Methods of other classes than Path have these names too, but take other arguments.
+            return len(strings) == len(call.args)
+    return isinstance(call.func, ast.Attribute) and call.func.attr in ("run", "Popen") and "text" in keywords
 
 
 def test_no_text_is_opened_in_the_encoding_of_the_locale():
