@@ -1,13 +1,13 @@
 """Chooses among the GGUF files of a repository or a folder by their names, or lists them for the user."""
 
 import re
-import shlex
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 
 from rich.filesize import decimal
 
 from shadegrad.core.errors import ModelError
+from shadegrad.core.systems import command_line
 from shadegrad.models.sources.address import is_gguf
 
 Sizes = Mapping[str, int]
@@ -88,7 +88,7 @@ def offer(place: str, sizes: Sizes, models: list[str] | None = None) -> str:
     lines = [f"  {tag:{widths[0]}}  {name:{widths[1]}}  {size}" for tag, name, size in rows]
     tag, name, _ = next((row for each in _EXAMPLES for row in rows if row[0] == each), rows[0])
     example = f"{place}:{tag}" if tag else f"{place}/{name}"
-    return "\n".join(["", *lines, f"Choose one, as in {shlex.quote(example)}"])
+    return "\n".join(["", *lines, f"Choose one, as in {command_line([example])}"])
 
 
 def require_choice(place: str, sizes: Sizes) -> None:

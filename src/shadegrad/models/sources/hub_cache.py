@@ -50,7 +50,7 @@ def find(address: Address) -> Snapshot | None:
     name = repo_folder_name(repo_id=address.repository, repo_type="model")
     root, revision = Path(hub.constants.HF_HUB_CACHE).expanduser() / name, address.revision or "main"
     try:
-        commit = (root / "refs" / revision).read_text().strip()
+        commit = (root / "refs" / revision).read_text(encoding="utf-8").strip()
     except OSError:
         commit = revision
     folder = root / "snapshots" / commit
