@@ -7,9 +7,9 @@ import gguf
 import ml_dtypes
 import numpy as np
 import pytest
-from family_checks import TEXT, TOKENS, random_adapter
+from family_checks import TEXT, TOKENS, our_gradients, random_adapter
 from model_fixtures import load_small
-from model_judges import their_logits, transformers_model
+from model_judges import separate_loss, their_logits, transformers_model
 from safetensors.numpy import load_file, save_file
 
 import shadegrad as sg
@@ -19,8 +19,11 @@ from shadegrad.models.adapters.peft_folder import CONFIG, WEIGHTS
 from shadegrad.models.adapters.projections import initial_weights
 from shadegrad.models.sources.opening import open_model
 from shadegrad.testing.compare import nmse
+from shadegrad.train.loss import Saving
+from shadegrad.train.packing import Example, pack
 
 BOTH = ("token_embd", "output")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 TABLE, HEAD, SAVED = "model.embed_tokens", "lm_head", "base_model.model."
 
 
@@ -157,6 +160,22 @@ def test_we_run_what_peft_saves_for_a_tied_base(tiny, targets, tying, tmp_path):
     theirs = their_logits(adapted, TOKENS)
     assert nmse(load_small(folder).logits(TOKENS), theirs) > 1e-2
     assert nmse(load_small(folder, lora=tmp_path).logits(TOKENS), theirs) <= 1e-5
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("module", BOTH)
+def test_loss_and_gradients_are_pefts_with_one_alone_on_a_capped_tied_head(tiny, module, tmp_path):
+    folder = tiny("gemma3", final_logit_softcapping=2.0)
+    source, rows = open_model(folder), pack([Example(np.array(TOKENS), np.arange(45) > 9)], 64)
+    write_peft_adapter(weights := random_adapter(source, [module]), source, tmp_path)
+    peft = importlib.import_module("peft").PeftModel
+    model = peft.from_pretrained(transformers_model(folder), tmp_path, is_trainable=True)
+    (their_loss := separate_loss(model, rows)).backward()
+    theirs = [each.grad.numpy() for each in model.parameters() if each.requires_grad]
+    loss, ours = our_gradients(source, weights, rows, Saving.LAYERS)
+    assert loss == pytest.approx(their_loss.item(), rel=1e-5)
+    wanted = theirs if module == "output" else [each.T for each in reversed(theirs)]
+    assert max(map(nmse, ours[module], wanted)) <= 1e-8
 
 
 @pytest.mark.heavy

@@ -177,6 +177,7 @@ class FamilyChecks:
         assert nmse(llama_results(quantized, TEXT)[1], plain) < 0.1
 
     @pytest.mark.heavy
+    @pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings")
     def test_peft_runs_our_adapter(self, folder, reference, tmp_path):
         source = open_model(folder, progress=False)
         write_peft_adapter(random_adapter(source, EVERYTHING), source, tmp_path)

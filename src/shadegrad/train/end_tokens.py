@@ -48,7 +48,7 @@ def with_chat_ranks(start: LoraWeights, tokenizer: Tokenizer, rows: Array) -> Lo
 
 def head_warnings(source: Source, tokenizer: Tokenizer, rows: Array, start: LoraWeights) -> Iterator[str]:
     ends = [token for token in sorted(tokenizer.stop_tokens) if (rows[:, 1] == token).any()]
-    if not ends and tokenizer.stop_tokens:
+    if not ends and tokenizer.stop_tokens and _has_turns(tokenizer, rows):
         known = " or ".join(tokenizer.decode([each]) for each in sorted(tokenizer.stop_tokens)[:4])
         yield (
             "warning: no example teaches a token that stops generation, so the adapter may never stop. "
@@ -63,6 +63,12 @@ def head_warnings(source: Source, tokenizer: Tokenizer, rows: Array, start: Lora
             f"--lora fails with an adapter of {' or '.join(adapted)}. shadegrad and PEFT load it; for "
             "llama.cpp and Ollama, write one file with `shadegrad merge`"
         )
+
+
+def _has_turns(tokenizer: Tokenizer, rows: Array) -> bool:
+    """Running text has no special tokens, and no end to learn."""
+    special = [x for x, each in codec_of(tokenizer).added.items() if each.special]
+    return bool(np.isin(rows[:, 1], special).any())
 
 
 def _unlearnable(source: Source, tokenizer: Tokenizer, ends: Sequence[int]) -> Iterator[str]:
