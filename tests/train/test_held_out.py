@@ -136,6 +136,18 @@ def test_a_run_that_diverges_leaves_the_best_adapter(run, overfitted, at_step, t
     assert (tmp_path / "adapter-best.gguf").read_bytes() == overfitted.result.best_adapter.read_bytes()
 
 
+def test_a_best_adapter_that_cannot_be_written_does_not_end_the_run(run, overfitted, tmp_path, capfd):
+    def on_step(figures):
+        if figures.step == 1:
+            (tmp_path / "adapter-best.gguf").mkdir()
+        if figures.step == 3:
+            (tmp_path / "adapter-best.gguf").rmdir()
+
+    result = run(**OVERFITS | {"max_steps": 4}, on_step=on_step)
+    assert capfd.readouterr().err.count("the best adapter must wait") == 1
+    assert result.best_adapter.read_bytes() == overfitted.result.best_adapter.read_bytes()
+
+
 def test_without_held_out_data_no_best_adapter_is_left(run, overfitted, tmp_path):
     shutil.copytree(overfitted.result.best_peft_folder, tmp_path / "adapter-best-peft")
     (tmp_path / "adapter-best.gguf").write_text("notes")
