@@ -127,7 +127,9 @@ def _train(
     on_step: OnStep | None,
     progress: bool,
 ) -> Result:
-    console, say = stderr_console(progress and ranks.leads), stderr_console(ranks.leads).print
+    console = stderr_console(progress and ranks.leads)
+    # Only the bar's own console can write a line above it.
+    say = (console if progress else stderr_console(ranks.leads)).print
     check_same_run(identity, ranks)
     writer = Writer(outputs, identity, inputs, say)
     found = _find(place, inputs, identity, writer, say) if place and ranks.leads else None
