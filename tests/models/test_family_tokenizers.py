@@ -6,6 +6,7 @@ from pathlib import Path
 import gguf
 import huggingface_hub
 import pytest
+from data_rows import prepared
 from model_fixtures import added_token
 from vocabularies import (
     MARKS,
@@ -21,7 +22,6 @@ from vocabularies import (
 from shadegrad.models.formats.gguf_writer import as_field
 from shadegrad.models.tokenizer import from_folder, from_gguf
 from shadegrad.models.vocabulary import own_keys, read_folder, write_gguf
-from shadegrad.train import data
 from shadegrad.train.packing import IGNORED
 from shadegrad.train.settings import Settings
 
@@ -82,9 +82,7 @@ def stops(tokenizer):
 
 
 def learned(tokenizer, messages):
-    rows, _ = data.prepare(
-        [{"messages": messages}], tokenizer, Settings(assistant_loss_only=True), None, print
-    )
+    rows, _ = prepared([{"messages": messages}], tokenizer, Settings(assistant_loss_only=True), None, print)
     return tokenizer.decode(rows[0][1][rows[0][1] != IGNORED])
 
 

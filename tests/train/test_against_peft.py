@@ -4,6 +4,7 @@ import importlib
 
 import numpy as np
 import pytest
+from data_rows import prepared
 from model_judges import PROSE, separate_loss, transformers_model
 
 import shadegrad as sg
@@ -12,7 +13,6 @@ from shadegrad.models.adapters.projections import initial_weights
 from shadegrad.models.sources.opening import open_model
 from shadegrad.models.weights import upload_weights
 from shadegrad.train import packing
-from shadegrad.train.data import prepare
 from shadegrad.train.settings import Settings
 
 pytestmark = pytest.mark.heavy
@@ -35,7 +35,7 @@ def test_smollm2_follows_peft(torch, smollm2, smollm2_gguf, perplexities, python
         "val_split": 0,
         "checkpoint_save_steps": 0,
     }
-    while len(rows := prepare(records, source.load_tokenizer(), Settings(**options), None, str)[0]) > 10:
+    while len(rows := prepared(records, source.load_tokenizer(), Settings(**options), None, str)[0]) > 10:
         records.pop()
     adapter = tmp_path / "adapter.gguf"
     script = f"""

@@ -6,12 +6,12 @@ import json
 
 import numpy as np
 import pytest
+from data_rows import prepared
 
 from shadegrad.core.errors import DataError
 from shadegrad.models import sandbox
 from shadegrad.models.tokenizer import from_folder, from_gguf
 from shadegrad.models.vocabulary.common import BYTE_TOKENS
-from shadegrad.train import data
 from shadegrad.train.packing import IGNORED
 from shadegrad.train.settings import Settings
 
@@ -60,7 +60,7 @@ def run(records, template, tokenizer=TOKENIZER, **options):
     """The first row's text, the text that it learns, and what was said."""
     said = []
     records = [each if isinstance(each, dict) else {"messages": each} for each in records]
-    rows, _ = data.prepare(records, tokenizer, Settings(**options), template, said.append)
+    rows, _ = prepared(records, tokenizer, Settings(**options), template, said.append)
     tokens, targets, _, numbers = rows[0]
     text, learned = tokenizer.decode(tokens[numbers > 0][1:]), tokenizer.decode(targets[targets != IGNORED])
     return text, learned, "\n".join(said)
@@ -280,6 +280,6 @@ def test_the_mask_is_that_of_generation_tags_in_transformers(smollm2):
         messages, chat_template=HEADERLESS, return_assistant_tokens_mask=True
     )
     settings = Settings(assistant_loss_only=True)
-    rows, _ = data.prepare([{"messages": messages}], from_folder(smollm2), settings, HEADERLESS, str)
+    rows, _ = prepared([{"messages": messages}], from_folder(smollm2), settings, HEADERLESS, str)
     targets = np.where(expected["assistant_masks"], expected["input_ids"], IGNORED)[1:]
     assert rows[0, 1, : len(targets)].tolist() == targets.tolist()

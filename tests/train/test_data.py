@@ -4,11 +4,12 @@ import re
 
 import numpy as np
 import pytest
+from data_rows import prepared
 
 from shadegrad.core.errors import ArgumentTypeError, DataError, ModelError
 from shadegrad.models.tokenizer import from_gguf
 from shadegrad.models.vocabulary.common import ALPHABET, BYTE_TOKENS
-from shadegrad.train import data, data_files
+from shadegrad.train import data_files
 from shadegrad.train.packing import IGNORED
 from shadegrad.train.settings import Settings
 
@@ -35,7 +36,7 @@ CHAT, BASE = make(template=TEMPLATE), make(bos=True)
 
 def prepare(source, tokenizer=CHAT, template=None, **options):
     said = []
-    return *data.prepare(source, tokenizer, Settings(**options), template, said.append), "\n".join(said)
+    return *prepared(source, tokenizer, Settings(**options), template, said.append), "\n".join(said)
 
 
 def learned(source, tokenizer=CHAT, **options):
@@ -122,7 +123,7 @@ def test_a_label_that_names_a_class_is_ignored_aloud():
 )
 def test_rows_are_long_enough_for_the_data(length, longest, context, save):
     said, records = [], [{"text": "a" * length}]
-    rows, _ = data.prepare(records, CHAT, Settings(), None, said.append, longest=longest)
+    rows, _ = prepared(records, CHAT, Settings(), None, said.append, longest=longest)
     assert rows.shape == (1, 4, context)
     assert (2 in rows[0, 1], "truncated" in str(said)) == (length <= context, length > context)
     assert "that the model was trained for" not in str(said)
@@ -325,4 +326,4 @@ def test_rows_do_not_depend_on_the_day():
 
 def test_a_token_that_the_model_lacks_is_named_by_its_record():
     with pytest.raises(DataError, match=r"data\[1\]: token \d+ \(' x'\) is past the 259"):
-        data.prepare([{"text": "ab"}, {"text": "a x"}], BASE, Settings(), None, str, 259)
+        prepared([{"text": "ab"}, {"text": "a x"}], BASE, Settings(), None, str, 259)

@@ -2,13 +2,14 @@
 
 import numpy as np
 import pytest
+from data_rows import prepared
 from tiny_pairs import PAIRS
 from tiny_run import RECORDS
 
 import shadegrad as sg
 from shadegrad.models.sources.opening import open_model
 from shadegrad.train.batches import Batches
-from shadegrad.train.data import evaluation_rows, prepare, select
+from shadegrad.train.data import evaluation_rows, select
 from shadegrad.train.packing import IGNORED, counted, pair_count, shuffled, used
 from shadegrad.train.settings import Settings
 
@@ -27,7 +28,7 @@ def said():
 def rows_of(tokenizer, said):
     def rows(data, **options):
         settings = Settings(**{"loss": "dpo", "val_split": 0} | options)
-        return prepare(data, tokenizer, settings, None, said.append)[0]
+        return prepared(data, tokenizer, settings, None, said.append)[0]
 
     return rows
 
@@ -107,9 +108,11 @@ def test_data_that_does_not_suit_the_loss_is_refused(rows_of, data, options, cau
 
 def test_a_held_out_source_replaces_the_split_and_shares_the_width(tokenizer):
     long = [pair("1" * 40, "2", "3")]
-    rows, held_out = prepare(PAIRS, tokenizer, Settings(loss="dpo", context=64), None, str, held_out=long)
+    rows, held_out = prepared(PAIRS, tokenizer, Settings(loss="dpo", context=64), None, str, held_out=long)
     assert (pair_count(rows), pair_count(held_out)) == (len(PAIRS), 1)
     assert rows.shape[-1] == held_out.shape[-1] == 96
+    with pytest.raises(sg.DataError, match=r"val_file\[0\]"):
+        prepared(PAIRS, tokenizer, Settings(loss="dpo"), None, str, held_out=RECORDS)
 
 
 def test_evaluation_counts_each_token_of_a_long_record_once(tokenizer):

@@ -8,5 +8,6 @@ with needs("models", "fine-tuning"):
     from shadegrad.train.figures import StepFigures
     from shadegrad.train.finetuning import Result, finetune
     from shadegrad.train.objectives import Objective
+    from shadegrad.train.preview import Preview
 
-__all__ = ["Batch", "Evaluation", "Objective", "Result", "StepFigures", "evaluate", "finetune"]
+__all__ = ["Batch", "Evaluation", "Objective", "Preview", "Result", "StepFigures", "evaluate", "finetune"]

@@ -18,7 +18,7 @@ from shadegrad.train.inputs import Data, PathLike
 from shadegrad.train.objectives import objective_for
 from shadegrad.train.packing import Example, Item, counted, pack, places, split, used
 from shadegrad.train.reading import Say as Say
-from shadegrad.train.reading import count
+from shadegrad.train.reading import count, read
 from shadegrad.train.settings import Settings
 
 USUAL_CONTEXT = 512
@@ -63,8 +63,9 @@ class _Reader:
         answers_only = settings.assistant_loss_only or self.pairs
         self.encoder = Encoder(tokenizer, template, options, answers_only, vocabulary)
 
-    def parts(self, data: Data, say: Say, held_out: bool) -> list[Part]:
-        return encode(data, self.encoder, say, self._settings.columns, pairs=self.pairs, held_out=held_out)
+    def parts(self, data: Data, say: Say, held_out: bool = False, name: str = "data") -> list[Part]:
+        contents = read(data, say, self._settings.columns, pairs=self.pairs, held_out=held_out, name=name)
+        return encode(contents, self.encoder, say)
 
     def context(self, parts: Sequence[Part], longest: int) -> int:
         needed = max((length(each) - 1 for part in parts for each in part.items if each.teaches), default=0)
@@ -111,8 +112,8 @@ def select(
     `held_out` takes the place of the settings' share of the data.
     """
     reader = _Reader(tokenizer, settings, chat_template, vocabulary)
-    parts = reader.parts(data, say, held_out=False)
-    others = [] if held_out is None else reader.parts(held_out, say, held_out=True)
+    parts = reader.parts(data, say)
+    others = [] if held_out is None else reader.parts(held_out, say, held_out=True, name="val_file")
 
     def selected(context: int, say: Say, report: Say) -> Selection:
         own, other = (reader.fitted(each, context, say, report) for each in (parts, others))
@@ -147,25 +148,6 @@ def packed(selection: Selection, settings: Settings, report: Say) -> tuple[Array
     elif settings.val_split:
         report(f"too few {noun}s to hold any out")
     return rows, held_out
-
-
-def prepare(
-    data: Data,
-    tokenizer: Tokenizer,
-    settings: Settings,
-    chat_template: PathLike | None,
-    say: Say,
-    vocabulary: int = 2**31,
-    longest: int = _LONGEST_DEFAULT,
-    *,
-    report: Say | None = None,
-    resumable: Collection[tuple[int, str]] = (),
-    held_out: Data | None = None,
-) -> tuple[Array, Array]:
-    """`select`, then `packed`."""
-    given = data, tokenizer, settings, chat_template, say, vocabulary, longest
-    selection = select(*given, report=report, resumable=resumable, held_out=held_out)
-    return packed(selection, settings, report or say)
 
 
 def evaluation_rows(

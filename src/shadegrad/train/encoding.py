@@ -1,6 +1,7 @@
 """From the data of a run to examples of any length, with word of what the chat template leaves out."""
 
 from collections import Counter
+from collections.abc import Iterable
 from datetime import datetime
 from typing import NamedTuple
 
@@ -9,12 +10,10 @@ import numpy as np
 from shadegrad.core.dtypes import Array
 from shadegrad.core.errors import DataError
 from shadegrad.models.sandbox import dated
-from shadegrad.train.columns import Columns
 from shadegrad.train.examples import Encoder
-from shadegrad.train.inputs import Data
 from shadegrad.train.omissions import CALLS, Omission
 from shadegrad.train.packing import Item, Pair
-from shadegrad.train.reading import Contents, Placed, Say, count, naming, read
+from shadegrad.train.reading import Contents, Placed, Say, count, naming
 from shadegrad.train.records import Preference, Record
 
 _DATE = datetime(2025, 1, 1)
@@ -30,11 +29,8 @@ class Part(NamedTuple):
     """The tokens of plain text, whose examples depend on the context."""
 
 
-def encode(
-    data: Data, encoder: Encoder, say: Say, columns: Columns, *, pairs: bool, held_out: bool
-) -> list[Part]:
+def encode(contents: Iterable[Contents], encoder: Encoder, say: Say) -> list[Part]:
     with dated(_DATE):
-        contents = read(data, say, columns, pairs=pairs, held_out=held_out)
         return [_encoded(each, encoder, say) for each in contents]
 
 

@@ -31,12 +31,19 @@ class Contents(NamedTuple):
 
 
 def read(
-    data: Any, say: Say, columns: Columns = None, *, pairs: bool = False, held_out: bool = False
+    data: Any,
+    say: Say,
+    columns: Columns = None,
+    *,
+    pairs: bool = False,
+    held_out: bool = False,
+    name: str = "data",
 ) -> Iterator[Contents]:
     """The contents of each file in turn, or of the list of records.
 
     With `pairs` every record is a `Preference` and there is no plain text; without, none is.
     `held_out` says that the data is for evaluation, which decides the split that a folder gives.
+    `name` stands for a list of records in messages.
     """
     reader = _Reader(checked_columns(columns), pairs, say)
     given = [data] if isinstance(data, str | os.PathLike) else data
@@ -45,10 +52,10 @@ def read(
             path = Path(os.path.expanduser(each))
             yield from reader.files(path, files_in(path, held_out, say) if os.path.isdir(path) else [path])
     elif isinstance(data, Iterable) and not isinstance(data, Mapping | bytes):
-        yield reader.parsed(((f"data[{index}]", each) for index, each in enumerate(data)), "data")
+        yield reader.parsed(((f"{name}[{index}]", each) for index, each in enumerate(data)), name)
     else:
         raise ArgumentTypeError(
-            f"data is {type(data).__name__}; give a path, or a list of paths or of records"
+            f"{name} is {type(data).__name__}; give a path, or a list of paths or of records"
         )
     reader.check_columns(held_out)
 
