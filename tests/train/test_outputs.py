@@ -12,6 +12,7 @@ from tiny_run import FLAGS, OPTIONS, RECORDS
 
 import shadegrad as sg
 from shadegrad.cli import main
+from shadegrad.core import files, systems
 from shadegrad.models import write_gguf
 from shadegrad.train import checkpoint, finetune
 
@@ -241,3 +242,37 @@ def test_a_run_may_write_into_the_models_folder_again_and_again(changed_model):
     for auto_resume in (False, True, False):
         finetune(model, RECORDS, model / "adapter.gguf", **OPTIONS, auto_resume=auto_resume)
     assert before.items() < contents(model).items()
+
+
+@pytest.mark.parametrize(
+    ("output", "checkpoints"), [("out/a:b.gguf", None), ("nul.gguf", None), ("a.gguf", "b?")]
+)
+def test_a_name_that_windows_reserves_is_found_first(home, monkeypatch, output, checkpoints):
+    monkeypatch.setattr(systems, "CURRENT", "windows")
+    assert_refused(home, "Windows does not allow", output, checkpoint_save_dir=checkpoints)
+
+
+def test_a_log_that_is_open_on_windows_does_not_end_a_run(
+    run, earlier, at_step, tmp_path, monkeypatch, capfd
+):
+    locked = {log := tmp_path / "adapter-loss.csv"}
+
+    def refusing(function):
+        def call(*paths, **options):
+            if locked.intersection(map(Path, paths)):
+                raise PermissionError(13, "used by another process")
+            return function(*paths, **options)
+
+        return call
+
+    monkeypatch.setattr(systems, "CURRENT", "windows")
+    monkeypatch.setattr(files, "_PAUSES", [0])
+    for name in ("rename", "replace", "unlink"):
+        monkeypatch.setattr(os, name, refusing(getattr(os, name)))
+    at_step(3, lambda _: locked.clear())
+    result = run(learning_rate=0.01)
+    assert capfd.readouterr().err.count("the log must wait") == 1
+    assert (
+        contents(tmp_path / "adapter-earlier-1") == earlier and not (tmp_path / "adapter-earlier-2").exists()
+    )
+    assert log.read_bytes() != earlier[log.name] and len(log.read_bytes().splitlines()) > len(result.losses)

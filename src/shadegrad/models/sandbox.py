@@ -26,8 +26,11 @@ CPU_SECONDS = 3.0
 MEMORY_BYTES = 256 << 20
 OUTPUT_CHARACTERS = 1 << 20
 
-_OUT_OF_TIME = 1 if sys.platform == "win32" else -signal.SIGPROF
-"""The worker's exit status when its timer ends it."""
+# The worker's exit status when its timer ends it.
+if sys.platform == "win32":
+    _OUT_OF_TIME = 1
+else:
+    _OUT_OF_TIME = -signal.SIGPROF
 
 _fixed_date: ContextVar[datetime | None] = ContextVar("date", default=None)
 

@@ -69,6 +69,11 @@ class Outputs(NamedTuple):
             raise ArgumentError(
                 f"output_adapter is {adapter}; name a .gguf file, and a PEFT folder is put beside it"
             )
+        try:
+            for path in filter(None, (adapter, checkpoints)):
+                check_name(path)
+        except OSError as error:
+            raise _unwritable(error) from None
         adapter = _direct(adapter.parent) / adapter.name
         ends = (f"best{adapter.suffix}", "loss.csv", "loss.png", "checkpoints")
         best, log, plot, default = (adapter.with_name(f"{adapter.stem}-{end}") for end in ends)
@@ -107,7 +112,7 @@ class Outputs(NamedTuple):
                         f"cannot write {path}: the file there is not {kind}; move it, or write elsewhere"
                     )
         except OSError as error:
-            raise ArgumentError(f"cannot write {error.filename}: {error.strerror}") from None
+            raise _unwritable(error) from None
 
     def _check_distinct(self, files: Collection[Path], folders: Collection[Path]) -> None:
         for path in files:
@@ -118,8 +123,11 @@ class Outputs(NamedTuple):
                 raise ArgumentError(f"cannot put checkpoints in {self.checkpoints}: the run writes {path}")
 
 
+def _unwritable(error: OSError) -> ArgumentError:
+    return ArgumentError(f"cannot write {error.filename}: {error.strerror}")
+
+
 def _check_writable(path: Path, wants_folder: bool) -> None:
-    check_name(path)
     for each in (path, *path.parents):
         # Writing goes through a link to a missing file, but makes no folder at the far end of one.
         makes_file = each == path and not wants_folder and not real(path).is_symlink()
@@ -132,7 +140,9 @@ def _check_writable(path: Path, wants_folder: bool) -> None:
     for each in (*target.parents, *path.absolute().parents):
         if each.name.startswith("models--") and (each / "snapshots").is_dir():
             raise ArgumentError(f"cannot write {path}: {each} belongs to Hugging Face's cache")
-    nearest = next(each for each in (*[target] * wants_folder, *target.parents) if each.exists())
+    nearest = next((each for each in (*[target] * wants_folder, *target.parents) if each.exists()), None)
+    if nearest is None:
+        raise ArgumentError(f"cannot write {path}: there is no drive {target.anchor}")
     try:
         check_writable(nearest)
     except OSError as error:

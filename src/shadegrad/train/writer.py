@@ -1,5 +1,6 @@
 """Writes a run's checkpoints and results, and moves those of an earlier run out of their way."""
 
+import filecmp
 import os
 import shutil
 from collections.abc import Callable
@@ -7,7 +8,7 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
-from shadegrad.core.errors import ModelError
+from shadegrad.core.errors import ModelError, TrainingError
 from shadegrad.core.files import relative_name
 from shadegrad.models.adapters.files import read_adapter, write_gguf_adapter, write_peft_adapter
 from shadegrad.models.adapters.lora import LoraWeights
@@ -103,7 +104,7 @@ class Writer:
         except PermissionError as error:
             # On Windows a spreadsheet locks the file that it shows. Checkpoints hold the log too.
             if not self._log_was_locked:
-                self._say(f"the log must wait until later: {error}; close any program that has it open")
+                self._say(f"the log must wait until later; close any program that has {error.filename} open")
             self._log_was_locked = True
 
     def offer_best(self, best: Best) -> None:
@@ -122,8 +123,11 @@ class Writer:
         self._write_adapter(weights, outputs.last)
         if best and best.step != self.best_written:
             self._write_best(best)
-        history.write_plot(outputs.plot, _LABELS.get(self._identity.facts.get("loss", "sft"), "loss"))
-        history.write_csv(outputs.log)
+        try:
+            history.write_plot(outputs.plot, _LABELS.get(self._identity.facts.get("loss", "sft"), "loss"))
+            history.write_csv(outputs.log)
+        except OSError as error:
+            raise TrainingError(f"wrote {outputs.adapter}, but not its loss log: {error}") from None
         return [*outputs.last, *(outputs.best if best else ()), outputs.log, outputs.plot]
 
     def _write_best(self, best: Best) -> None:
@@ -181,11 +185,20 @@ class Writer:
                 new.symlink_to(real(old))
                 old.unlink()
             else:
-                # A link stays, and the new file is written through it.
-                shutil.move(real(old), new)
+                self._move(old, new)
         for peft in {outputs.last.peft, outputs.best.peft} & {old.parent for old in files}:
             with suppress(OSError):
                 peft.rmdir()
         resumed = self._owns_checkpoints and outputs.best.kinds.keys() >= set(files)
         what = "a best adapter that is not the checkpoint's" if resumed else "an earlier run's results"
         self._say(f"moved {what} aside, to {folder}")
+
+    def _move(self, old: Path, new: Path) -> None:
+        """A link stays, and the new file is written through it."""
+        try:
+            shutil.move(real(old), new)
+        except PermissionError:
+            # Windows lets an open file be copied but not removed. With the copy safe, the run can go on.
+            if old not in self._outputs.files or not (new.exists() and filecmp.cmp(old, new, shallow=False)):
+                raise
+            self._own_files.add(old)
