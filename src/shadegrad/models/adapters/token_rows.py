@@ -2,16 +2,11 @@
 
 from collections.abc import Iterator
 
-import numpy as np
-
 from shadegrad.core.dtypes import Array
 from shadegrad.models.adapters.lora import EMBEDDING, HEAD
+from shadegrad.models.formats.conversion import decode_rows, row_runs
 from shadegrad.models.formats.tensors import Stored
 from shadegrad.models.sources.opening import Source
-from shadegrad.runtime import host
-
-_PIECE = 1 << 20
-"""Elements that are converted at once."""
 
 
 def is_tied(source: Source) -> bool:
@@ -25,9 +20,4 @@ def token_matrix(source: Source, name: str) -> Stored:
 
 def float_rows(matrix: Stored) -> Iterator[Array]:
     """Its rows in f32, a few at a time."""
-    stored, (count, width) = matrix.read(), matrix.shape
-    step = max(_PIECE // width, 1)
-    for first in range(0, count, step):
-        piece = stored[first : first + step]
-        values = host.dequantize(piece, matrix.dtype) if matrix.dtype.quantized else piece
-        yield values.astype(np.float32).reshape(-1, width)
+    return (decode_rows(data, matrix.dtype) for _, _, data in row_runs(matrix))
