@@ -14,7 +14,7 @@ from shadegrad.core.errors import ArgumentError
 _QUOTES = '"""'
 _HELP = f"""\
 /clear   start a new conversation
-/exit    end, as Ctrl-D does
+/exit    end
 Ctrl-C stops an answer. For several lines, end each but the last with \\, or put them between {_QUOTES}."""
 
 
@@ -76,12 +76,12 @@ def _typed() -> Iterator[str]:
     with suppress(ImportError):
         # Importing it gives `input` editing and a history. Windows lacks it, and its console has its own.
         importlib.import_module("readline")
-    print("Type a message, or /help. Ctrl-D ends.", file=sys.stderr)
+    print("Type a message, /help or /exit.", file=sys.stderr)
     while True:
         try:
             message = _message()
         except KeyboardInterrupt:
-            print("\nCtrl-D or /exit ends.", file=sys.stderr)
+            print("\n/exit ends.", file=sys.stderr)
         except UnicodeDecodeError as error:
             print(f"shadegrad: that was not {error.encoding}; set the terminal to it", file=sys.stderr)
         except EOFError:

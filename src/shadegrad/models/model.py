@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -13,8 +14,11 @@ import numpy as np
 import shadegrad as sg
 from shadegrad.core.dtypes import Array
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError, ModelError
+from shadegrad.core.files import as_path
+from shadegrad.models.adapters import peft_folder
 from shadegrad.models.adapters.files import read_adapter
 from shadegrad.models.adapters.lora import Lora
+from shadegrad.models.adapters.training_record import read_record
 from shadegrad.models.batching import Batcher
 from shadegrad.models.conversation import Tools
 from shadegrad.models.decoder import Decoder
@@ -27,7 +31,7 @@ from shadegrad.models.prompts import BYTES, EncodedPrompt, checked_tokens
 from shadegrad.models.request import Request
 from shadegrad.models.session import CACHE_TYPES, MAX_CONTEXT, state_bytes, state_specs
 from shadegrad.models.sources.opening import Source, open_model
-from shadegrad.models.tokenizer import Tokenizer
+from shadegrad.models.tokenizer import Tokenizer, use_template
 from shadegrad.models.trainable import Trainable
 from shadegrad.models.weights import quantized_type, upload_weights
 from shadegrad.ops import checks
@@ -87,10 +91,16 @@ def load(
             raise ArgumentError(f"load: a q8_0 cache needs heads of a multiple of 32, not {spec.shape[-1]}")
     reserved = state_bytes(described, capacity)
     adapter = None if lora is None else read_adapter(lora, source)
+    template = None if lora is None else _trained_template(as_path("the adapter", lora))
     weights = upload_weights(source, target, quantize=quantize, reserved_bytes=reserved, progress=progress)
     decoder = Decoder(described, weights)
     decoder.adapter = adapter and Lora(adapter, target)
-    return Model(source, decoder, context, lengths, cache_type, quantized)
+    return Model(source, decoder, context, lengths, cache_type, quantized, template)
+
+
+def _trained_template(adapter: Path) -> str | None:
+    folder = peft_folder.files_of(adapter)
+    return read_record(folder[0] / peft_folder.WEIGHTS if folder else adapter).chat_template
 
 
 def parts_of(model: "Model") -> tuple[Source, Decoder]:
@@ -109,10 +119,13 @@ class Model(Trainable):
         chunks: Sequence[int],
         cache_type: str,
         quantize: str | None,
+        chat_template: str | None = None,
     ):
         self.name, self.device, self.context = source.name, decoder.device, context
         self._description, self._quantize = source.description, quantize
         self._source, self._decoder, self._chunks, self._cache_type = source, decoder, chunks, cache_type
+        self._chat_template = chat_template
+        """The one that its adapter was trained with, if that is not its own."""
         self._owner: object = None
         """The call whose text the KV cache holds."""
 
@@ -124,7 +137,10 @@ class Model(Trainable):
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return self._source.load_tokenizer()
+        tokenizer = self._source.load_tokenizer()
+        if self._chat_template:
+            use_template(tokenizer, self._chat_template)
+        return tokenizer
 
     @cached_property
     def _plans(self) -> InferencePlans:

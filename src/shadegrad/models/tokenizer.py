@@ -2,6 +2,7 @@
 
 import codecs
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,12 @@ def from_folder(folder: Path) -> "Tokenizer":
 def codec_of(tokenizer: "Tokenizer") -> Codec:
     """For the package's own use. As a member it would be part of the public interface."""
     return tokenizer._codec
+
+
+def use_template(tokenizer: "Tokenizer", text: str) -> None:
+    """In place of the model's, and of its template for tools."""
+    tokenizer.chat_template = text
+    tokenizer._codec.vocabulary = replace(tokenizer._codec.vocabulary, tool_template=None)
 
 
 class TextStream:

@@ -214,6 +214,7 @@ class Linear(Op):
         for dtype in ("f16", "q8_0", "q4_0", "q5_1", "mxfp4", "q4_k", "q6_k", "iq2_xs"):
             yield Case(x=Input((1024,)), weight=Input((100, 1024), dtype))
         yield Case(x=Input((7, 768)), weight=Input((21, 768), "q6_k"))
+        yield Case(x=Input((5, 101)), weight=Input((37, 101), "f16"))
         yield Case(x=Input((3, 4352)), weight=Input((21, 4352), "q4_k"))
         yield Case(x=Input((2, 200), "f16"), weight=Input((30, 200), "nbits4x32_f16_u8"))
         yield Case(x=Input((130, 576)), weight=Input((8, 576)))

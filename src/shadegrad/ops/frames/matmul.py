@@ -130,7 +130,7 @@ class _Kernels:
         else:
             schedule = schedules.choose(planner, left, right, right_fast)
         self.schedule = schedule
-        left_fast = left_fast or schedule.packs or schedule.template == "stream"
+        left_fast = left_fast or schedule.packs or schedule.template in ("stream", "broadcast_rows")
         left_runs = 0
         if schedule.packs:
             left, left_runs = packed(planner, left, schedule.runs), schedule.runs

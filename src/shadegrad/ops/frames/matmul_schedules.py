@@ -75,6 +75,8 @@ def choose(planner: Planner, left: View, right: View, inner_last: bool) -> Sched
         elif name == "packed":
             options.append(_packed_tiles(run))
         elif name == "subgroup":
+            if inner_last and (run or right.dtype in (F16, BF16)):
+                options += _broadcast_rows(limits, sizes.rows, run)
             options += _broadcasts(limits, sizes.rows)
         else:
             options += [thin(limits, sizes.rows, inner_last)] * is_thin + [*_tiles(limits, sizes)]
@@ -148,11 +150,18 @@ def _tiles(limits: Limits, sizes: Sizes) -> Iterator[Schedule]:
 
 def _broadcasts(limits: Limits, rows: int) -> Iterator[Schedule]:
     """No shared memory and no barriers. A CPU spills to its cache cheaply, so it keeps more rows."""
-    heights = [8] if rows <= 8 else [32, 16] if limits.software else [16, 8]
+    heights = [8] if rows <= 8 else [32, 16] if limits.software and rows > 16 else [16, 8]
     workgroup = max(limits.subgroup_size, 16 if limits.software else 64)
     for height in heights:
         tiling = Tiling(workgroup, {"rows": min(4 * limits.subgroup_size, height), "cols": 4 * workgroup})
         yield Schedule("broadcast", tiling, {}, 4, subgroups=True)
+
+
+def _broadcast_rows(limits: Limits, rows: int, run: int) -> Iterator[Schedule]:
+    """For decoding a batch on a CPU. Each row needs a lane of the subgroup. A GPU streams so few rows."""
+    if limits.software and rows <= 8 <= limits.subgroup_size:
+        tiling = Tiling(limits.subgroup_size, {"rows": 8, "cols": 4 * limits.subgroup_size})
+        yield Schedule("broadcast_rows", tiling, {}, run or 4, subgroups=True, runs=run)
 
 
 def _packed_tiles(run: int) -> Schedule:
