@@ -100,7 +100,7 @@ def test_a_closed_pipe_ends_a_command_quietly(windows, capsys, monkeypatch, tmp_
     with io.TextIOWrapper(io.BufferedWriter(pipe := Pipe(tmp_path / "pipe", "w"))) as stream:
         with monkeypatch.context() as patch:
             patch.setattr(sys, "stdout", stream)
-            patch.setattr(devices, "run", lambda _: print("unread", flush=True))
+            patch.setattr(devices, "run", lambda _: print("unread") is None)
             status = main(["devices"])
         pipe.closed_far_end = False
     assert (status, capsys.readouterr().err, (tmp_path / "pipe").read_bytes()) == (1, "", b"")

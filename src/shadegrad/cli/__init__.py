@@ -75,7 +75,11 @@ def _run(argv: Sequence[str] | None) -> int:
         return 2
     try:
         with tuning.ignored() if arguments.run in _REPRODUCIBLE else nullcontext():
-            return 0 if arguments.run(arguments) else 1
+            succeeded = arguments.run(arguments)
+        if sys.stdout:
+            # At exit it would be too late to handle a closed pipe or a full disk.
+            sys.stdout.flush()
+        return 0 if succeeded else 1
     except (Error, OSError) as error:
         if isinstance(error, BrokenPipeError) or (isinstance(error, OSError) and stdout_is_gone()):
             discard(sys.stdout)

@@ -30,7 +30,8 @@ def _is_gone(error: OSError) -> bool:
 def stdout_is_gone() -> bool:
     """Whether what was last written there is stuck for want of a reader."""
     try:
-        sys.stdout.flush()
+        if sys.stdout:
+            sys.stdout.flush()
     except OSError as error:
         return _is_gone(error)
     return False
