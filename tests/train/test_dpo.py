@@ -45,7 +45,8 @@ def test_a_run_starts_at_ln_2_learns_and_resumes_to_the_same_bits(plain_model, t
     whole = finetune(plain_model, PAIRS, tmp_path / "a.gguf", **DPO, on_step=steps.append)
     assert [whole.losses[0], whole.held_out_losses[0]] == pytest.approx([math.log(2)] * 2, rel=1e-6)
     assert max(whole.losses[-1], whole.held_out_losses[-1]) < 0.4
-    assert [each.extra["reward_accuracy"] for each in steps] == pytest.approx([0, 1, 1, 1])
+    assert [each.reward_accuracy for each in steps] == pytest.approx([0, 1, 1, 1])
+    assert steps[-1].reward_margin == steps[-1]["reward_margin"] == steps[-1].extra["reward_margin"]
 
     middle = shutil.copy(min((tmp_path / "a-checkpoints").iterdir()), tmp_path)
     resumed = finetune(plain_model, PAIRS, tmp_path / "b.gguf", **DPO, resume_from=middle)

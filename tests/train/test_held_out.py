@@ -2,6 +2,7 @@
 
 import csv
 import json
+import pickle
 import shutil
 from types import SimpleNamespace
 
@@ -72,7 +73,9 @@ def test_a_callback_gets_what_the_log_has(overfitted):
     assert seen[-1].epoch > 1
     rows = list(csv.DictReader(result.adapter.with_name("adapter-loss.csv").read_text().splitlines()))
     for figures, row in zip(seen, rows[1:], strict=True):
-        assert dict(figures) == pytest.approx({"total": 7} | {name: float(x) for name, x in row.items() if x})
+        logged = {"total": 7} | {name: float(x) for name, x in row.items() if x}
+        assert json.loads(json.dumps(figures)) == pytest.approx(logged)
+    assert pickle.loads(pickle.dumps(seen)) == seen
 
 
 def test_an_exception_in_the_callback_loses_nothing(run, overfitted, tmp_path):
@@ -150,22 +153,35 @@ def test_a_best_adapter_that_cannot_be_written_does_not_end_the_run(run, overfit
 
 def test_without_held_out_data_no_best_adapter_is_left(run, overfitted, tmp_path):
     shutil.copytree(overfitted.result.best_peft_folder, tmp_path / "adapter-best-peft")
-    (tmp_path / "adapter-best.gguf").write_text("notes")
-    with pytest.raises(sg.ArgumentError, match=r"adapter-best\.gguf: the file there is not"):
-        run(val_split=0.5)
     result = run(val_split=0, max_steps=1)
     assert (result.best_step, result.best_adapter, result.held_out_losses) == (None, None, [])
-    assert (tmp_path / "adapter-best.gguf").read_text() == "notes"
     assert [path.parent.name for path in tmp_path.rglob("adapter-best-peft")] == ["adapter-earlier-1"]
 
 
-@pytest.mark.parametrize(
-    ("option", "name"), [("val_file", "adapter-loss.csv"), ("lora", "adapter-best.gguf")]
-)
-def test_the_new_inputs_and_outputs_are_kept_apart(run, tmp_path, option, name):
-    (tmp_path / name).write_text("text\nthe rain")
+def test_a_run_goes_on_from_the_best_adapter_which_stays(run, overfitted, tmp_path, capfd):
+    shutil.copytree(overfitted.folder / "run", tmp_path, dirs_exist_ok=True)
+    start = tmp_path / "adapter-best.gguf"
+    for steps in (1, 2):
+        result = run(**OVERFITS | {"max_steps": steps}, lora=start, auto_resume=steps > 1)
+        assert (len(result.losses), result.best_adapter.name) == (steps, "adapter-best-2.gguf")
+    assert result.held_out_losses[0] == min(overfitted.result.held_out_losses)
+    assert start.read_bytes() == overfitted.result.best_adapter.read_bytes()
+    assert [path.name for path in tmp_path.glob("*earlier*")] == ["adapter-earlier-1"]
+    assert "the name adapter-best.gguf is in use" in capfd.readouterr().err
+
+
+def test_the_best_adapter_gives_way_to_files_of_other_kinds(run, tmp_path):
+    taken = [tmp_path / "adapter-best.gguf", tmp_path / "adapter-best-2-peft"]
+    for path in taken:
+        path.write_text("notes")
+    assert run(**OVERFITS | {"max_steps": 1}).best_adapter.name == "adapter-best-3.gguf"
+    assert [path.read_text() for path in taken] == ["notes"] * 2
+
+
+def test_no_output_lands_on_held_out_data(run, tmp_path):
+    (tmp_path / "adapter-loss.csv").write_text("text\nthe rain")
     with pytest.raises(sg.ArgumentError, match="is an input"):
-        run(**{option: tmp_path / name})
+        run(val_file=tmp_path / "adapter-loss.csv")
 
 
 def test_holding_out_the_training_data_is_said(tmp_path, plain_model, capfd):

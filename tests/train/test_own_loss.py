@@ -30,11 +30,13 @@ def log_probs(model, ids):
 
 
 def test_a_loss_for_each_token_trains_as_the_built_in_one_and_has_its_own_name(run, unbroken):
-    own = Objective(lambda batch: -batch.log_probs(), name="mine")
-    assert run(loss=own).losses == pytest.approx(unbroken.losses, rel=1e-4)
+    def mine(batch):
+        return -batch.log_probs()
+
+    assert run(loss=mine).losses == pytest.approx(unbroken.losses, rel=1e-4)
     checkpoint = min(unbroken.adapter.with_name("adapter-checkpoints").iterdir())
     with pytest.raises(sg.Error, match="mine"):
-        run(loss=own, resume_from=checkpoint)
+        run(loss=mine, resume_from=checkpoint)
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,14 @@
-"""The adapter with the lowest held-out loss so far."""
+"""The adapter with the lowest held-out loss so far, and where it is kept."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import NamedTuple
 
+from shadegrad.core.errors import ArgumentError
 from shadegrad.models.adapters.lora import LoraWeights
 from shadegrad.train.history import History
+from shadegrad.train.outputs import AdapterPaths, Outputs
 
 
 class Best(NamedTuple):
@@ -18,6 +22,25 @@ def best_among(adapters: Mapping[int, LoraWeights], history: History) -> Best | 
     losses = history.series("held_out_loss")
     step = min((each for each in sorted(adapters) if each in losses), key=losses.__getitem__, default=None)
     return None if step is None else Best(step, losses[step], adapters[step])
+
+
+def best_name(outputs: Outputs, inputs: Collection[Path]) -> str:
+    """`NAME-best.gguf`, or `NAME-best-2.gguf` and so on if an input or another kind of file is there.
+
+    An input stays in its place, so the same command gets the same name, and can resume.
+    """
+    first = path = outputs.best.gguf
+    number = 1
+    while True:
+        paths = AdapterPaths.beside(path)
+        try:
+            outputs._replace(best=paths).check(inputs)
+            return path.name
+        except ArgumentError:
+            if not any(map(os.path.lexists, paths)):
+                raise
+        number += 1
+        path = first.with_stem(f"{first.stem}-{number}")
 
 
 def verdict(best: Best, history: History, last_step: int) -> str:

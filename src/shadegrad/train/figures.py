@@ -1,6 +1,6 @@
 """What a step of training gave, for `on_step`."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 
 from shadegrad.core.errors import ArgumentError
@@ -8,9 +8,9 @@ from shadegrad.core.errors import ArgumentError
 HELD_OUT = "held_out_"
 
 
-@dataclass(frozen=True)
-class StepFigures(Mapping[str, float]):
-    """It is also a flat mapping of the figures that were measured, as loggers take it."""
+@dataclass(frozen=True, eq=False)
+class StepFigures(dict[str, float]):
+    """Each figure that was measured is both an attribute and a key, those of `extra` included."""
 
     step: int
     """Steps done, from 1 to `total`."""
@@ -29,18 +29,14 @@ class StepFigures(Mapping[str, float]):
     extra: Mapping[str, float]
     """The loss's own figures. The names of those on the held-out data start with `held_out_`."""
 
-    def _flat(self) -> dict[str, float]:
-        named = {each.name: getattr(self, each.name) for each in fields(self) if each.name != "extra"}
-        return {**self.extra, **{name: value for name, value in named.items() if value is not None}}
+    def __post_init__(self) -> None:
+        named = {name: value for name, value in vars(self).items() if name != "extra" and value is not None}
+        self.update({**named, **self.extra})
 
-    def __getitem__(self, name: str) -> float:
-        return self._flat()[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._flat())
-
-    def __len__(self) -> int:
-        return len(self._flat())
+    def __getattr__(self, name: str) -> float:
+        if name not in self:
+            raise AttributeError(f"this step has no figure {name!r}; it has {', '.join(self)}")
+        return self[name]
 
 
 OnStep = Callable[[StepFigures], object]

@@ -1,5 +1,6 @@
 """One call from a model and a data file to an adapter."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, overload
@@ -14,13 +15,14 @@ from shadegrad.models.sources.opening import open_model
 from shadegrad.models.weights import quantized_type, upload_weights
 from shadegrad.ops import checks
 from shadegrad.train import checkpoint
+from shadegrad.train.best import best_name
 from shadegrad.train.budget import step_refusal
 from shadegrad.train.data import Say
 from shadegrad.train.figures import OnStep
 from shadegrad.train.identity import Identity
 from shadegrad.train.inputs import Data, Inputs, PathLike
 from shadegrad.train.loop import Loop
-from shadegrad.train.outputs import Outputs
+from shadegrad.train.outputs import AdapterPaths, Outputs
 from shadegrad.train.packing import is_packed
 from shadegrad.train.preview import Preview
 from shadegrad.train.previewing import preview
@@ -100,21 +102,30 @@ def finetune(
         None if output_adapter is None else Outputs.beside(as_path("output_adapter", output_adapter), folder)
     )
     place = inputs.resume_from or ((outputs.checkpoints if outputs else folder) if auto_resume else None)
-    keeps_best = inputs.val_file is not None or settings.val_split > 0
     with lossy_stderr(), joined() as ranks:
         # What the user must know is said even without progress.
         console, say = stderr_console(progress and ranks.leads), stderr_console(ranks.leads).print
         if outputs and ranks.leads:
-            outputs.check(inputs.paths, keeps_best)
+            outputs.check(inputs.paths, keeps_best=False)
         target, source = ranks.device(device), open_model(model, progress=not console.quiet)
-        if outputs and ranks.leads:
-            outputs.check([*source.files, *filter(None, [source.folder])], keeps_best)
+        if outputs:
+            read = [*inputs.paths, *source.files, *filter(None, [source.folder])]
+            outputs = _with_best_placed(outputs, read, ranks)
         if dry_run:
             return preview(source, inputs, options, settings, quantize, place, target, ranks)
         say_overruled(options, inputs, say)
         identity = settle(source, inputs, settings, quantize, place, ranks, say, console.print)
         assert outputs
         return _train(identity, inputs, outputs, place, target, ranks, on_step, progress)
+
+
+def _with_best_placed(outputs: Outputs, read: list[Path], ranks: Ranks) -> Outputs:
+    name = ""
+    if ranks.leads:
+        outputs.check(read, keeps_best=False)
+        name = best_name(outputs, read)
+    name = os.fsdecode(ranks.from_leader(os.fsencode(name)))
+    return outputs._replace(best=AdapterPaths.beside(outputs.adapter.with_name(name)))
 
 
 def _train(

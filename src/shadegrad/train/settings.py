@@ -103,6 +103,8 @@ class Settings:
         object.__setattr__(self, "template_options", _as_json_object(self.template_options))
         object.__setattr__(self, "columns", checked_columns(self.columns))
         checks.flag("assistant_loss_only", self.assistant_loss_only)
+        if callable(self.loss):
+            object.__setattr__(self, "loss", Objective(self.loss))
         if isinstance(self.loss, Objective):
             check_own_names(self.loss.figures)
         else:

@@ -131,7 +131,10 @@ class Writer:
         return [*outputs.last, *(outputs.best if best else ()), outputs.log, outputs.plot]
 
     def _write_best(self, best: Best) -> None:
-        self._write_adapter(best.weights, self._outputs.best)
+        paths, usual = self._outputs.best, Outputs.beside(self._outputs.adapter).best
+        self._write_adapter(best.weights, paths)
+        if paths != usual and self.best_written is None:
+            self._say(f"this run's best adapter is {paths.gguf}, as the name {usual.gguf.name} is in use")
         self.best_written = best.step
 
     def _write_adapter(self, weights: LoraWeights, paths: AdapterPaths) -> None:
@@ -162,10 +165,6 @@ class Writer:
             for path in outputs.files
             if path not in self._own_files and path.is_file() and path.stat().st_size
         ]
-        if not len(self._identity.held_out):
-            # Nothing is written there, but an earlier run's best adapter must not pass for this run's.
-            kinds = outputs.best.kinds
-            files = [x for x in files if x not in kinds or (kinds[x][1](x) and not is_among(x, self._inputs))]
         if checkpoints or files:
             self._move_aside(checkpoints, files)
         self._owns_checkpoints = True
