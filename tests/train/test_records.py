@@ -87,6 +87,33 @@ def test_columns_rename_and_come_before_usual_names():
     assert records([{"body": "B"}, {"text": "T"}], "text=body") == ["B", "T"]
 
 
+def test_a_name_in_another_case_does_not_take_over_a_record():
+    assert one({"text": "T", "Conversation": 17, "Prompt": "Q", "Completion": "A"}) == "T"
+    assert one({"prompt": "Q", "completion": "A", "Messages": 2}) == ("Q", "A")
+    assert one({"Text": "T", "Prompt": "Q", "Completion": "A"}) == ("Q", "A")
+
+
+@pytest.mark.parametrize("names", ["prompt,completion", "question,answer", "instruction,input,output"])
+def test_a_mapped_record_is_one_with_those_names(names):
+    row = dict(zip(("question", "answer", "third"), "QAT", strict=True))
+    columns = dict(zip(names.split(","), row, strict=False))
+    assert one(row, columns) == one({field: row[name] for field, name in columns.items()})
+
+
+def test_a_part_of_a_column_may_be_mapped():
+    row = {"v1.2": {"en": "Q"}, "Answers": {"text": ["A", "B"]}, "meta": '{"system": "S"}'}
+    columns = "question=v1.2.en,answer=answers.text.-2,system=meta.system"
+    both = records([row, row | {"meta": {}}], columns)
+    assert [texts(each) for each in both] == [(["S", "Q"], ["A"]), (["Q"], ["A"])]
+    for old, new, cause in (
+        (".text.-2", "", "as in --columns answer=Answers.text.0"),
+        ("-2", "2", "data[0]: --columns names Answers.text.2, but Answers is {'text': ['A', 'B']}"),
+        (".system", ".sytem", "--columns names 'meta.sytem'"),
+    ):
+        with pytest.raises(DataError, match=re.escape(cause)):
+            one(row, columns.replace(old, new))
+
+
 def test_a_column_that_is_not_there_is_an_error_unless_held_out():
     row, said = {"question": "Q", "answer": "A"}, []
     for columns in ("question=qestion", "system=qestion", "prompt=qestion,completion=answer"):
@@ -128,7 +155,17 @@ def test_values_from_python():
     values = [0, np.int64(7), np.float32(0.1), Decimal("1.50"), datetime.date(2024, 2, 3)]
     assert records({"text": each} for each in values) == ["0", "7", "0.1", "1.50", "2024-02-03"]
     assert texts(one({"instruction": "Q", "input": float("nan"), "output": 0})) == (["Q"], ["0"])
-    assert texts(one({"messages": np.array(talk("Q", "A"))})) == ([], ["Q", "A"])
+    parts = np.array([{"type": "text", "text": "Q", "image": None}])
+    row = {"messages": np.array([{"role": "user", "content": parts}, *talk("A")]), "weight": np.ones(2)}
+    tools = [{"name": "f"}, {"name": "g"}]
+    assert one(row | {"tools": np.array(tools)}) == one({"messages": talk("Q", "A"), "tools": tools})
+
+
+class NotATime(datetime.date):
+    """As pandas's NaT."""
+
+    def __ne__(self, other):
+        return True
 
 
 @pytest.mark.parametrize(
@@ -143,6 +180,9 @@ def test_values_from_python():
         ({"prompt": "Q", "completion": None, "answer": "A"}, "completion is missing"),
         ({"Question": None, "context": "C", "Answer": "A"}, "Question is missing"),
         ({"question": "Q", "answer": float("nan")}, "answer is missing"),
+        ({"question": "Q", "answer": NotATime(1, 1, 1)}, "answer is missing"),
+        ({"completion": "A"}, "the record has the fields ['completion'] but no prompt"),
+        ({"text": {"0": "T"}}, "text is {'0': 'T'}; give text; from pandas, save JSON with orient"),
         ({"question": "Q", "answer": float("inf")}, "answer is inf"),
         ({"question": "Q", "answer": "A", "context": ["C"]}, "context is ['C']"),
         ({"question": "Q", "answer": "\ud800"}, "answer is not valid Unicode"),

@@ -8,6 +8,7 @@ import re
 import shutil
 from decimal import Decimal
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -110,6 +111,27 @@ def test_messages_in_a_cell(spell, save):
     for row in ({"messages": CHAT, "tools": [{"name": "f"}]}, {"prompt": CHAT[:1], "completion": CHAT[1:]}):
         assert records(save(table([row, map(spell, row.values())]), "a.csv")) == records([row])
     assert records(save(table([ROWS[0], ["Q", spell(CHAT)]]), "a.csv")) == [("Q", spell(CHAT))]
+
+
+def test_arrays_in_a_cell_as_pandas_writes_them(save):
+    parts = np.array([{"type": "text", "text": "} {'array(\", dtype=object)", "image": None}])
+    short = [{"role": "user", "content": "Q"}, {"role": "bot", "content": "A"}]
+    rows = [{"messages": np.array(each)} for each in (short, [{"role": "user", "content": parts}, CHAT[1]])]
+    assert records(save(table([rows[0], *(each.values() for each in rows)]), "a.csv")) == records(rows)
+
+
+def test_a_part_of_a_column_in_each_format(save):
+    pairs = [{"en": prompt, "fr": [completion]} for prompt, completion in PAIRS]
+    for path in (
+        save([{"both": each, "id": 1} for each in pairs], "a.parquet"),
+        save(table([("id", "both"), *enumerate(pairs)]), "a.csv"),
+    ):
+        assert records(path, "prompt=both.en,completion=both.fr.0") == PAIRS
+
+
+@pytest.mark.parametrize("text", ["user\tassistant\nprose follows", "name\tage\na\t1", "input,output\na,b"])
+def test_a_text_file_that_is_no_known_table_stays_text(text, save):
+    assert [each.text for each in read(save(text, "a.txt"), str)] == [text]
 
 
 @pytest.mark.parametrize(
@@ -245,6 +267,19 @@ def test_which_files_a_folder_gives(taken, left, save, tmp_path):
         save("x", name)
     (tmp_path / "loop").symlink_to(tmp_path)
     assert files_in(tmp_path) == [tmp_path / each for each in taken.split()]
+
+
+def test_a_pattern_is_expanded_as_a_shell_would(save, tmp_path):
+    files = [save(ROWS[:2], "data/train/[0].parquet"), save(ROWS[2:], "data/train/[1].parquet")]
+    assert records(files[0]) == PAIRS[:2]
+    assert Inputs.given("", tmp_path / "data/**", None, None, None).paths == files
+    said = []
+    assert (records(tmp_path / "data/*/*.parquet", said=said), said) == (PAIRS, [])
+    save(ROWS, "data/test/0.parquet")
+    assert records(tmp_path / "data/*/*.parquet", said=said) == PAIRS * 2
+    assert "training on test/0.parquet too" in said[0]
+    with pytest.raises(DataError, match=r"\*\.csv cannot be read: no file"):
+        records(tmp_path / "*.csv")
 
 
 def test_a_folder_with_nothing_to_train_on(save, tmp_path):

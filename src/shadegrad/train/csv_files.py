@@ -18,6 +18,7 @@ _LINE = re.compile(r".*\n|.+")
 _INDEX = re.compile(r"(Unnamed: \d+(\.\d+)*)?")
 """pandas writes its index with no name, and names it so when it reads that back."""
 _DOUBLED_QUOTES = re.compile(r'(?<![^\t\n])"[^"\t\n]*+(""[^"\t\n]*+)++"(?![^\t\n])')
+_TABBED_START = re.compile(r'(?=.*\t)(.{,4096})\n++("|.*\t)')
 _MOST_TITLE_ROWS = 20
 LayoutOf = Callable[[list[str]], Layout]
 
@@ -81,9 +82,10 @@ class _Table(NamedTuple):
 
 
 def holds_table(text: str, layout_of: LayoutOf) -> bool:
-    """Whether a text starts with known names between tabs. Excel calls such a file .txt."""
-    names = text[:4096].partition("\n")[0].split("\t")
-    return len(names) > 1 and any(len(x) > 1 or layout_of(names).mapped for x in layout_of(names).formats)
+    """Whether a text starts with known names between tabs, and a row under them. Excel calls that .txt."""
+    start = _TABBED_START.match(text)
+    layout = layout_of(start[1].split("\t") if start else [])
+    return any(len(each) > 1 or layout.mapped for each in layout.formats)
 
 
 def csv_values(

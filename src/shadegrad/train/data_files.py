@@ -41,6 +41,8 @@ def read_text(path: Path) -> str:
         raise DataError(f"{path} cannot be read: {error.strerror}") from None
     if max(size, len(data)) > MAX_BYTES:
         raise DataError(f"{path} is larger than the limit of {MAX_BYTES >> 20} MiB; train on a part of it")
+    if data.startswith(b"PAR1") and data.endswith(b"\0PAR1"):
+        raise DataError(f"{path} holds Parquet; give it as a file whose name ends in .parquet")
     if b"\0" in data:
         raise DataError(f"{path} holds zero bytes, so it is binary or UTF-16; give text saved as UTF-8")
     refuse_pointer(path, data)

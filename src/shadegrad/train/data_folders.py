@@ -1,5 +1,6 @@
-"""Chooses the data files of a folder, such as a dataset's checkout from the hub."""
+"""Chooses the data files of a pattern or a folder, such as a dataset's checkout from the hub."""
 
+import glob
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -30,6 +31,26 @@ _SHARD = re.compile(r"-\d+-of-\d+(-[0-9a-f]+)?$")
 _PLAIN_FOLDERS = {"data", "default", *(each[1:] for each in _RECORDS)}
 """Their names do not tell one part of a dataset from another."""
 _MOST_NAMED = 12
+
+
+def matches(path: Path) -> list[Path]:
+    """What a shell would make of a pattern such as `data/*.csv`. Windows's shells and Python pass it on."""
+    if os.path.lexists(path) or not re.search(r"[*?[]", str(path)):
+        return [path]
+    if not (found := sorted(glob.glob(str(path), recursive=True))):
+        raise DataError(f"{path} cannot be read: no file has that name or matches it as a pattern")
+    # `**` matches folders as well as the files in them.
+    return [Path(each) for each in found if "**" not in str(path) or not os.path.isdir(each)]
+
+
+def say_held_out(paths: list[Path], say: Callable[[str], object]) -> None:
+    """A pattern easily takes in a dataset's test split with its training split."""
+    shared = set.intersection(*(set(each.parent.parts) for each in paths)) if paths else set()
+    own = (Path(*(x for x in each.parent.parts if x not in shared), each.name) for each in paths)
+    files = [_File(each) for each in own if each.name]
+    held_out = [each for each in files if each.split in ("test", "validation")]
+    if held_out and any(each.split == "train" for each in files):
+        say(f"warning: training on {_named(held_out)} too; give the folder to read only the training split")
 
 
 def files_in(folder: Path, held_out: bool = False, say: Callable[[str], object] = str) -> list[Path]:

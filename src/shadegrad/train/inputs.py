@@ -6,10 +6,11 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from shadegrad.core.errors import ArgumentTypeError
 from shadegrad.core.files import as_path
 from shadegrad.models.adapters import peft_folder
 from shadegrad.models.chat import is_template_text
-from shadegrad.train.data_folders import files_in
+from shadegrad.train.data_folders import files_in, matches
 
 PathLike = str | os.PathLike[str]
 Data = PathLike | Iterable[PathLike] | Iterable[Mapping[str, Any]]
@@ -59,7 +60,8 @@ class Inputs(NamedTuple):
 
 def files_of(data: Any, held_out: bool = False) -> list[Path]:
     """Those that are read for `Inputs.data` or, with `held_out`, for `Inputs.val_file`."""
-    paths = (each for each in (data if isinstance(data, list) else [data]) if isinstance(each, Path))
+    given = (each for each in (data if isinstance(data, list) else [data]) if isinstance(each, Path))
+    paths = chain.from_iterable(map(matches, given))
     return [file for each in paths for file in (files_in(each, held_out) if os.path.isdir(each) else [each])]
 
 
@@ -67,6 +69,9 @@ def _expanded(data: Data, name: str) -> Any:
     """Records pass through one by one, as there may be more than the limit."""
     if isinstance(data, str | os.PathLike):
         return as_path(name, data)
+    # Going through a data frame gives the names of its columns, which would pass for paths.
+    if hasattr(data, "iterrows"):
+        raise ArgumentTypeError(f'{name} is a data frame; give its rows, as from .to_dict("records")')
     if not isinstance(data, Iterable) or isinstance(data, Mapping | bytes):
         return data
     rest = iter(data)

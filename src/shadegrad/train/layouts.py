@@ -35,6 +35,12 @@ _ANSWERS = (
     "outputs",
     "assistant",
 )
+_FIRST = (
+    *((each,) for each in CONVERSATIONS),
+    ("prompt", "completion"),
+    ("instruction", "output"),
+    ("text",),
+)
 _SIDES = (("chosen", "rejected"), ("chosen_response", "rejected_response"))
 _MAIN = {*CONVERSATIONS, *_PARTNERS, *_ANSWERS, "text", "chosen", "rejected"} - {"input", "context"}
 _ANYWHERE = ("system", "system_prompt", "tools", "functions", "chat_template_kwargs", "weight", "label")
@@ -54,16 +60,22 @@ class Layout:
         self._spellings: dict[str, list[Any]] = {}
         for name in self.names:
             self._spellings.setdefault(_folded(name), []).append(name)
-        self.mapped = {
-            field: name for field, name in columns.items() if name and _folded(name) in self._spellings
-        }
+        paths = {field: path for field, name in columns.items() if name and (path := self._path(name))}
+        self.mapped = {field: path[0] for field, path in paths.items()}
         """The part of `columns` that these names have."""
+        self.keys = {field: path[1:] for field, path in paths.items() if path[1:]}
+        """For a field that is a part of its column, the names and indices that lead to it."""
         # Where nothing is mapped, the file is one of several, and its own names serve.
         hidden = {field for field, name in columns.items() if self.mapped or not name}
         hidden |= set(map(_folded, self.mapped.values()))
         self.fields = {name: name for name in self._spellings if name not in hidden} | self.mapped
         self.formats = [each for each in self._formats() if self.fields.keys() >= set(each)]
         """Those that the names allow, the preferred one first."""
+
+    def _path(self, name: str) -> list[str]:
+        """A column and the keys within it, as in `answers.text.0`. The column's own name may have dots."""
+        splits = (name.rsplit(".", keys) for keys in range(name.count(".") + 1))
+        return next((each for each in splits if _folded(each[0]) in self._spellings), [])
 
     def column(self, field: str) -> Any:
         """The name of the field's column, as the record spells it."""
@@ -94,6 +106,8 @@ class Layout:
             return DataError(f"the record {has}, which are a preference; train on it with --loss dpo")
         lone = [field for field in _PARTNERS if field in self.fields]
         lacks = f" but no {_PARTNERS[lone[0]]}" if lone and self.fields.keys().isdisjoint(_ANSWERS) else ""
+        if not lone and (asked := [field for field, answer in _PARTNERS.items() if answer in self.fields]):
+            lacks = f" but no {asked[0]}"
         return DataError(
             f"the record {has}{lacks}; give messages, question and answer, prompt and completion, "
             "instruction and output, or text, or map yours, as in --columns question=NAME,answer=NAME"
@@ -112,8 +126,8 @@ class Layout:
         return [field for field in found if field != "context"] or found
 
     def _examples(self) -> Iterator[Format]:
-        yield from ((each,) for each in CONVERSATIONS)
-        yield from (("prompt", "completion"), ("instruction", "output"), ("text",))
+        # Beside `text`, a column `Conversation` is more likely to be a note on the record than the record.
+        yield from sorted(_FIRST, key=lambda each: not all(x in self.names or x in self.mapped for x in each))
         for question in self._questions():
             # A row that lacks its usual answer is at fault, and does not get another column's.
             usual = _PARTNERS[question] in self.fields and self.mapped.keys().isdisjoint(_ANSWERS)

@@ -14,9 +14,9 @@ from shadegrad.core.extras import needs
 from shadegrad.train import data_files
 from shadegrad.train.columns import Columns, checked_columns
 from shadegrad.train.csv_files import csv_values, holds_table
-from shadegrad.train.data_folders import files_in
+from shadegrad.train.data_folders import files_in, matches, say_held_out
 from shadegrad.train.layouts import Layout, layout, no_column
-from shadegrad.train.records import Completion, Preference, Record, parse
+from shadegrad.train.records import Completion, Preference, Record, parse, parts_found
 
 Say = Callable[[str], object]
 Placed = list[tuple[str, Record | Preference]]
@@ -48,8 +48,10 @@ def read(
     reader = _Reader(checked_columns(columns), pairs, say)
     given = [data] if isinstance(data, str | os.PathLike) else data
     if isinstance(given, list | tuple) and given and all(isinstance(x, str | os.PathLike) for x in given):
-        for each in given:
-            path = Path(os.path.expanduser(each))
+        paths = [path for each in given for path in matches(Path(os.path.expanduser(each)))]
+        if not held_out:
+            say_held_out(paths, say)
+        for path in paths:
             yield from reader.files(path, files_in(path, held_out, say) if os.path.isdir(path) else [path])
     elif isinstance(data, Iterable) and not isinstance(data, Mapping | bytes):
         yield reader.parsed(((f"{name}[{index}]", each) for index, each in enumerate(data)), name)
@@ -80,6 +82,8 @@ class _Reader:
         self._columns, self._pairs, self._say = columns, pairs, say
         self._names: dict[Any, None] = {}
         """Of all the columns so far, in order."""
+        self._parts: dict[str, bool] = {}
+        """Whether any record so far has the part of a column that a field is mapped to."""
         self._joins = False
 
     def files(self, given: Path, paths: list[Path]) -> Iterator[Contents]:
@@ -108,16 +112,13 @@ class _Reader:
                 if len(records) + muted == data_files.MAX_RECORDS:
                     raise data_files.too_many()
                 record, unused = parse(value, self._columns, self._pairs)
+                if self._columns:
+                    self._note_columns(value, record)
             if record is None:
                 muted += 1
             else:
                 records.append((place, record))
             ignored.update(unused)
-            if self._columns:
-                self._names.update(dict.fromkeys(value))
-                self._joins |= isinstance(
-                    record.chosen if isinstance(record, Preference) else record, Completion
-                )
         if ignored:
             self._say(f"ignoring the fields {', '.join(map(reprlib.repr, sorted(ignored)[:20]))}")
         if muted and not records:
@@ -128,9 +129,16 @@ class _Reader:
             self._say(f"dropped {count(muted, 'record')} with the weight 0 or the label false")
         return Contents(name, records)
 
+    def _note_columns(self, value: Mapping[Any, Any], record: Record | Preference | None) -> None:
+        self._names.update(dict.fromkeys(value))
+        self._joins |= isinstance(record.chosen if isinstance(record, Preference) else record, Completion)
+        for field, found in parts_found(value, self._columns, self._pairs).items():
+            self._parts[field] = found or self._parts.get(field, False)
+
     def check_columns(self, held_out: bool) -> None:
         """A file may do without a column that another has, and held-out data without the training data's."""
-        found = self._layout(self._names).mapped
+        mapped = self._layout(self._names).mapped
+        found = {field: self._columns[field] for field in mapped if self._parts.get(field, True)}
         if absent := [name for field, name in self._columns.items() if name and field not in found]:
             if not held_out:
                 raise no_column(absent, self._names)
@@ -155,6 +163,8 @@ class _Reader:
         is_table = path.suffix.lower() in data_files.TABLE_SUFFIXES
         if not is_table and data_files.holds_json(path, text):
             return data_files.json_values(path, text)
-        if is_table or holds_table(text, self._layout):
-            return csv_values(path, text, self._layout, self._say)
-        return text
+        if not is_table:
+            if not holds_table(text, self._layout):
+                return text
+            self._say(f"reading {path} as TSV, since its first line names columns")
+        return csv_values(path, text, self._layout, self._say)

@@ -5,7 +5,7 @@ import json
 import math
 import re
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import date, time
 from decimal import Decimal
 from typing import Any
@@ -27,7 +27,12 @@ _ROLES = {
     for name in names.split()
 }
 _MESSAGE_KEYS = {"role", "from", "content", "value"}
-_PYTHON_LIST = re.compile(r"\s*\[\s*\{'")
+_PYTHON_VALUE = re.compile(r"\s*(\[\s*)?\{'|\s*\[\s*'")
+_NUMPY_MARKS = re.compile(
+    r"""(?P<text>'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?)|(?P<gap>(?<=\})\s++(?=\{))"""
+    r"|array\(|,\s*+dtype=object\)"
+)
+"""NumPy writes no comma between the items of an array, and `array(..., dtype=object)` for one inside."""
 
 
 class _Spelled(float):
@@ -46,8 +51,41 @@ def spelled(text: str) -> float:
 
 
 def is_absent(value: Any) -> bool:
-    """Tables have null where a field is absent, and pandas has NaN."""
-    return value is None or (isinstance(value, float | np.floating) and math.isnan(value))
+    """Tables have null where a field is absent. pandas has NaN and NaT, which differ from themselves."""
+    return value is None or (isinstance(value, float | np.floating | date) and bool(value != value))
+
+
+def with_lists(value: Any) -> Any:
+    """pandas has arrays where Parquet has lists, and None in an object for the fields of other rows."""
+    return _listed(value) if isinstance(value, np.ndarray) else value
+
+
+def _listed(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return _listed(value.tolist())
+    if isinstance(value, dict):
+        return {name: _listed(each) for name, each in value.items() if each is not None}
+    return list(map(_listed, value)) if isinstance(value, list) else value
+
+
+def part_of(value: Any, keys: Sequence[str]) -> Any:
+    """What the names and indices lead to, or None."""
+    for key in keys:
+        if isinstance(value, Mapping):
+            value = with_lists(value.get(key))
+        elif isinstance(value, list | tuple) and re.fullmatch("-?[0-9]{1,9}", key):
+            value = value[int(key)] if -len(value) <= int(key) < len(value) else None
+        else:
+            return None
+    return value
+
+
+def first_part(value: Any) -> list[str]:
+    """The keys of the first text or number in an object or a list."""
+    if isinstance(value, Mapping | list | tuple) and value:
+        key = next(iter(value)) if isinstance(value, Mapping) else 0
+        return [str(key), *first_part(value[key])]
+    return []
 
 
 def wrong(what: str, value: Any, wanted: str) -> DataError:
@@ -85,11 +123,10 @@ def named(value: Any, what: str) -> dict[str, Any]:
 
 
 def decoded(text: str, what: str) -> Any:
-    """A list in a table's cell: JSON, or Python's spelling, which pandas writes."""
+    """A list or an object in a table's cell: JSON, or Python's spelling, which pandas writes."""
     try:
-        if _PYTHON_LIST.match(text):
-            # A NumPy array has a line break between its items, and no comma.
-            return ast.literal_eval(text.strip().replace("}\n {", "}, {"))
+        if _PYTHON_VALUE.match(text):
+            return _listed(ast.literal_eval(_NUMPY_MARKS.sub(_as_python, text.strip())))
         return json.loads(text, parse_float=spelled)
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError) as error:
         raise DataError(
@@ -97,9 +134,13 @@ def decoded(text: str, what: str) -> Any:
         ) from None
 
 
+def _as_python(found: re.Match[str]) -> str:
+    return found["text"] or ("," if found["gap"] else "")
+
+
 def holds_messages(value: Any) -> bool:
     """Whether it is meant as a message or as several, be they right or wrong."""
-    if isinstance(value, list | tuple | np.ndarray):
+    if isinstance(value, list | tuple):
         return any(isinstance(each, Mapping) for each in value)
     return isinstance(value, Mapping) and any(str(each).lower() in ("role", "from") for each in value)
 
@@ -108,14 +149,14 @@ def messages_of(value: Any, what: str) -> list[Message]:
     """From a list, its JSON, one message, or an object with a list for each field of the messages."""
     items = decoded(value, what) if isinstance(value, str) else value
     if isinstance(items, Mapping) and holds_messages(items):
-        lists = named(items, what)
-        if not all(isinstance(each, list | tuple | np.ndarray) for each in lists.values()):
+        lists = _listed(named(items, what))
+        if not all(isinstance(each, list | tuple) for each in lists.values()):
             items = [items]
         elif len(set(map(len, lists.values()))) > 1:
             raise wrong(what, value, "lists of one length")
         else:
             items = [dict(zip(lists, each, strict=True)) for each in zip(*lists.values(), strict=True)]
-    if not isinstance(items, list | tuple | np.ndarray) or not len(items):
+    if not isinstance(items, list | tuple) or not items:
         raise wrong(what, value, "a list of one or more messages")
     try:
         return [_message(each, f"message {number}") for number, each in enumerate(items, 1)]

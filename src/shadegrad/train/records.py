@@ -1,24 +1,31 @@
 """Checks a record of any known format, and brings it to one of a few forms."""
 
 import re
+import reprlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from shadegrad.core.errors import DataError
 from shadegrad.models.conversation import Conversation, Message, checked, checked_options
+from shadegrad.train.columns import FIELDS
 from shadegrad.train.layouts import CONVERSATIONS, Format, layout
 from shadegrad.train.record_values import (
     decoded,
+    first_part,
     holds_messages,
     is_absent,
     mark,
     messages_of,
     named,
+    part_of,
     text_of,
+    with_lists,
     wrong,
 )
 
 _OPENS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""")
+_OF_EXCHANGES = ("system", "input", "context", "tools", "chat_template_kwargs")
+"""Joined strings have no place for these, so mapping one of them asks for an exchange."""
 _Side = str | list[Message]
 
 
@@ -76,29 +83,46 @@ class _Fields:
         if nearest == ("text",) and self.are_cells:
             return nearest
         missing = next(field for field in reversed(nearest) if self.get(field) is None)
+        if missing in self.layout.keys:
+            whole = reprlib.repr(self._record[column := self.layout.column(missing)])
+            raise DataError(f"--columns names {self.name(missing)}, but {column} is {whole}")
         raise wrong(self.name(missing), None, "it a value, or remove the record")
 
     def name(self, field: str) -> str:
-        return str(self.layout.column(field)).strip() if field in self.layout.fields else field
+        column = str(self.layout.column(field)).strip() if field in self.layout.fields else field
+        return ".".join([column, *self.layout.keys.get(field, ())])
 
     def get(self, field: str) -> Any:
         value = self._record[self.layout.column(field)] if field in self.layout.fields else None
-        return None if self._is_absent(value) else value
+        if self._is_absent(value):
+            return None
+        if keys := self.layout.keys.get(field):
+            spelled = isinstance(value, str) and value.lstrip().startswith(("[", "{"))
+            value = part_of(decoded(value, self.layout.column(field)) if spelled else with_lists(value), keys)
+        return None if is_absent(value) else with_lists(value)
 
     def take(self, field: str) -> Any:
         self.used.add(field)
         return self.get(field)
 
     def text(self, field: str) -> str:
-        return "" if (value := self.take(field)) is None else text_of(value, self.name(field))
+        return "" if (value := self.take(field)) is None else self._text(field, value, "text")
 
     def side(self, field: str, spelled: bool = True) -> _Side:
         """A question or an answer. With `spelled`, a cell that starts as messages do holds messages."""
         value, name = self.take(field), self.name(field)
-        in_cell = spelled and self.are_cells and _OPENS_MESSAGES.match(value)
+        in_cell = spelled and self.are_cells and isinstance(value, str) and _OPENS_MESSAGES.match(value)
         if in_cell or holds_messages(value) or field in CONVERSATIONS:
             return messages_of(value, name)
-        return text_of(value, name, "text or a list of messages")
+        return self._text(field, value, "text or a list of messages")
+
+    def _text(self, field: str, value: Any, wanted: str) -> str:
+        name, keys = self.name(field), first_part(value)
+        if keys[:1] == ["0"] and isinstance(value, Mapping):
+            wanted += '; from pandas, save JSON with orient="records"'
+        elif keys and field in FIELDS:
+            wanted += f", or name a part of it, as in --columns {field}={'.'.join([name, *keys])[:80]}"
+        return text_of(value, name, wanted)
 
     def unused(self) -> list[str]:
         used = {self.layout.column(field) for field in self.used & self.layout.fields.keys()}
@@ -120,6 +144,12 @@ def parse(
     return None if False in marks.values() else record, fields.unused()
 
 
+def parts_found(value: Any, columns: Mapping[str, str], pairs: bool) -> dict[str, bool]:
+    """For each field that is mapped to a part of one of the record's columns, whether that part is there."""
+    fields = _Fields(value, columns, pairs)
+    return {field: fields.get(field) is not None for field in fields.layout.keys}
+
+
 def _example(fields: _Fields, names: Format) -> Record:
     if names == ("text",):
         return fields.text("text")
@@ -128,11 +158,7 @@ def _example(fields: _Fields, names: Format) -> Record:
     question = fields.side(names[0])
     answer = fields.side(names[1], spelled=not isinstance(question, str))
     if isinstance(question, str) and isinstance(answer, str):
-        if names == ("prompt", "completion") and not fields.layout.mapped.keys() & {
-            "system",
-            "input",
-            "context",
-        }:
+        if names == ("prompt", "completion") and fields.layout.mapped.keys().isdisjoint(_OF_EXCHANGES):
             return Completion(question, answer)
         return _exchange(fields, names, question, answer)
     asked = _with_material(fields, names, question) if isinstance(question, str) else question
@@ -184,7 +210,7 @@ def _chat(prompt: list[Message], rest: list[Message], fields: _Fields) -> Chat:
     messages = prompt + rest
     # OpenAI's older form calls the tools functions.
     tools = fields.take("tools") or fields.take("functions")
-    if tools and fields.are_cells:
+    if isinstance(tools, str) and fields.are_cells:
         tools = decoded(tools, fields.name("tools"))
     options = checked_options(fields.take("chat_template_kwargs"), fields.name("chat_template_kwargs"))
     muted = [
@@ -208,7 +234,7 @@ def _preference(fields: _Fields, names: Format) -> Preference:
             raise _no_prompt(fields, names)
         return Preference(*(Completion(prompt, each[len(prompt) :]) for each in (chosen, rejected)))
     of_chat = fields.layout.fields.keys() & {"system", "system_prompt", "tools", "chat_template_kwargs"}
-    if names[0] == "prompt" and not of_chat and not fields.layout.mapped.keys() & {"input", "context"}:
+    if names[0] == "prompt" and not of_chat and fields.layout.mapped.keys().isdisjoint(_OF_EXCHANGES):
         return Preference(Completion(prompt, chosen), Completion(prompt, rejected))
     return Preference(*(_exchange(fields, names, prompt, each) for each in (chosen, rejected)))
 
