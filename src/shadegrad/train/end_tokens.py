@@ -14,6 +14,9 @@ from shadegrad.models.tokenizer import Tokenizer, codec_of
 _NEAR = 0.1
 """Of the median row's length. `<|im_end|>` is 0.015 from spare tokens in SmolLM2-135M, and 0.145 in its
 Instruct model, which stops well. Quantising moves such rows further apart."""
+_SAMPLE, _STRETCHES = 2048, 16
+_FIRST_VALUES = 256
+"""A whole number of blocks in every quantised type."""
 _GAIN = 16
 """Over the root of the width, a chat token's entry of b. At the default rate, a step then moves its logit by
 some tenths."""
@@ -87,10 +90,28 @@ def _unlearnable(source: Source, tokenizer: Tokenizer, ends: Sequence[int]) -> I
 
 def _near_rows(head: Stored, tokens: Sequence[int]) -> Array:
     """[tokens, vocabulary]: which rows are close to each token's, its own included."""
-    chosen = Stored(head.dtype, (len(tokens), head.shape[1]), lambda: head.read()[list(tokens)])
-    own, lengths, distances = np.concatenate(list(float_rows(chosen))), [], []
-    for piece in float_rows(head):
-        lengths.append(np.linalg.norm(piece, axis=1))
-        distances.append([np.linalg.norm(piece - row, axis=1) for row in own])
-    near: Array = np.concatenate(distances, 1) <= _NEAR * np.median(np.concatenate(lengths))
+    count, width = head.shape
+    # The file is mapped anew for each stretch, so that only one stretch is in memory.
+    stretches = np.array_split(np.arange(count), min(_STRETCHES, count))
+    origin, step = np.zeros((1, width), np.float32), max(count // _SAMPLE, 1)
+    limit = _NEAR * np.median(np.hstack([_distances(head, each[::step], origin) for each in stretches]))
+    own, near = np.vstack(list(float_rows(_part(head, tokens, width)))), np.zeros((len(tokens), count), bool)
+    for each in stretches:
+        # Most rows are too far already in their first values, and need not be converted whole.
+        rows = each[(_distances(head, each, own[:, :_FIRST_VALUES]) <= limit).any(0)]
+        if len(rows):
+            near[:, rows] = _distances(head, rows, own) <= limit
     return near
+
+
+def _distances(head: Stored, rows: Array, points: Array) -> Array:
+    """[points, rows], over as many values as the points have."""
+    pieces = float_rows(_part(head, rows, points.shape[1]))
+    return np.concatenate([[np.linalg.norm(piece - x, axis=1) for x in points] for piece in pieces], 1)
+
+
+def _part(head: Stored, rows: Array | Sequence[int], width: int) -> Stored:
+    """The first values of some rows."""
+    stored = head.read()
+    part = stored[np.asarray(rows), : stored.shape[1] * width // head.shape[1]]
+    return Stored(head.dtype, (len(rows), width), lambda: part)
