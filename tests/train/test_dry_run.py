@@ -124,7 +124,8 @@ def test_each_of_several_files_is_counted(dry, tmp_path):
         (tmp_path / name).write_text("\n".join(map(json.dumps, records)))
     report = " ".join(str(dry(tmp_path / "short.jsonl", val_file=tmp_path / "long.jsonl")).split())
     assert "short.jsonl: 20 examples, 0 truncated" in report
-    assert "long.jsonl: 1 example, 1 truncated" in report
+    assert "long.jsonl: 1 example, 0 truncated" in report
+    assert "split 1 example into windows" in report
     assert "20 examples to train on, 1 held out" in report
 
 

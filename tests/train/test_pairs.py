@@ -111,8 +111,17 @@ def test_a_held_out_source_replaces_the_split_and_shares_the_width(tokenizer):
     rows, held_out = prepared(PAIRS, tokenizer, Settings(loss="dpo", context=64), None, str, held_out=long)
     assert (pair_count(rows), pair_count(held_out)) == (len(PAIRS), 1)
     assert rows.shape[-1] == held_out.shape[-1] == 96
+    alone, _ = prepared(PAIRS, tokenizer, Settings(loss="dpo", context=64, val_split=0), None, str)
+    np.testing.assert_array_equal(rows[..., :64], alone)
     with pytest.raises(sg.DataError, match=r"val_file\[0\]"):
         prepared(PAIRS, tokenizer, Settings(loss="dpo"), None, str, held_out=RECORDS)
+
+
+def test_a_long_held_out_record_is_scored_whole_and_leaves_the_training_rows_alone(tokenizer):
+    given, long = (tokenizer, Settings(val_split=0), None, str), [{"text": "1" * 700}]
+    rows, held_out = prepared(RECORDS, *given, held_out=long)
+    np.testing.assert_array_equal(rows, prepared(RECORDS, *given)[0])
+    assert (rows.shape[-1], counted(held_out)) == (512, 700)
 
 
 def test_evaluation_counts_each_token_of_a_long_record_once(tokenizer):

@@ -4,6 +4,8 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+import numpy as np
+
 from shadegrad.core.dtypes import Array
 from shadegrad.core.errors import DataError
 from shadegrad.core.integers import round_up
@@ -16,7 +18,7 @@ from shadegrad.train.examples import Encoder
 from shadegrad.train.identity import data_digest
 from shadegrad.train.inputs import Data, PathLike
 from shadegrad.train.objectives import objective_for
-from shadegrad.train.packing import Example, Item, counted, pack, places, split, used
+from shadegrad.train.packing import Example, Item, counted, empty_rows, pack, places, split, used
 from shadegrad.train.reading import Say as Say
 from shadegrad.train.reading import count, read
 from shadegrad.train.settings import Settings
@@ -37,18 +39,27 @@ class Selection(NamedTuple):
     context: int
     """The most places that one sequence takes."""
     tallies: list[Tally]
+    further_windows: int = 0
+    """The held-out items that go on with a long example."""
 
     @property
-    def width(self) -> int:
+    def held_out_count(self) -> int:
+        return len(self.held_out) - self.further_windows
+
+    def _width(self, items: Sequence[Item]) -> int:
         """The places of a row. It is more than the context only if a pair needs that."""
-        needed = max(map(places, self.training + self.held_out))
+        needed = max(map(places, items))
         return (
             self.context if needed <= self.context else min(round_up(needed, _WIDTH_STEP), 2 * self.context)
         )
 
     def rows(self) -> tuple[Array, Array]:
-        width = self.width
-        return pack(self.training, width), pack(self.held_out, width)
+        """A held-out pair that needs wider rows only pads the others, so the steps stay the same."""
+        own, width = self._width(self.training), self._width(self.training + self.held_out)
+        rows = pack(self.training, own)
+        if width > own:
+            rows = np.concatenate([rows, empty_rows(len(rows), width - own)], -1)
+        return rows, pack(self.held_out, width)
 
 
 class _Reader:
@@ -86,6 +97,26 @@ class _Reader:
             selection.tallies.append(tally)
         return selection
 
+    def scored(self, parts: Sequence[Part], context: int, say: Say, report: Say) -> Selection:
+        """As `fitted`, but a long example goes on in further windows, so no learned token is lost."""
+        if self.pairs:
+            return self.fitted(parts, context, say, report)
+        selection, long, examples = Selection([], [], context, []), 0, 0
+        for part in parts:
+            items = self.items(part, context)
+            report(f"{part.name}: {count(len(items), 'example')}")
+            room = max(map(length, items), default=0)
+            whole, tally = fitted(items, part.name, room, self.encoder.assistant_only, say)
+            selection.tallies.append(tally)
+            examples += len(whole)
+            for each in whole:
+                long += length(each) > context + 1
+                windows = self.encoder.windows(each.sequences[0], context)
+                selection.training.extend(x for x in windows if x.teaches)
+        if long:
+            say(f"split {count(long, 'example')} into windows of {context:,} tokens, each scored on its own")
+        return selection._replace(further_windows=len(selection.training) - examples)
+
 
 def _warn_of_context(context: int, longest: int, say: Say) -> None:
     if context > longest:
@@ -109,16 +140,19 @@ def select(
 
     `vocabulary` is the embedding's rows, and `longest` the context that the model was trained for.
     `resumable` has the context and the data's digest of each checkpoint that the run might go on from.
-    `held_out` takes the place of the settings' share of the data.
+    `held_out` takes the place of the settings' share of the data, and changes nothing in what is trained on.
     """
     reader = _Reader(tokenizer, settings, chat_template, vocabulary)
     parts = reader.parts(data, say)
     others = [] if held_out is None else reader.parts(held_out, say, held_out=True, name="val_file")
 
     def selected(context: int, say: Say, report: Say) -> Selection:
-        own, other = (reader.fitted(each, context, say, report) for each in (parts, others))
+        own = reader.fitted(parts, context, say, report)
         if others:
-            return Selection(own.training, other.training, context, own.tallies + other.tallies)
+            other = reader.scored(others, context, say, report)
+            return other._replace(
+                training=own.training, held_out=other.training, tallies=own.tallies + other.tallies
+            )
         return Selection(*split(own.training, settings.val_split, settings.lora_seed), context, own.tallies)
 
     def resumes(context: int) -> bool:
@@ -127,7 +161,7 @@ def select(
                 return (context, data_digest(*selected(context, str, str).rows())) in resumable
         return False
 
-    context = reader.context(parts + others, longest)
+    context = reader.context(parts, longest)
     # Runs that wrote version 1 checkpoints had the usual context, whatever the data and the model.
     if not settings.context and context != USUAL_CONTEXT and resumes(USUAL_CONTEXT) and not resumes(context):
         context = USUAL_CONTEXT
@@ -144,7 +178,7 @@ def packed(selection: Selection, settings: Settings, report: Say) -> tuple[Array
         f"{rows.shape[-1]}: {count(used(rows), 'token')}, {counted(rows):,} to learn"
     )
     if selection.held_out:
-        report(f"holding out {count(len(selection.held_out), noun)}")
+        report(f"holding out {count(selection.held_out_count, noun)}")
     elif settings.val_split:
         report(f"too few {noun}s to hold any out")
     return rows, held_out
@@ -159,24 +193,9 @@ def evaluation_rows(
     vocabulary: int = 2**31,
     longest: int = _LONGEST_DEFAULT,
 ) -> Array:
-    """Rows in which every learned token counts once, as a long example goes on in further windows.
-
-    Pairs are cut as in training.
-    """
+    """As a run has them for its `val_file`."""
     reader = _Reader(tokenizer, settings, chat_template, vocabulary)
     parts = reader.parts(data, say, held_out=True)
     context = reader.context(parts, longest)
     _warn_of_context(context, longest, say)
-    if reader.pairs:
-        return reader.fitted(parts, context, say, str).rows()[0]
-    windows: list[Item] = []
-    long = 0
-    for part in parts:
-        items = reader.items(part, context)
-        room = max(map(length, items), default=0)
-        for each in fitted(items, part.name, room, reader.encoder.assistant_only, say)[0]:
-            long += length(each) > context + 1
-            windows += reader.encoder.windows(each.sequences[0], context)
-    if long:
-        say(f"split {count(long, 'example')} into windows of {context:,} tokens, which do not see each other")
-    return pack(windows, context)
+    return reader.scored(parts, context, say, str).rows()[0]

@@ -77,7 +77,7 @@ def _figures(selection: Selection) -> dict[str, Any]:
         "files": tuple(tallies),
         "lengths": Lengths(*map(int, np.percentile(lengths, (0, 50, 90, 99, 100), method="inverted_cdf"))),
         "examples": len(selection.training),
-        "held_out": len(selection.held_out),
+        "held_out": selection.held_out_count,
         "truncated": sum(each.truncated for each in tallies),
         "dropped": sum(each.empty + each.lost + each.identical for each in tallies),
     }
