@@ -3,7 +3,7 @@
 import argparse
 import importlib
 
-from shadegrad.cli import flag_tables, model_options
+from shadegrad.cli import flag_tables
 
 _GROUPS = {
     "the data": (
@@ -21,8 +21,7 @@ _GROUPS = {
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    model_options.add_all(parser)
-    flag_tables.add_data(parser)
+    flag_tables.add_model_and_data(parser)
     flag_tables.add_groups(parser, _GROUPS)
 
 

@@ -3,7 +3,7 @@
 import argparse
 import importlib
 
-from shadegrad.cli import flag_tables, model_options
+from shadegrad.cli import flag_tables
 from shadegrad.core.errors import OutOfMemoryError
 
 _GROUPS = {
@@ -59,8 +59,7 @@ _GROUPS = {
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    model_options.add_all(parser)
-    flag_tables.add_data(parser)
+    flag_tables.add_model_and_data(parser)
     parser.add_argument(
         "--output-adapter",
         metavar="FILE.gguf",

@@ -18,17 +18,19 @@ def json_object(text: str) -> dict[str, Any]:
     return value
 
 
-def add_model(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
+def add_model(parser: argparse.ArgumentParser, required: bool = True) -> None:
+    model = parser.add_argument(
         "model",
         metavar="MODEL",
         help="a GGUF file, a model folder or a Hugging Face id: owner/repo, owner/repo:Q4_K_M or "
         "owner/repo/file.gguf, with any @revision after repo",
     )
+    model.required = required
 
 
-def add_all(parser: argparse.ArgumentParser) -> None:
-    add_model(parser)
+def add_all(parser: argparse.ArgumentParser, required: bool = True) -> None:
+    """Without `required`, the caller checks that there is a MODEL."""
+    add_model(parser, required)
     parser.add_argument("--quantize", metavar="TYPE", help="quantise float weights on loading, as to q8_0")
     parser.add_argument(
         "--device",

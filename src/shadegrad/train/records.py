@@ -97,8 +97,9 @@ class _Fields:
         if self._is_absent(value):
             return None
         if keys := self.layout.keys.get(field):
-            spelled = isinstance(value, str) and value.lstrip().startswith(("[", "{"))
-            value = part_of(decoded(value, self.layout.column(field)) if spelled else with_lists(value), keys)
+            if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+                value = decoded(value, self.layout.column(field))
+            value = part_of(with_lists(value), keys)
         return None if is_absent(value) else with_lists(value)
 
     def take(self, field: str) -> Any:
