@@ -5,10 +5,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
-from shadegrad.core.cases import Case, Draw, Input, normal, uniform
-from shadegrad.core.dtypes import BOOL, F32, FLOATS, I32, WEIGHTS, Array
+from shadegrad.core.cases import Case, Draw, Input, uniform
+from shadegrad.core.dtypes import BOOL, F32, I32, Array
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError, LimitError
 from shadegrad.core.integers import ceil_div, ceil_pow2, floor_pow2
 from shadegrad.core.planner import SCHEDULES, Planner
@@ -21,8 +19,9 @@ from shadegrad.ops.fill import add_fill
 from shadegrad.ops.frames.grouping import sort_by_key, tile_groups
 from shadegrad.ops.frames.lookup import add_gather, add_scatter
 from shadegrad.ops.frames.matmul import TiledMatmul
-from shadegrad.ops.frames.matmul_schedules import full_tile_rows
-from shadegrad.ops.loss import REDUCTIONS, Loss
+from shadegrad.ops.frames.matmul_schedules import MOST_THIN_ROWS, full_tile_rows
+from shadegrad.ops.linear_cross_entropy_cases import capped_logits, draw_head_case, head_case, head_gradients
+from shadegrad.ops.loss import Loss
 from shadegrad.ops.select import where
 from shadegrad.runtime.op import Op, register
 from shadegrad.runtime.tensor import Tensor
@@ -212,6 +211,9 @@ class _Head:
         """Adds a chunk's share, which starts after `skipped` rows, to the gradient of a matrix."""
         count = math.prod(rows.shape[:2])
         left, right = (reshaped(self.planner, each, (count, each.shape[2])) for each in (d_logits, rows))
+        if result.shape[1] <= MOST_THIN_ROWS < result.shape[0]:
+            # Tiles come in small heights only, so a rank goes down the rows.
+            left, right, result = right, left, result.transpose(0, 1)
         TiledMatmul(
             left.transpose(0, 1),
             right,
@@ -220,75 +222,6 @@ class _Head:
             skipped=skipped,
             accumulate=skipped > 0,
         ).add_to(self.planner)
-
-
-def _logits(
-    x: Array, weight: Array, low_x: Array | None, low_weight: Array | None, softcap: float | None
-) -> tuple[Array, Any]:
-    """The logits, and the slope of their cap."""
-    z = x @ weight.T
-    if low_x is not None and low_weight is not None:
-        z = z + low_x @ low_weight.T
-    return (softcap * np.tanh(z / softcap), np.cosh(z / softcap) ** -2.0) if softcap else (z, 1.0)
-
-
-def _gradients(
-    grad: Any,
-    x: Array,
-    weight: Array,
-    target: Array,
-    low_x: Array | None = None,
-    low_weight: Array | None = None,
-    softcap: float | None = None,
-    **options: Any,
-) -> list[Array]:
-    """Of the float inputs that are given, in their order."""
-    logits, slope = _logits(x, weight, low_x, low_weight, softcap)
-    d_logits, axes = (
-        plain.BACKWARD.reference(grad, logits, target, **options) * slope,
-        list(range(x.ndim - 1)),
-    )
-    gradients = []
-    for rows, matrix in ((x, weight), (low_x, low_weight)):
-        if rows is not None:
-            gradients += [d_logits @ matrix, np.tensordot(d_logits, rows, (axes, axes))]
-    return gradients
-
-
-def _case(rows: tuple[int, ...], weight: Input, ignored: float = 0.4, rank: int = 0, **options: Any) -> Case:
-    classes, width = weight.shape
-    target = options.pop("target", Input(rows, "i32", plain.class_indices(classes, ignored)))
-    if rank:
-        options |= {"low_x": Input((*rows, rank), fill=normal(0.3)), "low_weight": Input((classes, rank))}
-    return Case(x=Input((*rows, width), fill=normal(0.3)), weight=weight, target=target, **options)
-
-
-def _draw(draw: Draw) -> Case:
-    rows = (*draw.batch()[:1], draw.length("rows", 80, huge=1 << 10))
-    classes, width = (
-        draw.length("classes", 300, huge=1 << 17, least=1),
-        draw.length("width", 70, huge=1 << 11),
-    )
-    if draw.flag("dense"):
-        target = draw.tensor("target", (*rows, classes), FLOATS, uniform(0, 2 / classes))
-    else:
-        target = draw.tensor(
-            "target", rows, [I32], plain.class_indices(classes, draw.choice("ignored", (0, 0.6, 1)))
-        )
-    low_rank: dict[str, Any] = {}
-    if draw.flag("low_rank"):
-        rank = draw.length("rank", 40, huge=1 << 10)
-        low_rank["low_x"] = draw.tensor("low_x", (*rows, rank), FLOATS, normal(0.3))
-        low_rank["low_weight"] = draw.tensor("low_weight", (classes, rank), FLOATS)
-    return Case(
-        x=draw.tensor("x", (*rows, width), FLOATS, normal(0.3)),
-        weight=draw.tensor("weight", (classes, width), WEIGHTS),
-        target=target,
-        softcap=draw.choice("softcap", (None, 3.0)),
-        reduction=draw.choice("reduction", REDUCTIONS),
-        label_smoothing=draw.choice("label_smoothing", (0.0, 0.1)),
-        **low_rank,
-    )
 
 
 class LinearCrossEntropy(Op):
@@ -327,11 +260,11 @@ class LinearCrossEntropy(Op):
         **options: Any,
     ) -> list[Array]:
         loss = plain.CROSS_ENTROPY.reference(
-            _logits(x, weight, low_x, low_weight, softcap)[0], target, **options
+            capped_logits(x, weight, low_x, low_weight, softcap)[0], target, **options
         )
         if not with_gradient:
             return [loss]
-        d_x, _, *d_low_rank = _gradients(1.0, x, weight, target, low_x, low_weight, softcap, **options)
+        d_x, _, *d_low_rank = head_gradients(1.0, x, weight, target, low_x, low_weight, softcap, **options)
         return [loss, d_x, *d_low_rank]
 
     def forward(
@@ -364,22 +297,24 @@ class LinearCrossEntropy(Op):
         return dict(zip(inputs, found, strict=True))
 
     def cases(self) -> Iterator[Case]:
-        yield _case((2, 50), Input((300, 64), "q4_0"), with_gradient=True)
-        yield _case((70,), Input((300, 64), "q4_0"), softcap=3.0, label_smoothing=0.1, reduction="none")
-        yield _case((8,), Input((300, 64), "q4_0"), ignored=1, with_gradient=True)
-        yield _case((2, 50), Input((300, 64), "q4_0"), rank=4, with_gradient=True)
+        yield head_case((2, 50), Input((300, 64), "q4_0"), with_gradient=True)
+        yield head_case((70,), Input((300, 64), "q4_0"), softcap=3.0, label_smoothing=0.1, reduction="none")
+        yield head_case((8,), Input((300, 64), "q4_0"), ignored=1, with_gradient=True)
+        yield head_case((2, 50), Input((300, 64), "q4_0"), rank=4, with_gradient=True)
 
     def grad_cases(self) -> Iterator[Case]:
-        yield _case((6,), Input((12, 8)), rank=4, softcap=1.5, reduction="none")
-        yield _case((6,), Input((12, 8)), target=Input((6, 12), fill=uniform(0, 0.2)), label_smoothing=0.1)
+        yield head_case((6,), Input((12, 8)), rank=4, softcap=1.5, reduction="none")
+        yield head_case(
+            (6,), Input((12, 8)), target=Input((6, 12), fill=uniform(0, 0.2)), label_smoothing=0.1
+        )
 
     def perf_cases(self) -> Iterator[Case]:
         for ignored in (0, 0.75):
-            yield _case((256,), Input((32000, 256), "q8_0"), ignored, with_gradient=True)
-        yield _case((256,), Input((32000, 256), "q8_0"), 0, rank=16, with_gradient=True)
+            yield head_case((256,), Input((32000, 256), "q8_0"), ignored, with_gradient=True)
+        yield head_case((256,), Input((32000, 256), "q8_0"), 0, rank=16, with_gradient=True)
 
     def draw(self, draw: Draw) -> Case:
-        case = _draw(draw)
+        case = draw_head_case(draw)
         return Case(**case.inputs, **case.options, with_gradient=draw.flag("with_gradient"))
 
 
@@ -407,13 +342,13 @@ class LinearCrossEntropyBackward(Op):
         return tuple(map(head.plan(wanted, grad, x.dtype).get, head.inputs))
 
     def reference(self, grad: Any, x: Array, weight: Array, target: Array, **rest: Any) -> list[Array]:
-        return _gradients(grad, x, weight, target, **rest)
+        return head_gradients(grad, x, weight, target, **rest)
 
     def cases(self) -> Iterator[Case]:
-        yield _case((70,), Input((12, 8)), rank=4, grad=Input((70,)), softcap=1.5, reduction="none")
+        yield head_case((70,), Input((12, 8)), rank=4, grad=Input((70,)), softcap=1.5, reduction="none")
 
     def draw(self, draw: Draw) -> Case:
-        case = _draw(draw)
+        case = draw_head_case(draw)
         rows = case.inputs["x"].shape[:-1] if case.options["reduction"] == "none" else ()
         return Case(
             grad=draw.tensor("grad", rows) if draw.flag("grad") else 1.5, **case.inputs, **case.options
