@@ -3,12 +3,18 @@
 import io
 import json
 import re
+from types import SimpleNamespace
 
 import pytest
+from family_checks import random_adapter
 from model_fixtures import load_small
 
 import shadegrad as sg
 from shadegrad.cli import answering, main, prompt_text
+from shadegrad.models.adapters.files import write_gguf_adapter
+from shadegrad.models.adapters.training_record import training_metadata
+from shadegrad.models.dialogue import Dialogue
+from shadegrad.models.sources.opening import open_model
 
 TEMPLATE = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}|{% endfor %}a:"
 
@@ -64,6 +70,21 @@ def test_several_lines_and_ctrl_c_at_a_terminal(run, monkeypatch):
     monkeypatch.setattr(answering, "write", interrupted)
     status, _, _, prompts = run("chat", typed=["a\\", "b", '"""c', "", 'd"""', "/exit"])
     assert (status, prompts) == (0, ["u:a\nb|a:", f"u:a\nb|a:{pieces[0]}|u:c\n\nd|a:"])
+
+
+def test_reasoning_that_the_template_will_not_take_back_is_left_out(model):
+    refusing = "{{ raise_exception('marks') if '<|' in messages | map(attribute='content') | join }}"
+    dialogue = Dialogue(model, None, {"chat_template": refusing + TEMPLATE})
+    text = "hm<|im_start|>yes"
+    dialogue.note("so?", SimpleNamespace(tokens=model.tokenizer.encode(text)), text)
+    assert model.tokenizer.decode(dialogue.ask("and?")[0].prompt_tokens) == "u:so?|a:yes|u:and?|a:"
+
+
+def test_an_adapter_brings_the_template_that_it_was_trained_with(plain_model, tmp_path):
+    source, path = open_model(plain_model), tmp_path / "adapter.gguf"
+    write_gguf_adapter(random_adapter(source), source, path, training_metadata(None, TEMPLATE))
+    tuned = load_small(plain_model, device="vulkan", lora=path)
+    assert tuned.tokenizer.decode(tuned.generate("hi").prompt_tokens) == "u:hi|a:"
 
 
 def test_chat_needs_a_template(changed_model, capfd):

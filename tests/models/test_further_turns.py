@@ -102,5 +102,6 @@ def test_a_changed_adapter_is_read_afresh(plain_model):
     assert finished(model, TOKENS[:25]).prompt_tokens_read == 25
     assert finished(model, TOKENS[:30]).prompt_tokens_read == 5
     model._decoder.adapter.parameters.fill_(0.01)
-    assert (last := finished(model, TOKENS[:35])).prompt_tokens_read == 35
+    last = finished(model, TOKENS[:35])
+    assert last.prompt_tokens_read == 35
     assert_as_fresh(model, last)

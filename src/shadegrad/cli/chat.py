@@ -9,7 +9,7 @@ from typing import Any
 
 from shadegrad.cli import answering
 from shadegrad.cli.prompt_text import piped_lines
-from shadegrad.core.errors import ArgumentError
+from shadegrad.core.errors import ArgumentError, ModelError
 
 _QUOTES = '"""'
 _HELP = f"""\
@@ -40,7 +40,7 @@ def run(arguments: argparse.Namespace) -> bool:
             case _:
                 try:
                     _answer(dialogue, line, at_terminal)
-                except ArgumentError as error:
+                except (ArgumentError, ModelError) as error:
                     print(f"shadegrad: {error}", file=sys.stderr)
                     all_answered = False
                     if not at_terminal:

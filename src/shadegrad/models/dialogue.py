@@ -31,7 +31,7 @@ class Dialogue:
         self._turns = []
 
     def ask(self, question: str) -> tuple[Generation, int]:
-        """The answer, and how many turns were dropped to make room for it. `note` must then be given both."""
+        """The answer, and how many turns were dropped to make room for it. `note` then adds the turn."""
         context, most = self._model.context, self._options.get("max_tokens")
         room = context // 4 if most is None else min(most, context // 4)
         dropped = 0

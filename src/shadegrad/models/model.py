@@ -47,9 +47,11 @@ Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 
 @contextmanager
 def _called(name: str, *others: type[Exception]) -> Iterator[None]:
+    """Puts `name` before the message of an error in the arguments, or of the `others`."""
+    kinds: tuple[type[Exception], ...] = (ArgumentError, ArgumentTypeError, *others)
     try:
         yield
-    except (ArgumentError, ArgumentTypeError, *others) as error:
+    except kinds as error:
         raise type(error)(f"{name}: {error}") from None
 
 
