@@ -87,7 +87,7 @@ def test_a_loop_round_a_loaded_model_gives_the_trainers_adapter(plain_model, bas
     after = log_probs(load_small(plain_model, device="vulkan", lora=trained.adapter), ids)
     np.testing.assert_allclose(log_probs(model, ids), after, atol=5e-3)
     np.testing.assert_array_equal(log_probs(model.without_adapter(), ids), before)
-    for name in ("own.gguf", "own"):
+    for name in ("new/own.gguf", "newer/own"):
         model.save_adapter(tmp_path / name)
         (saved,) = load_small(plain_model, device="vulkan", lora=tmp_path / name).parameters()
         assert saved.requires_grad

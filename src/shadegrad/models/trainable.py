@@ -18,6 +18,7 @@ from shadegrad.models.adapters.lora import Lora
 from shadegrad.models.adapters.projections import initial_weights
 from shadegrad.models.adapters.training_record import training_metadata
 from shadegrad.models.decoder import Decoder
+from shadegrad.models.formats.disk import writing
 from shadegrad.models.layers.step import Step
 from shadegrad.models.sources.opening import Source
 from shadegrad.ops import checks
@@ -98,6 +99,8 @@ class Trainable(ABC):
         if not np.isfinite(weights.flat()).all():
             raise ArgumentError("save_adapter: the adapter is not finite; train at a lower learning rate")
         metadata = training_metadata(self._quantize, None)
+        with writing(target):
+            target.parent.mkdir(parents=True, exist_ok=True)
         if target.suffix.lower() != ".gguf":
             if (target / "config.json").exists():
                 raise ArgumentError(f"save_adapter: {target} holds a model; write somewhere else")
