@@ -166,7 +166,8 @@ def test_the_command_reports_a_run_that_does_not_fit_and_fails(plain_model, tmp_
 
 def test_it_finds_the_checkpoint_and_refuses_what_a_run_would(dry, unbroken):
     def files():
-        return {each: each.stat().st_mtime_ns for each in unbroken.adapter.parent.rglob("*")}
+        # A folder's own time changes when it is tried for writing.
+        return {x: x.is_file() and x.stat().st_mtime_ns for x in unbroken.adapter.parent.rglob("*")}
 
     before, resuming = files(), {"output_adapter": unbroken.adapter, "auto_resume": True}
     assert dry(**resuming).resumes_after == len(unbroken.losses)

@@ -158,6 +158,12 @@ def test_a_bad_row_is_named(content, cause, save):
         records(save(content, "a.csv"))
 
 
+def test_a_header_is_asked_for_only_where_there_may_be_none(save):
+    for content, end in (("Why?,Because\n", "must name its columns"), ("chosen,rejected\n", "--loss dpo")):
+        with pytest.raises(DataError, match=f"{end}$"):
+            records(save(content, "a.csv"))
+
+
 @pytest.mark.parametrize("kind", [pa.string(), pa.large_string(), pa.dictionary(pa.int32(), pa.string())])
 def test_parquet_loads_only_the_columns_in_use(kind, save, monkeypatch):
     monkeypatch.setattr(data_files, "MAX_BYTES", 1000)

@@ -134,7 +134,8 @@ def _header(path: Path, text: str, layout_of: LayoutOf) -> tuple[_Table, _Row]:
     try:
         layout = layout_of([each for each in found.names if each])
         if not layout.formats:
-            raise DataError(f"{layout.unmet()}. A table's first row must name its columns")
+            hint = "" if layout.has_known_name else ". A table's first row must name its columns"
+            raise DataError(f"{layout.unmet()}{hint}")
         layout.needed()
     except DataError as error:
         raise DataError(f"{table.place(found)}: {error}") from None

@@ -77,6 +77,10 @@ class Layout:
         splits = (name.rsplit(".", keys) for keys in range(name.count(".") + 1))
         return next((each for each in splits if _folded(each[0]) in self._spellings), [])
 
+    @property
+    def has_known_name(self) -> bool:
+        return not _MAIN.isdisjoint(self.fields)
+
     def column(self, field: str) -> Any:
         """The name of the field's column, as the record spells it."""
         found = self._spellings[_folded(name := self.fields[field])]
