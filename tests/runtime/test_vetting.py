@@ -124,12 +124,12 @@ def test_unused_matrix_units_are_pointed_out_once(gpu, monkeypatch, capsys, back
     assert "has matrix units" in line and "glslang 14" in line and (version or "none was found") in line
 
 
-def test_the_default_device_is_the_best_that_opens(gpu, monkeypatch, capsys):
+def test_the_default_device_is_the_best_gpu_that_opens(gpu, monkeypatch, capsys):
     def refuse(shader):
         raise sg.ShaderError("no barriers here")
 
-    sound = sg.device("webgpu")
-    broken = gpu(refuse)
+    software, sound = sg.device("webgpu"), Device("webgpu:0", sg.device("webgpu")._adapter)
+    sound.kind, broken = "integrated", gpu(refuse)
     monkeypatch.delenv("SHADEGRAD_DEVICE", raising=False)
     monkeypatch.setattr(discovery, "survey", lambda: ([broken, sound], {}))
     monkeypatch.setattr(discovery, "_best", functools.cache(discovery._best.__wrapped__))
@@ -138,5 +138,7 @@ def test_the_default_device_is_the_best_that_opens(gpu, monkeypatch, capsys):
     assert re.search(
         r"trying webgpu:0 .* as vulkan:0 does not open: Posing GPU .* cannot compile.*barriers", line
     )
+    discovery._best.cache_clear()
+    monkeypatch.setattr(discovery, "survey", lambda: ([broken, software], {}))
     with pytest.raises(sg.DeviceError, match="cannot compile"):
-        sg.zeros(1, device=broken)
+        sg.zeros(1)

@@ -128,7 +128,8 @@ def _best() -> Device:
     if not found:
         raise NoDeviceError("\n".join(["no usable device", *(f"{k}: {v}" for k, v in missing.items())]))
     for each, following in pairwise(found):
-        if each.kind == "software" or _opens(each, following):
+        # A software driver never stands in for a GPU that fails.
+        if following.kind == "software" or _opens(each, following):
             return each
     return found[-1]
 
@@ -140,6 +141,6 @@ def _opens(gpu: Device, following: Device) -> bool:
     except OutOfMemoryError:
         raise
     except (DeviceError, ShaderError) as error:
-        instead = f"{following.spec} ({following.name}, {following.kind})"
+        instead = f"{following.spec} ({following.name})"
         print(f"shadegrad: trying {instead}, as {gpu.spec} does not open: {error}", file=sys.stderr)
         return False

@@ -9,6 +9,7 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
+from shadegrad.core import systems
 from shadegrad.core.errors import CompilerError, ShaderError
 from shadegrad.core.worker import Worker, WorkerError
 from shadegrad.shaders import cache as disk
@@ -16,10 +17,17 @@ from shadegrad.shaders import cache as disk
 OLDEST = 11
 _OLDEST_FOR = {"matrices": 14, "packed_dots": 16}
 _FLAGS = ("--target-env", "vulkan1.1", "--stdin", "-S", "comp")
+_SOURCES = systems.pick(
+    linux="`apt install glslang-tools` from Debian 13 and Ubuntu 24.04 on, or "
+    "`conda install -c conda-forge glslang`",
+    macos="`brew install glslang molten-vk vulkan-loader`, or the Vulkan SDK",
+    windows="`winget install KhronosGroup.VulkanSDK` and a new terminal, or "
+    "`conda install -c conda-forge glslang`",
+    android="`pkg install glslang` in Termux",
+)
 _ADVICE = (
-    f"install glslang {OLDEST} or later (`apt install glslang-tools`, `brew install glslang`, "
-    "`conda install -c conda-forge glslang` or the Vulkan SDK), name it in SHADEGRAD_GLSLANG, "
-    "or use the webgpu backend, which needs no compiler"
+    f"install glslang {OLDEST} or later ({_SOURCES}), or name it in SHADEGRAD_GLSLANG. "
+    "The webgpu backend needs no compiler, but takes longer to launch kernels and uses no matrix units"
 )
 _worker = Worker(Path(__file__).with_name("glslang_worker.py"))
 
@@ -49,11 +57,7 @@ def needed_for(feature: str) -> str | None:
         found = f"{path} is version {version}"
     except CompilerError:
         found = "none was found"
-    return (
-        f"that needs glslang {_OLDEST_FOR[feature]} or later; {found}. Install it with `conda install -c "
-        "conda-forge glslang`, `brew install glslang`, the Vulkan SDK, or `apt install glslang-tools` from "
-        "Debian 13 and Ubuntu 24.04 on"
-    )
+    return f"that needs glslang {_OLDEST_FOR[feature]} or later; {found}. Install it with {_SOURCES}"
 
 
 @cache

@@ -1,8 +1,8 @@
 """How much memory a device's tensors may take before the driver would page them, or the system kill us."""
 
-import os
 from collections.abc import Sequence
 
+from shadegrad.core import systems
 from shadegrad.core.limits import UNLIMITED
 from shadegrad.runtime.backends.base import AMD, Adapter, Heap
 
@@ -13,7 +13,7 @@ _RESERVE_BYTES = 256 << 20
 
 
 def system_bytes() -> int | None:
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else None
+    return systems.memory_bytes()
 
 
 def capacity(adapter: Adapter, held: int = 0) -> int:
