@@ -14,7 +14,8 @@ from shadegrad.models.adapters.files import read_adapter, write_gguf_adapter, wr
 from shadegrad.models.adapters.lora import Lora
 from shadegrad.models.adapters.projections import initial_weights, projections
 from shadegrad.models.decoder import Decoder
-from shadegrad.models.plans import GREEDY, InferencePlans
+from shadegrad.models.plans import InferencePlans
+from shadegrad.models.sampling import Picking
 from shadegrad.models.sources.opening import open_model
 from shadegrad.models.weights import upload_weights
 from shadegrad.runtime.capture.plan import CapturedPlan
@@ -114,16 +115,18 @@ class FamilyChecks:
 
     @pytest.mark.heavy
     def test_decoding_two_sequences_at_once(self, folder, reference):
-        """One of them has held another text, and is prefilled in two goes."""
+        """Each is prefilled in two goes, and copied to a slot that has held another text."""
         decoder, texts, logits = load(folder)._decoder, [TOKENS[:21], TOKENS[15:]], []
-        plans = InferencePlans(decoder, 64, [16], "f16", sequences=2)
-        for earlier in (TOKENS, texts[1][:11]):
-            list(plans.prefill(earlier, 1))
+        one, greedy = InferencePlans(decoder, 64, [16], "f16"), Picking(None)
+        plans = InferencePlans(decoder, 64, (), "f16", sequences=2)
         for sequence, text in enumerate(texts):
-            *_, hidden = plans.prefill(text, sequence, resume=sequence == 1)
-            text += plans.first_token(hidden[-1:], GREEDY, sequence).wait()
+            one.clear(len(text))
+            one.extend(text[:11])
+            plans.adopt(one, sequence)
+            text += one.first_token(one.last_hidden(text), greedy).wait()
+            plans.adopt(one, sequence)
         for _ in range(10):
-            picked = plans.next_token(GREEDY)
+            picked = plans.next_token(greedy)
             for text, token in zip(texts, picked.wait(), strict=True):
                 text.append(token)
             logits.append(decoder.logits(picked.hidden).numpy())

@@ -112,7 +112,6 @@ class Batcher:
                 if plans is not self._own:
                     plans.adopt(self._own, slot)
                     plans.sampler.start(sampling, job.text, slot)
-                    plans.sampler.tokens[slot].copy_(self._own.sampler.tokens[0])
                 return job
         if was_taken:
             # An idle slot still takes each step. From length 0 it cannot fill up before the others end.

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +12,7 @@ import shadegrad as sg
 from shadegrad.core.errors import ModelError
 from shadegrad.models.decoder import Decoder
 from shadegrad.models.layers.step import Capacity
-from shadegrad.models.sampling import GREEDY, Picking, Sampler
+from shadegrad.models.sampling import Picking, Sampler
 from shadegrad.models.session import Session, Snapshot
 from shadegrad.runtime.capture.plan import CapturedPlan
 from shadegrad.runtime.readback import PendingRead, overlaps_host
@@ -54,7 +56,10 @@ class PendingToken:
 
 
 class InferencePlans:
-    """Each is captured when it is first needed, for the precision in force."""
+    """Each is captured when it is first needed, for the precision in force.
+
+    Only plans for one sequence prefill. Those for several `adopt` their texts, and decode them together.
+    """
 
     def __init__(
         self, decoder: Decoder, context: int, chunks: Sequence[int], cache_type: str, sequences: int = 1
@@ -83,10 +88,11 @@ class InferencePlans:
         self._set(0, extent._replace(settled=True), lambda session: session.go_back(extent.length, snapshot))
 
     def adopt(self, source: "InferencePlans", sequence: int) -> None:
-        """Gives a sequence the text that `source` holds."""
+        """Gives a sequence the text that `source` holds, and the token that it picked next."""
         length = source.extents[0].length
         self.clear(length, sequence)
         self._set(sequence, source.extents[0], lambda session: session.adopt(source.session, length))
+        self.sampler.tokens[sequence].copy_(source.sampler.tokens[0])
 
     def _set(self, sequence: int, extent: Extent, change: Callable[[Session], None]) -> None:
         # If Ctrl-C cuts the change short, the sequence counts as empty.
@@ -95,27 +101,25 @@ class InferencePlans:
         self.extents[sequence] = extent
 
     @contextmanager
-    def _advancing(self, sequences: slice, count: int, rows: int) -> Iterator[None]:
+    def _advancing(self, count: int, rows: int) -> Iterator[None]:
         """Round a replay that appends `count` tokens, and with their padding writes so many rows."""
-        started = [
-            x._replace(reach=max(x.reach, x.length + rows), settled=False) for x in self.extents[sequences]
-        ]
-        self.extents[sequences] = started
+        started = [x._replace(reach=max(x.reach, x.length + rows), settled=False) for x in self.extents]
+        self.extents = started
         yield
-        self.extents[sequences] = [x._replace(length=x.length + count, settled=True) for x in started]
+        self.extents = [x._replace(length=x.length + count, settled=True) for x in started]
 
-    def prefill_plan(self, chunk: int, sequence: int = 0, blocks: int | None = None) -> CapturedPlan:
+    def prefill_plan(self, chunk: int, blocks: int | None = None) -> CapturedPlan:
         """Takes `chunk` tokens followed by how many of them are real, and gives their hidden states."""
 
         def run(given: sg.Tensor) -> sg.Tensor:
-            session = self.session[sequence]
+            session = copy(self.session)
             session.decoder = self.decoder.first_blocks(blocks)
             return session.advance(given[None, :chunk], given[chunk:])[0]
 
-        return self._plan((chunk, sequence, blocks), run, np.zeros(chunk + 1, np.int32))
+        return self._plan((chunk, blocks), run, np.zeros(chunk + 1, np.int32))
 
     def prefill(
-        self, tokens: Sequence[int], sequence: int = 0, resume: bool = False, blocks: int | None = None
+        self, tokens: Sequence[int], resume: bool = False, blocks: int | None = None
     ) -> Iterator[sg.Tensor]:
         """Gives each chunk's hidden states [tokens, width], which the next overwrites.
 
@@ -123,8 +127,8 @@ class InferencePlans:
         `blocks`, only so many run.
         """
         if not resume:
-            self.clear(len(tokens), sequence)
-        done = self.extents[sequence].length
+            self.clear(len(tokens))
+        done = self.extents[0].length
         while left := len(tokens) - done:
             chunk = next((each for each in self.chunks if each >= left), self.chunks[-1])
             shorter = max(each for each in self.chunks if each <= left)
@@ -134,8 +138,8 @@ class InferencePlans:
                 chunk = shorter
             count = min(chunk, left)
             given = np.array([*tokens[done : done + count], *[0] * (chunk - count), count], np.int32)
-            plan = self.prefill_plan(chunk, sequence, blocks)
-            with self._advancing(slice(sequence, sequence + 1), count, chunk):
+            plan = self.prefill_plan(chunk, blocks)
+            with self._advancing(count, chunk):
                 hidden = plan(given)
             yield hidden[:count]
             done += count
@@ -156,18 +160,17 @@ class InferencePlans:
         short, context = self.decoder.description.short_context, self.session.capacity.context
         return (min(short, context) if short and length <= short else context) - length
 
-    def first_token(self, hidden: sg.Tensor, picking: Picking = GREEDY, sequence: int = 0) -> PendingToken:
+    def first_token(self, hidden: sg.Tensor, picking: Picking) -> PendingToken:
         """The token that follows a prefill, from its last hidden state [1, width]."""
-        row = slice(sequence, sequence + 1)
-        self._plan(("first", picking, sequence), lambda x: self._pick(picking, x, row), hidden)(hidden)
-        return PendingToken(self.sampler.tokens[row], hidden)
+        self._plan(("first", picking), partial(self._pick, picking), hidden)(hidden)
+        return PendingToken(self.sampler.tokens, hidden)
 
     def decode_plan(self, picking: Picking) -> CapturedPlan:
         """Feeds each sequence its last token, which is still on the device. Gives their hidden states."""
 
         def run() -> sg.Tensor:
             hidden = self.session.advance(self.sampler.tokens)[:, 0]
-            self._pick(picking, hidden, slice(None))
+            self._pick(picking, hidden)
             return hidden
 
         return self._plan(("decode", picking), run)
@@ -185,7 +188,7 @@ class InferencePlans:
 
     def next_token(self, picking: Picking) -> PendingToken:
         plan = self.decode_plan(picking)
-        with self._advancing(slice(None), 1, 1):
+        with self._advancing(1, 1):
             hidden = plan()
         return PendingToken(self.sampler.tokens, hidden)
 
@@ -203,5 +206,5 @@ class InferencePlans:
                 self._captured[key] = sg.capture(function, *inputs)
         return self._captured[key]
 
-    def _pick(self, picking: Picking, hidden: sg.Tensor, sequences: slice) -> None:
-        self.sampler.pick(picking, self.decoder.logits(hidden), self.session.lengths[sequences], sequences)
+    def _pick(self, picking: Picking, hidden: sg.Tensor) -> None:
+        self.sampler.pick(picking, self.decoder.logits(hidden), self.session.lengths)

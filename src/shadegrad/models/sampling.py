@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,9 +21,6 @@ class Picking(NamedTuple):
     top_k: int | None
     """None is greedy, and 0 keeps all tokens."""
     penalizes: bool = False
-
-
-GREEDY = Picking(None)
 
 
 @dataclass
@@ -87,21 +84,20 @@ class Sampler:
             np.maximum.at(positions, np.array(text), np.arange(len(text), dtype=np.float32))
             self._last_positions[sequence].copy_(positions)
 
-    def pick(self, picking: Picking, logits: sg.Tensor, lengths: sg.Tensor, sequences: slice) -> None:
-        """Sets those sequences' `tokens`, from their logits and the lengths of their texts."""
+    def pick(self, picking: Picking, logits: sg.Tensor, lengths: sg.Tensor) -> None:
+        """Sets `tokens`, from each sequence's logits and the length of its text."""
         temperature, top_p, min_p, penalty, window = self._settings
         if picking.penalizes:
-            last, position = self._last_positions[sequences], lengths.astype("f32")[:, None]
+            last, position = self._last_positions, lengths.astype("f32")[:, None]
             penalized = sg.where(logits > 0, logits / penalty, logits * penalty)
             logits = sg.where(last >= position - window, penalized, logits)
         if picking.top_k is None:
             token = sg.argmax(logits, -1)
         else:
-            ids: Any = None
-            if picking.top_k:
-                logits, ids = sg.top_k(logits, min(picking.top_k, self._vocabulary))
-            uniform = sg.take_along_axis(self._uniform_samples[sequences], lengths[:, None])[:, 0]
+            kept = min(picking.top_k, self._vocabulary)
+            logits, ids = sg.top_k(logits, kept) if kept else (logits, None)
+            uniform = sg.take_along_axis(self._uniform_samples, lengths[:, None])[:, 0]
             token = sg.sample(logits, uniform, temperature=temperature, top_p=top_p, min_p=min_p, ids=ids)
-        self.tokens[sequences].copy_(token[:, None])
+        self.tokens.copy_(token[:, None])
         if picking.penalizes:
             sg.write_cache(last[:, None, :, None], position[:, None, :, None], token)
