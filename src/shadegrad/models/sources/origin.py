@@ -37,6 +37,8 @@ def _converted_from(source: Source) -> Address | None:
 def peft_base(source: Source) -> dict[str, str | None]:
     """The keys of adapter_config.json by which PEFT finds the base."""
     hub = source.address if source.folder else _converted_from(source)
-    if not hub:
-        return {"base_model_name_or_path": source.folder and os.path.realpath(source.folder)}
-    return {"base_model_name_or_path": hub.repository} | ({"revision": hub.revision} if hub.revision else {})
+    folder = os.path.realpath(source.folder) if source.folder else None
+    keys = {"base_model_name_or_path": hub.repository if hub else folder}
+    if hub and hub.revision:
+        keys["revision"] = hub.revision
+    return keys
