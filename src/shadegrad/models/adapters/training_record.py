@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from shadegrad.models.adapters import peft_folder
 from shadegrad.models.chat import template_text
 from shadegrad.models.formats import checkpoint_file
 from shadegrad.models.formats.disk import first_bytes
@@ -26,8 +27,10 @@ def training_metadata(quantize: str | None, chat_template: str | os.PathLike[str
     return {_PREFIX + name: str(value) for name, value in record._asdict().items() if value}
 
 
-def read_record(file: Path) -> TrainingRecord:
-    """From the file that holds an adapter's matrices. A checkpoint has no template."""
+def read_record(adapter: Path) -> TrainingRecord:
+    """Of an adapter that `read_adapter` has accepted. A checkpoint has no template."""
+    folder = peft_folder.files_of(adapter)
+    file = folder[0] / peft_folder.WEIGHTS if folder else adapter
     found: Mapping[str, Any]
     found = read_gguf(file).values if first_bytes(file).startswith(MAGIC) else read_metadata(file)
     if found.get("format") == checkpoint_file.FORMAT:
