@@ -85,6 +85,31 @@ def test_an_adapter_brings_the_template_that_it_was_trained_with(plain_model, tm
     write_gguf_adapter(random_adapter(source), source, path, training_metadata(None, TEMPLATE))
     tuned = load_small(plain_model, device="vulkan", lora=path)
     assert tuned.tokenizer.decode(tuned.generate("hi").prompt_tokens) == "u:hi|a:"
+    tuned.save_adapter(again := tmp_path / "again")
+    assert load_small(plain_model, device="vulkan", lora=again).tokenizer.chat_template == TEMPLATE
+
+
+def test_flags_have_the_names_of_the_python_keywords(run, model):
+    status, out, _, prompts = run(
+        "generate", "-p", "hi", "--system", "no", "--max-tokens", "5", "--temperature", "9", "--seed", "1"
+    )
+    answer = model.generate("hi", 5, temperature=9, seed=1, system="no", chat_template=TEMPLATE)
+    assert (status, out, prompts) == (0, answer.text(), ["s:no|u:hi|a:"])
+
+
+@pytest.mark.parametrize(
+    "prompt", [[5, 6], [{"role": "system", "content": "a"}, {"role": "user", "content": "b"}]]
+)
+def test_a_system_message_is_never_dropped_or_doubled(model, prompt):
+    with pytest.raises(sg.ArgumentError, match="system"):
+        model.generate(prompt, system="no")
+
+
+def test_an_unknown_flag_shows_the_usage_of_its_command(capfd):
+    with pytest.raises(SystemExit, match="2"):
+        main(["chat", "model", "--heat", "0"])
+    err = capfd.readouterr().err
+    assert err.startswith("usage: shadegrad chat") and "unrecognized arguments: --heat 0" in err
 
 
 def test_chat_needs_a_template(changed_model, capfd):

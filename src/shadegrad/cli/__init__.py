@@ -57,7 +57,7 @@ def make_parser() -> argparse.ArgumentParser:
         )
         command.register("action", None, paths.StoreOnce)
         module.configure(command)
-        command.set_defaults(run=module.run)
+        command.set_defaults(run=module.run, refuse=command.error)
     return parser
 
 
@@ -69,7 +69,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(argv: Sequence[str] | None) -> int:
     parser = make_parser()
-    arguments = parser.parse_args(argv)
+    arguments, unknown = parser.parse_known_args(argv)
+    if unknown:
+        # argparse would show the usage of `shadegrad`, which lacks the command's flags.
+        getattr(arguments, "refuse", parser.error)(f"unrecognized arguments: {' '.join(unknown)}")
     if "run" not in arguments:
         parser.print_help(sys.stderr)
         return 2

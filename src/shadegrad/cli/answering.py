@@ -12,13 +12,18 @@ from typing import Any
 from shadegrad.cli import model_options
 from shadegrad.runtime.settings import PRECISIONS
 
-_SAME_NAMES = ("top_k", "top_p", "min_p", "repeat_penalty", "repeat_last_n", "seed", "stop", "precision")
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repeat_penalty", "repeat_last_n", "seed")
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     model_options.add_all(parser)
     parser.add_argument(
-        "-n", "--tokens", type=int, metavar="N", help="at most this many (default: until the model stops)"
+        "-n",
+        "--max-tokens",
+        "--tokens",
+        type=int,
+        metavar="N",
+        help="the longest answer (default: until the model stops)",
     )
     parser.add_argument(
         "--lora", metavar="FILE", help="an adapter: a GGUF file or a PEFT folder, or a checkpoint"
@@ -30,7 +35,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--template-options", metavar="JSON", help='for the chat template, such as {"enable_thinking": false}'
     )
     parser.add_argument(
-        "--temp", type=float, metavar="X", default=0.8, help="0 is greedy (default: %(default)s)"
+        "--temperature",
+        "--temp",
+        type=float,
+        metavar="X",
+        default=0.8,
+        help="0 is greedy (default: %(default)s)",
     )
     parser.add_argument(
         "--top-k", type=int, metavar="N", default=40, help="0 keeps all tokens (default: %(default)s)"
@@ -99,9 +109,7 @@ def load(arguments: argparse.Namespace) -> tuple[Any, dict[str, Any]]:
     """The model, and the keywords for its `generate`."""
     # Files are read first, so that a bad one fails before the model loads.
     chat, conversation = (importlib.import_module(f"shadegrad.models.{x}") for x in ("chat", "conversation"))
-    options = {name: getattr(arguments, name) for name in _SAME_NAMES} | {
-        "max_tokens": arguments.tokens,
-        "temperature": arguments.temp,
+    options = {name: getattr(arguments, name) for name in (*_SAMPLING, "max_tokens", "stop", "precision")} | {
         "chat_template": arguments.chat_template and chat.template_text(arguments.chat_template),
         "tools": arguments.tools and chat.read_tools(arguments.tools),
         "template_options": conversation.checked_options(arguments.template_options, "--template-options"),

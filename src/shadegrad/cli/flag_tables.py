@@ -25,7 +25,6 @@ _TYPES: dict[str, Callable[[str], object]] = {"N": int, "X": float, "JSON": mode
 
 def add_model_and_data(parser: argparse.ArgumentParser) -> None:
     model_options.add_all(parser, required=False)
-    parser.set_defaults(refuse=parser.error)
     parser.add_argument(
         "-f",
         "--data",

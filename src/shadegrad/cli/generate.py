@@ -3,7 +3,6 @@
 import argparse
 import sys
 from pathlib import Path
-from typing import Any
 
 from shadegrad.cli import answering
 from shadegrad.cli.prompt_text import read_prompt
@@ -24,15 +23,13 @@ def run(arguments: argparse.Namespace) -> bool:
         if arguments.raw and getattr(arguments, name) is not None:
             flag = name.replace("_", "-")
             raise ArgumentError(f"generate: --{flag} needs the chat template, which --raw skips")
-    prompt: Any = arguments.prompt
+    prompt = arguments.prompt
     if "-" in (prompt, arguments.file):
         prompt = read_prompt(None)
     elif prompt is None:
         prompt = read_prompt(Path(arguments.file))
     model, options = answering.load(arguments)
-    if arguments.system is not None:
-        prompt = [{"role": "system", "content": arguments.system}, {"role": "user", "content": prompt}]
-    answer = model.generate(prompt, raw=arguments.raw, **options)
+    answer = model.generate(prompt, system=arguments.system, raw=arguments.raw, **options)
     for piece in answer:
         answering.write(piece)
     print("\n" + answering.summary(answer), file=sys.stderr)

@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -15,7 +14,6 @@ import shadegrad as sg
 from shadegrad.core.dtypes import Array
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError, ModelError
 from shadegrad.core.files import as_path
-from shadegrad.models.adapters import peft_folder
 from shadegrad.models.adapters.files import read_adapter
 from shadegrad.models.adapters.lora import Lora
 from shadegrad.models.adapters.training_record import read_record
@@ -93,16 +91,11 @@ def load(
             raise ArgumentError(f"load: a q8_0 cache needs heads of a multiple of 32, not {spec.shape[-1]}")
     reserved = state_bytes(described, capacity)
     adapter = None if lora is None else read_adapter(lora, source)
-    template = None if lora is None else _trained_template(as_path("the adapter", lora))
+    template = None if lora is None else read_record(as_path("the adapter", lora)).chat_template
     weights = upload_weights(source, target, quantize=quantize, reserved_bytes=reserved, progress=progress)
     decoder = Decoder(described, weights)
     decoder.adapter = adapter and Lora(adapter, target)
     return Model(source, decoder, context, lengths, cache_type, quantized, template)
-
-
-def _trained_template(adapter: Path) -> str | None:
-    folder = peft_folder.files_of(adapter)
-    return read_record(folder[0] / peft_folder.WEIGHTS if folder else adapter).chat_template
 
 
 def parts_of(model: "Model") -> tuple[Source, Decoder]:
@@ -135,7 +128,9 @@ class Model(Trainable):
         return f"<shadegrad model {self.name} ({self._description.architecture}) on {self.device.spec}>"
 
     def _around(self, decoder: Decoder) -> Self:
-        return type(self)(self._source, decoder, self.context, self._chunks, self._cache_type, self._quantize)
+        sizes = self.context, self._chunks, self._cache_type
+        template = self._chat_template if decoder.adapter else None
+        return type(self)(self._source, decoder, *sizes, self._quantize, template)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -189,6 +184,7 @@ class Model(Trainable):
         repeat_last_n: int = 64,
         seed: int | None = None,
         stop: str | int | Iterable[str | int] = (),
+        system: str | None = None,
         raw: bool = False,
         chat_template: str | os.PathLike[str] | None = None,
         tools: Tools | None = None,
@@ -200,8 +196,8 @@ class Model(Trainable):
         Temperature 0 is greedy, and top-k 0 keeps all tokens. `repeat_penalty` acts on the text's last
         `repeat_last_n` tokens, or with -1 on all. `stop` has further token ids or strings.
         `chat_template` is a Jinja file, or its text, to use in place of the model's. The template also gets
-        `tools`, and `template_options` such as `{"enable_thinking": False}`. `precision` is by default
-        "exact" for greedy generation on unquantised weights, and otherwise "fast".
+        a `system` message, `tools`, and `template_options` such as `{"enable_thinking": False}`. `precision`
+        is by default "exact" for greedy generation on unquantised weights, and otherwise "fast".
 
         Of a prompt that continues the last one, such as a grown list of messages, only the new part is read.
         """
@@ -219,6 +215,7 @@ class Model(Trainable):
                 repeat_last_n=repeat_last_n,
                 seed=seed,
                 stop=stop,
+                system=system,
                 raw=raw,
                 chat_template=chat_template,
                 tools=tools,

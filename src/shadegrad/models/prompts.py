@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from shadegrad.models.chat import PROBE, template_text
 from shadegrad.models.conversation import Message, checked, checked_options, checked_tools
 from shadegrad.models.description import Description
 from shadegrad.models.tokenizer import Tokenizer
+from shadegrad.models.turn_end import turn_end
 from shadegrad.ops import checks
 
 BYTES = bytes | bytearray
@@ -63,13 +65,14 @@ def checked_tokens(tokens: Any, described: Description, context: int) -> list[in
 
 
 class PromptEncoder:
-    """For one call's template, tools and options."""
+    """For one call's template, system message, tools and options."""
 
     def __init__(
         self,
         tokenizer: Tokenizer,
         described: Description,
         context: int,
+        system: Any,
         raw: bool,
         chat_template: Any,
         tools: Any,
@@ -78,6 +81,15 @@ class PromptEncoder:
         self._tokenizer, self._described, self._context, self._raw = tokenizer, described, context, raw
         self._template = None if chat_template is None else template_text(chat_template)
         self._tools, self._options = checked_tools(tools), checked_options(template_options)
+        if not isinstance(system, str | None):
+            raise ArgumentTypeError(f"system is {type(system).__name__}; give the text of the system message")
+        self._opening = [] if system is None else [{"role": "system", "content": system}]
+
+    @cached_property
+    def turn_ends(self) -> list[int]:
+        """The token with which the template ends an answer, unless the model stops there anyway."""
+        end = turn_end(self._tokenizer, self._template)
+        return [] if end is None else [end]
 
     def __call__(self, prompt: Any) -> EncodedPrompt:
         has_template = self._template is not None or self._tokenizer.chat_template
@@ -87,9 +99,9 @@ class PromptEncoder:
             messages = self._checked_messages(prompt)
             tokens = self._checked(self._chat(messages))
             return EncodedPrompt(tokens, messages, lambda: self._next_turn(messages) or tokens)
-        if self._tools or self._options:
+        if self._opening or self._tools or self._options:
             raise ArgumentError(
-                "tools and template_options go to the chat template, which raw text, token ids and a "
+                "system, tools and template_options go to the chat template, which raw text, token ids and a "
                 "model without a template do not use"
             )
         if isinstance(prompt, str):
@@ -103,6 +115,10 @@ class PromptEncoder:
         """A copy, as a caller goes on to change the list."""
         renderer = self._tokenizer._template(self._template)
         conversation = checked(messages, self._tools, self._options)
+        if self._opening:
+            if conversation.messages[0]["role"] == "system":
+                raise ArgumentError("the messages start with a system message already; leave out system")
+            conversation = checked([*self._opening, *messages], self._tools, self._options)
         if self._tools and not renderer.writes_tools(conversation):
             raise ModelError(
                 f"{renderer.name}: the chat template leaves out the tools; give a chat_template that writes "

@@ -24,6 +24,7 @@ class Request:
         max_tokens: int | None,
         *,
         stop: Any,
+        system: Any,
         raw: bool,
         chat_template: Any,
         tools: Any,
@@ -33,7 +34,7 @@ class Request:
     ) -> None:
         self._tokenizer, described = tokenizer, decoder.description
         self.encode = PromptEncoder(
-            tokenizer, described, context, raw, chat_template, tools, template_options
+            tokenizer, described, context, system, raw, chat_template, tools, template_options
         )
         self.most = context + 1 if max_tokens is None else checks.whole("max_tokens", max_tokens, 0)
         self.sampling = Sampling(**sampling)
@@ -44,7 +45,8 @@ class Request:
         self.precision = checks.one_of("precision", precision, PRECISIONS)
 
     def answer(self, prompt: EncodedPrompt) -> Answer:
-        return Answer(self._tokenizer, prompt.tokens, self.most, self._stops)
+        ends = self.encode.turn_ends if isinstance(prompt.source, list) else []
+        return Answer(self._tokenizer, prompt.tokens, self.most, [*self._stops, *ends])
 
 
 def _listed_stops(stop: Any) -> list[Any]:

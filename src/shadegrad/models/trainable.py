@@ -30,6 +30,7 @@ class Trainable(ABC):
     _source: Source
     _decoder: Decoder
     _quantize: str | None
+    _chat_template: str | None
 
     @abstractmethod
     def _around(self, decoder: Decoder) -> Self:
@@ -98,7 +99,7 @@ class Trainable(ABC):
         weights, target = self._adapter("save_adapter").weights(), as_path("save_adapter: path", path)
         if not np.isfinite(weights.flat()).all():
             raise ArgumentError("save_adapter: the adapter is not finite; train at a lower learning rate")
-        metadata = training_metadata(self._quantize, None)
+        metadata = training_metadata(self._quantize, self._chat_template)
         with writing(target):
             target.parent.mkdir(parents=True, exist_ok=True)
         if target.suffix.lower() != ".gguf":
