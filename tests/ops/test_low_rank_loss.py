@@ -17,7 +17,7 @@ from shadegrad.testing.compare import nmse
     ids=str,
 )
 def test_gradients_over_several_chunks_of_a_quantised_head(monkeypatch, reduction, wanted):
-    monkeypatch.setattr("shadegrad.ops.linear_cross_entropy._CHUNK_BYTES", 64_000)
+    monkeypatch.setattr("shadegrad.ops.linear_cross_entropy_chunks._CHUNK_BYTES", 64_000)
     rng, device = np.random.default_rng(0), sg.device("vulkan")
     values = [rng.normal(0, 0.3, shape).astype(np.float32) for shape in ((2, 51, 64), (2, 51, 4), (300, 4))]
     weight, target = sg.quantize(rng.normal(size=(300, 64)), "q4_0", device), rng.integers(0, 300, (2, 51))

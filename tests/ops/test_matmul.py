@@ -92,7 +92,7 @@ def test_the_fused_loss_never_holds_all_logits(limits, dtype):
 
 
 def test_the_fused_loss_takes_the_memory_that_its_plan_says(monkeypatch):
-    monkeypatch.setattr("shadegrad.ops.linear_cross_entropy._CHUNK_BYTES", MIB)
+    monkeypatch.setattr("shadegrad.ops.linear_cross_entropy_chunks._CHUNK_BYTES", MIB)
     device, rng = sg.device("vulkan"), np.random.default_rng(0)
     x = sg.tensor(rng.normal(size=(1001, 64)) / 8, device=device, requires_grad=True)
     weight, target = sg.quantize(rng.normal(size=(4000, 64)), "q4_0", device), rng.integers(-1, 4000, 1001)
@@ -110,7 +110,7 @@ def test_the_fused_loss_takes_the_memory_that_its_plan_says(monkeypatch):
 
 
 def test_a_head_gradient_adds_up_over_chunks(monkeypatch):
-    monkeypatch.setattr("shadegrad.ops.linear_cross_entropy._CHUNK_BYTES", 4000)
+    monkeypatch.setattr("shadegrad.ops.linear_cross_entropy_chunks._CHUNK_BYTES", 4000)
     case = next(OPS["linear_cross_entropy_backward"].cases())
     result = runner.run(
         "test", runner.Job(OPS["linear_cross_entropy_backward"], case, None), sg.device("vulkan")
