@@ -101,12 +101,23 @@ def test_the_default_changes_only_what_the_adapter_does(q4, lora, out, tmp_path)
     written = merge(base, lora, out)
     assert (written.path, written.nbytes, written.notes) == (out, out.stat().st_size, ())
     before, after = read_gguf(base), read_gguf(out)
-    assert after.fields == before.fields | {"shadegrad.merged": as_field(True)}
+    assert after.fields.pop("shadegrad.merged") and after.fields == before.fields
     assert types_in(out) == types_in(base) | dict.fromkeys(changes, "f16")
     assert_merged(out, values_in(base), changes, 1e-6)
     save_adapter(base, lora, ["all"])
     assert "replaced the earlier merge" in merge(base, lora, out).notes[0]
     assert read_gguf(out).values["general.file_type"] == gguf.LlamaFileType.MOSTLY_F16
+
+
+def test_an_adapter_that_a_merge_already_holds_is_named(q4, lora, out, tmp_path):
+    first, peft, second = save_adapter(q4, lora), tmp_path / "peft", tmp_path / "second.gguf"
+    save_adapter(q4, peft)
+    merge(q4, lora, out, "f32")
+    other = save_adapter(out, lora, ["ffn_up"])
+    assert not merge(out, lora, second).notes
+    assert_merged(second, values_in(q4), first | other)
+    (note,) = merge(second, peft, tmp_path / "third.gguf").notes
+    assert f"already holds {peft}" in note
 
 
 @pytest.mark.parametrize(("strength", "dtype"), [(1e-2, "f16"), (1e-4, "f32")])

@@ -1,5 +1,6 @@
 """Writes a model with an adapter added to its weights, as one GGUF file."""
 
+import hashlib
 import os
 import sys
 from collections.abc import Mapping
@@ -8,6 +9,7 @@ from pathlib import Path
 from statistics import mode
 
 import numpy as np
+from gguf import Keys
 
 from shadegrad.core.dtypes import F16, F32, DType
 from shadegrad.core.errors import ArgumentError, ModelError
@@ -28,10 +30,13 @@ from shadegrad.models.formats.tensors import Stored, Tensors
 from shadegrad.models.layers.parameters import WEIGHT_SCALE
 from shadegrad.models.sources.opening import Source, open_model
 from shadegrad.models.sources.origin import MERGED
+from shadegrad.models.turn_end import turn_end
+from shadegrad.models.vocabulary.common import STOP_TEXTS
 from shadegrad.models.vocabulary.read_gguf import TEMPLATE
 from shadegrad.models.weights import quantized_type
 
 _EMBEDDING, _HEAD = "token_embd.weight", "output.weight"
+_TURN_END, _MESSAGE_END = Keys.Tokenizer.EOT_ID, Keys.Tokenizer.EOM_ID
 _LEAST_KEPT, _MOST_ERROR = 0.9, 1.0
 """Past either, a type that the user chose gets a note."""
 
@@ -46,7 +51,7 @@ class _Merge:
         self.types = choose_types(self.tensors, None)
         if not source.folder:
             self._keep_file(read_gguf(source.files[0]).tensors)
-        self._base_type = self._usual_type()
+        self._base_type, self._own_template = self._usual_type(), True
         self.updates: dict[str, Update] = {}
 
     def _keep_file(self, stored: Tensors) -> None:
@@ -80,6 +85,10 @@ class _Merge:
         weights, gguf_name = read_adapter(path, self.source), self.source.hparams.gguf_name
         for name, (a, b) in weights.matrices.items():
             self.updates[gguf_name(f"{name}.weight")] = Update(a, b, weights.alpha)
+        earlier = self.fields[MERGED][0] if MERGED in self.fields else []
+        if (digest := hashlib.sha256(weights.flat().data).hexdigest()[:16]) in earlier:
+            self.notes.append(f"warning: {self.source.name} already holds {path}, which is now added again")
+        self.fields[MERGED] = as_field([*earlier, digest])
         if _HEAD not in self.tensors and not self.updates.keys().isdisjoint((_EMBEDDING, _HEAD)):
             # An adapter changes the two uses of a tied matrix apart.
             self.tensors[_HEAD], self.types[_HEAD] = self.tensors[_EMBEDDING], self.types[_EMBEDDING]
@@ -87,7 +96,17 @@ class _Merge:
     def set_template(self, text: str) -> None:
         """It also replaces the template for tools, as it does in training."""
         self.fields = {key: each for key, each in self.fields.items() if not key.startswith(TEMPLATE)}
-        self.fields[TEMPLATE] = as_field(text)
+        self.fields[TEMPLATE], self._own_template = as_field(text), False
+
+    def mark_turn_end(self) -> None:
+        """llama.cpp stops only at the usual texts and at the tokens that these keys name."""
+        template = self.fields[TEMPLATE][0] if TEMPLATE in self.fields else ""
+        # The usual template needs no tokenizer, which would be the largest thing in memory.
+        if not template or (self._own_template and any(x in template for x in (*STOP_TEXTS, "eos_token"))):
+            return
+        with suppress(ModelError):
+            if (end := turn_end(self.source.load_tokenizer(), template)) is not None:
+                self.fields[_MESSAGE_END if _TURN_END in self.fields else _TURN_END] = as_field(end)
 
     def _matrix(self, name: str) -> MergedMatrix:
         what = f"{self.source.name}{' with the adapter' * (name in self.updates)}: {name}"
@@ -127,7 +146,7 @@ class _Merge:
         write_file(
             path,
             self.source.hparams.architecture,
-            {**self.fields, **self._type_fields(wanted), MERGED: as_field(True)},
+            {**self.fields, **self._type_fields(wanted)},
             self.tensors,
             types,
             model=self.source.name,
@@ -208,14 +227,14 @@ def merge(
 
     merged = _Merge(source)
     merged.add_adapter(adapter)
-    folder = peft_folder.files_of(adapter)
-    record = read_record(folder[0] / peft_folder.WEIGHTS if folder else adapter)
+    record = read_record(adapter)
     merged.round_base(quantized_type(record.quantize) if quantize is None else rounding, record.quantize)
     if chat_template is not None:
         merged.set_template(_checked_template(chat_template, source))
     elif record.chat_template:
         merged.set_template(record.chat_template)
         merged.notes.append("the chat template is the one that the adapter was trained with")
+    merged.mark_turn_end()
     # Values that overflow are refused by name.
     with np.errstate(over="ignore", invalid="ignore"):
         merged.write(path, wanted, progress)

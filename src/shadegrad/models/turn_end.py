@@ -1,10 +1,11 @@
 """The token with which a chat template ends an answer, where the model does not list it as a stop token."""
 
+import os
 from copy import copy
 from dataclasses import replace
 
 from shadegrad.core.errors import ModelError
-from shadegrad.models.chat import PROBE
+from shadegrad.models.chat import PROBE, template_text
 from shadegrad.models.tokenizer import Tokenizer, codec_of
 
 _CHAT = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": PROBE}]
@@ -29,9 +30,9 @@ def turn_end(tokenizer: Tokenizer, template: str | None = None) -> int | None:
     return next(filter(markers(tokenizer).__contains__, tokens), None)
 
 
-def with_turn_end(tokenizer: Tokenizer, template: str | None) -> Tokenizer:
-    """A tokenizer that counts that token among its stop tokens."""
-    if (end := turn_end(tokenizer, template)) is None:
+def with_turn_end(tokenizer: Tokenizer, template: str | os.PathLike[str] | None) -> Tokenizer:
+    """A tokenizer that counts that token among its stop tokens. `template` may also be a file."""
+    if (end := turn_end(tokenizer, None if template is None else template_text(template))) is None:
         return tokenizer
     twin = copy(tokenizer)
     twin._codec = codec = copy(codec_of(tokenizer))

@@ -10,6 +10,7 @@ from shadegrad.models.adapters.token_rows import float_rows, is_tied, token_matr
 from shadegrad.models.formats.tensors import Stored
 from shadegrad.models.sources.opening import Source
 from shadegrad.models.tokenizer import Tokenizer, codec_of
+from shadegrad.models.turn_end import markers
 
 _NEAR = 0.1
 """Of the median row's length. `<|im_end|>` is 0.015 from spare tokens in SmolLM2-135M, and 0.145 in its
@@ -24,13 +25,12 @@ some tenths."""
 
 def _chat_tokens(tokenizer: Tokenizer, rows: Array) -> list[int]:
     """The special tokens and tags among the targets: those that stop first, then the most frequent."""
-    added = codec_of(tokenizer).added
-    tags = {token for token, each in added.items() if each.special or each.content.startswith(("<", "["))}
+    tags = markers(tokenizer) | tokenizer.stop_tokens
     tokens, counts = (each.tolist() for each in np.unique(rows[:, 1], return_counts=True))
     ranked = sorted(
         (x not in tokenizer.stop_tokens, -count, x) for x, count in zip(tokens, counts, strict=True)
     )
-    return [token for *_, token in ranked if token in tags or token in tokenizer.stop_tokens]
+    return [token for *_, token in ranked if token in tags]
 
 
 def with_chat_ranks(start: LoraWeights, tokenizer: Tokenizer, rows: Array) -> LoraWeights:
@@ -49,9 +49,12 @@ def with_chat_ranks(start: LoraWeights, tokenizer: Tokenizer, rows: Array) -> Lo
     return start._replace(matrices={**start.matrices, HEAD: (a, b)})
 
 
-def head_warnings(source: Source, tokenizer: Tokenizer, rows: Array, start: LoraWeights) -> Iterator[str]:
+def head_warnings(
+    source: Source, tokenizer: Tokenizer, rows: Array, start: LoraWeights, given_template: bool = False
+) -> Iterator[str]:
+    """The markers of a `given_template` may be plain text to this tokenizer, so its turns do not show."""
     ends = [token for token in sorted(tokenizer.stop_tokens) if (rows[:, 1] == token).any()]
-    if not ends and tokenizer.stop_tokens and _has_turns(tokenizer, rows):
+    if not ends and tokenizer.stop_tokens and (given_template or _has_turns(tokenizer, rows)):
         known = " or ".join(tokenizer.decode([each]) for each in sorted(tokenizer.stop_tokens)[:4])
         yield (
             "warning: no example teaches a token that stops generation, so the adapter may never stop. "

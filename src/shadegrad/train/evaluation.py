@@ -20,6 +20,7 @@ from shadegrad.models.adapters.lora import Lora
 from shadegrad.models.decoder import Decoder
 from shadegrad.models.model import Model, parts_of
 from shadegrad.models.sources.opening import open_model
+from shadegrad.models.turn_end import with_turn_end
 from shadegrad.models.weights import quantized_type, upload_weights
 from shadegrad.train.data import evaluation_rows
 from shadegrad.train.inputs import Data, Inputs, PathLike
@@ -78,6 +79,7 @@ def evaluate(
             tokenizer = source.load_tokenizer()
         # Bad files fail before the weights are uploaded.
         adapter, described = inputs.lora and read_adapter(inputs.lora, source), source.description
+        tokenizer = with_turn_end(tokenizer, inputs.chat_template)
         given = inputs.data, tokenizer, settings, inputs.chat_template, stderr_console().print
         rows = _narrowed(evaluation_rows(*given, described.vocabulary, described.context))
         if decoder is None:

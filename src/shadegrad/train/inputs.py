@@ -2,13 +2,15 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from shadegrad.core.errors import ArgumentTypeError
+from shadegrad.core.errors import ArgumentTypeError, ModelError
 from shadegrad.core.files import as_path
 from shadegrad.models.adapters import peft_folder
+from shadegrad.models.adapters.training_record import read_record
 from shadegrad.models.chat import is_template_text
 from shadegrad.train.data_folders import files_in, matches
 
@@ -17,7 +19,10 @@ Data = PathLike | Iterable[PathLike] | Iterable[Mapping[str, Any]]
 
 
 class Inputs(NamedTuple):
-    """The arguments of `finetune`, with `~` expanded in those that are paths."""
+    """The arguments of `finetune`, with `~` expanded in those that are paths.
+
+    The chat template is by default the one that `lora` was trained with.
+    """
 
     model: PathLike
     data: Any
@@ -39,6 +44,10 @@ class Inputs(NamedTuple):
         if isinstance(chat_template, str | os.PathLike) and not is_template_text(chat_template):
             chat_template = as_path("chat_template", chat_template)
         adapter = None if lora is None else as_path("lora", lora)
+        if adapter and chat_template is None:
+            # What is wrong with an adapter is said when its matrices are read.
+            with suppress(ModelError, OSError):
+                chat_template = read_record(adapter).chat_template
         place = None if resume_from is None else as_path("resume_from", resume_from)
         held_out = None if val_file is None else _expanded(val_file, "val_file")
         return cls(model, _expanded(data, "data"), chat_template, adapter, place, held_out)

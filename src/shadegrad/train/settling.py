@@ -11,6 +11,7 @@ from shadegrad.models.adapters.files import read_adapter
 from shadegrad.models.adapters.projections import initial_weights
 from shadegrad.models.sources.opening import Source
 from shadegrad.models.tokenizer import Tokenizer
+from shadegrad.models.turn_end import with_turn_end
 from shadegrad.train import checkpoint
 from shadegrad.train.data import Say, Selection, packed, select
 from shadegrad.train.end_tokens import head_warnings, with_chat_ranks
@@ -69,7 +70,7 @@ def settle(
         seed = settings.lora_seed if reads_weights else None
         chosen = settings.modules, settings.lora_rank, settings.lora_alpha, seed
         start = initial_weights(source, *chosen)
-    tokenizer = source.load_tokenizer()
+    tokenizer = with_turn_end(source.load_tokenizer(), inputs.chat_template)
     selection = select(
         inputs.data,
         tokenizer,
@@ -87,7 +88,7 @@ def settle(
     rows, held_out = packed(selection, settings, report)
     if not inputs.lora:
         start = with_chat_ranks(start, tokenizer, rows)
-    for warning in head_warnings(source, tokenizer, rows, start):
+    for warning in head_warnings(source, tokenizer, rows, start, inputs.chat_template is not None):
         say(warning)
     if settings.eval_steps and not len(held_out):
         say("eval_steps: nothing is held out to evaluate; give val_file, or a larger val_split")

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shadegrad.models.adapters import peft_folder
-from shadegrad.models.chat import template_text
+from shadegrad.models.chat import is_template_text, template_text
 from shadegrad.models.formats import checkpoint_file
 from shadegrad.models.formats.disk import first_bytes
 from shadegrad.models.formats.gguf_reader import MAGIC, read_gguf
@@ -28,11 +28,13 @@ def training_metadata(quantize: str | None, chat_template: str | os.PathLike[str
 
 
 def read_record(adapter: Path) -> TrainingRecord:
-    """Of an adapter that `read_adapter` has accepted. A checkpoint has no template."""
+    """Of an adapter in any form. A checkpoint has no template."""
     folder = peft_folder.files_of(adapter)
     file = folder[0] / peft_folder.WEIGHTS if folder else adapter
     found: Mapping[str, Any]
     found = read_gguf(file).values if first_bytes(file).startswith(MAGIC) else read_metadata(file)
     if found.get("format") == checkpoint_file.FORMAT:
-        return TrainingRecord(checkpoint_file.read_state(file)["run"].get("quantize"))
-    return TrainingRecord(*(found.get(_PREFIX + name) for name in TrainingRecord._fields))
+        return TrainingRecord(checkpoint_file.read_state(file).get("run", {}).get("quantize"))
+    quantize, template = (found.get(_PREFIX + name) for name in TrainingRecord._fields)
+    # Any other text would be taken for the path of a template.
+    return TrainingRecord(quantize, template if is_template_text(template) else None)

@@ -8,7 +8,7 @@ from shadegrad.models.sources.address import Address, has_host, parse
 from shadegrad.models.sources.opening import Source
 
 MERGED = "shadegrad.merged"
-"""In a GGUF file with an adapter merged in. It keeps its base's keys, but is no longer that model."""
+"""A digest of each adapter that a GGUF file holds. It keeps its base's keys, but is another model."""
 _REPOSITORY = "general.source.huggingface.repository"
 _OTHER_PAGES = ("blog", "collections", "datasets", "docs", "papers", "spaces")
 
