@@ -22,6 +22,7 @@ NARROWED = {
     r"shadegrad fuzz .*--plans-only": "--cases 2",
     r"shadegrad tune( --limits \S+)?": "-b vulkan --load examples/l2_normalize.py",
     r"\S+ generate .*": "-n 4",
+    r".* finetune .*tickets.*": "-c 64 --lora-rank 4 --lora-modules attn_q,attn_v --max-steps 2",
     r".* finetune .*": "-c 64 --lora-rank 4 --lora-modules attn_q,attn_v",
     r"tools/bench --save.*": "--offline -s peers -p softmax --only vulkan webgpu ggml",
     r"tools/bench -s.*": "--offline -p softmax --only vulkan",
@@ -61,8 +62,11 @@ def folder(tmp_path, plain_model):
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
-def test_a_page_runs_and_prints_what_it_says(page, folder):
+def test_a_page_runs_and_prints_what_it_says(page, folder, plain_model):
     for command in commands(page):
+        if page.name == "tutorial.md":
+            # Training the real model would take minutes.
+            command = command.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(plain_model))
         added = next((more for start, more in NARROWED.items() if re.fullmatch(start, command)), "")
         run(["sh", "-c", f"{command} {added}"], folder)
     if program := "\n".join(code for language, code in blocks(page) if language == "python"):
