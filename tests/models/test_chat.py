@@ -11,8 +11,8 @@ from shadegrad.models.chat import template_text
 from shadegrad.models.conversation import REASONING_FIELDS
 from shadegrad.models.tokenizer import from_folder, from_gguf
 from shadegrad.models.vocabulary.common import ALPHABET, BYTE_TOKENS
-from shadegrad.train.examples import Encoder
-from shadegrad.train.records import parse
+from shadegrad.train.readers.records import parse
+from shadegrad.train.rows.examples import Encoder
 
 NAMES = (
     "<unk> <s> </s> <|im_start|> <|im_end|> <|eot_id|> <head> </head> <start_of_turn> <end_of_turn> "

@@ -22,7 +22,7 @@ from vocabularies import (
 from shadegrad.models.formats.gguf_writer import as_field
 from shadegrad.models.tokenizer import from_folder, from_gguf
 from shadegrad.models.vocabulary import own_keys, read_folder, write_gguf
-from shadegrad.train.packing import IGNORED
+from shadegrad.train.rows.packing import IGNORED
 from shadegrad.train.settings import Settings
 
 PHI = ["<|endoftext|>", "<|user|>", "<|assistant|>", "<|end|>"]

@@ -20,7 +20,7 @@ from shadegrad.models.adapters.projections import initial_weights
 from shadegrad.models.sources.opening import open_model
 from shadegrad.testing.compare import nmse
 from shadegrad.train.loss import Saving
-from shadegrad.train.packing import Example, pack
+from shadegrad.train.rows.packing import Example, pack
 
 BOTH = ("token_embd", "output")
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")

@@ -1,6 +1,6 @@
 """A run's rows from its data, with no model or device."""
 
-from shadegrad.train.data import packed, select
+from shadegrad.train.rows.data import packed, select
 
 
 def prepared(data, tokenizer, settings, chat_template, say, *more, **named):

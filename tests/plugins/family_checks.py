@@ -22,7 +22,7 @@ from shadegrad.runtime.capture.plan import CapturedPlan
 from shadegrad.testing.compare import nmse
 from shadegrad.train.loss import Loss, Saving
 from shadegrad.train.memory import lowered_gradients
-from shadegrad.train.packing import Example, pack
+from shadegrad.train.rows.packing import Example, pack
 from shadegrad.train.settings import Settings
 
 TEXT = "the rain in the north stays on the hills, and 12 sheep do not mind it at all"

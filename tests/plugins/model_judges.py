@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from shadegrad.models import load
-from shadegrad.train import packing
+from shadegrad.train.rows import packing
 
 ONE_CORE = ["-ngl", 0, "-dev", "none", "-t", 1]
 EXACT = [*ONE_CORE, "-ctk", "f32", "-ctv", "f32", "-fa", "off"]

@@ -12,7 +12,7 @@ from shadegrad.models.adapters.files import write_peft_adapter
 from shadegrad.models.adapters.projections import initial_weights
 from shadegrad.models.sources.opening import open_model
 from shadegrad.models.weights import upload_weights
-from shadegrad.train import packing
+from shadegrad.train.rows import packing
 from shadegrad.train.settings import Settings
 
 pytestmark = pytest.mark.heavy

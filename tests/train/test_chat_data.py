@@ -12,7 +12,7 @@ from shadegrad.core.errors import DataError
 from shadegrad.models import sandbox
 from shadegrad.models.tokenizer import from_folder, from_gguf
 from shadegrad.models.vocabulary.common import BYTE_TOKENS
-from shadegrad.train.packing import IGNORED
+from shadegrad.train.rows.packing import IGNORED
 from shadegrad.train.settings import Settings
 
 CALLS = "{% for c in m.tool_calls %}[RUN]{{ c.function.name }}{{ c.function.arguments | tojson }}{% endfor %}"

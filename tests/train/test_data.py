@@ -9,8 +9,8 @@ from data_rows import prepared
 from shadegrad.core.errors import ArgumentTypeError, DataError, ModelError
 from shadegrad.models.tokenizer import from_gguf
 from shadegrad.models.vocabulary.common import ALPHABET, BYTE_TOKENS
-from shadegrad.train import data_files
-from shadegrad.train.packing import IGNORED
+from shadegrad.train.readers import data_files
+from shadegrad.train.rows.packing import IGNORED
 from shadegrad.train.settings import Settings
 
 TEMPLATE = (

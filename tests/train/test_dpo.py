@@ -25,7 +25,7 @@ from shadegrad.testing.compare import nmse
 from shadegrad.train import finetune
 from shadegrad.train.loss import Loss, Saving
 from shadegrad.train.memory import lowered_gradients
-from shadegrad.train.packing import Example, Pair, pack
+from shadegrad.train.rows.packing import Example, Pair, pack
 from shadegrad.train.settings import Settings
 from shadegrad.train.steps import Steps
 

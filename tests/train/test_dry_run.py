@@ -20,7 +20,7 @@ from shadegrad.models.formats.gguf_reader import read_gguf
 from shadegrad.models.formats.tensors import MappedFile
 from shadegrad.models.sources.opening import open_model
 from shadegrad.train import finetune
-from shadegrad.train.excerpts import Span, marked_lines
+from shadegrad.train.dry_run.excerpts import Span, marked_lines
 
 
 def chat(*texts):

@@ -14,8 +14,8 @@ from shadegrad.models.adapters.lora import LoraWeights
 from shadegrad.models.adapters.projections import initial_weights
 from shadegrad.models.sources.opening import open_model
 from shadegrad.train import finetune
-from shadegrad.train.end_tokens import head_warnings, with_chat_ranks
-from shadegrad.train.packing import Example, pack
+from shadegrad.train.rows.end_tokens import head_warnings, with_chat_ranks
+from shadegrad.train.rows.packing import Example, pack
 
 END, SPARE = 2, slice(313, 320)
 

@@ -22,7 +22,8 @@ from shadegrad.cli import main, make_parser
 from shadegrad.models.adapters.files import read_adapter
 from shadegrad.models.sources.opening import open_model
 from shadegrad.runtime.settings import current_precision
-from shadegrad.train import checkpoint, finetune
+from shadegrad.train import finetune
+from shadegrad.train.results import checkpoint
 from shadegrad.train.settings import Settings
 from shadegrad.train.steps import Steps
 
@@ -92,7 +93,8 @@ def test_a_full_disk_keeps_the_last_checkpoint(run, unbroken, at_step, monkeypat
 def test_a_kill_in_the_middle_of_a_save(plain_model, run, unbroken, python, tmp_path):
     script = f"""
         import os, signal
-        from shadegrad.train import finetune, checkpoint
+        from shadegrad.train import finetune
+        from shadegrad.train.results import checkpoint
         real = checkpoint.save
         def save(state, folder):
             if state.step == 4:

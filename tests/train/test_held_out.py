@@ -15,9 +15,9 @@ from shadegrad.cli import main
 from shadegrad.models.adapters.files import read_adapter
 from shadegrad.models.sources.opening import open_model
 from shadegrad.train import Objective, evaluate, finetune
-from shadegrad.train.best import best_among, verdict
-from shadegrad.train.history import History
 from shadegrad.train.identity import differences
+from shadegrad.train.results.best import best_among, verdict
+from shadegrad.train.results.history import History
 from shadegrad.train.settings import Settings
 
 FEW = RECORDS[:8]

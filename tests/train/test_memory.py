@@ -23,7 +23,7 @@ from shadegrad.testing.compare import nmse
 from shadegrad.train import memory
 from shadegrad.train.loss import Loss, Saving, stretch_length
 from shadegrad.train.memory import Bytes, StepTraces, fitting, free_memory, lowered_gradients
-from shadegrad.train.packing import Example, pack
+from shadegrad.train.rows.packing import Example, pack
 from shadegrad.train.settings import Settings
 from shadegrad.train.steps import Steps
 

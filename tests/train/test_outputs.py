@@ -14,7 +14,8 @@ import shadegrad as sg
 from shadegrad.cli import main
 from shadegrad.core import files, systems
 from shadegrad.models import write_gguf
-from shadegrad.train import checkpoint, finetune
+from shadegrad.train import finetune
+from shadegrad.train.results import checkpoint
 
 PNG = b"\x89PNG\r\n\x1a\n a picture"
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import shadegrad as sg
-from shadegrad.train.packing import (
+from shadegrad.train.rows.packing import (
     IGNORED,
     Example,
     counted,

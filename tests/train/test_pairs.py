@@ -8,9 +8,9 @@ from tiny_run import RECORDS
 
 import shadegrad as sg
 from shadegrad.models.sources.opening import open_model
-from shadegrad.train.batches import Batches
-from shadegrad.train.data import evaluation_rows, select
-from shadegrad.train.packing import IGNORED, counted, pair_count, shuffled, used
+from shadegrad.train.rows.batches import Batches
+from shadegrad.train.rows.data import evaluation_rows, select
+from shadegrad.train.rows.packing import IGNORED, counted, pair_count, shuffled, used
 from shadegrad.train.settings import Settings
 
 

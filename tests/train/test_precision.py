@@ -10,7 +10,7 @@ from shadegrad.models.decoder import Decoder
 from shadegrad.models.sources.opening import open_model
 from shadegrad.models.weights import upload_weights
 from shadegrad.testing.compare import nmse
-from shadegrad.train.packing import Example, pack
+from shadegrad.train.rows.packing import Example, pack
 from shadegrad.train.settings import Settings
 from shadegrad.train.steps import Steps
 

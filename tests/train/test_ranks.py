@@ -17,7 +17,8 @@ from tiny_run import RECORDS
 import shadegrad as sg
 from shadegrad.models.adapters.files import read_adapter
 from shadegrad.models.sources.opening import open_model
-from shadegrad.train import checkpoint, finetune, ranks
+from shadegrad.train import finetune, ranks
+from shadegrad.train.results import checkpoint
 
 OPTIONS = tiny_run.OPTIONS | {"num_epochs": 3}
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]

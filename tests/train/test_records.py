@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from shadegrad.core.errors import DataError, Error
-from shadegrad.train.columns import checked_columns
-from shadegrad.train.reading import read
-from shadegrad.train.records import Chat, Completion, Instruction
+from shadegrad.train.readers.columns import checked_columns
+from shadegrad.train.readers.reading import read
+from shadegrad.train.readers.records import Chat, Completion, Instruction
 
 ROLES = {"s": "system", "q": "user", "a": "assistant"}
 

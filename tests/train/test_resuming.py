@@ -16,8 +16,9 @@ from tiny_run import OPTIONS, RECORDS
 import shadegrad as sg
 from shadegrad.models.adapters.files import read_adapter, write_gguf_adapter
 from shadegrad.models.sources.opening import open_model
-from shadegrad.train import checkpoint, finetune
+from shadegrad.train import finetune
 from shadegrad.train.identity import configuration_digest
+from shadegrad.train.results import checkpoint
 
 FIXTURES = Path(__file__).with_name("fixtures")
 

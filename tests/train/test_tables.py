@@ -14,11 +14,12 @@ import pyarrow.parquet as pq
 import pytest
 
 from shadegrad.core.errors import ArgumentError, DataError
-from shadegrad.train import data_files, history
-from shadegrad.train.data_folders import files_in
 from shadegrad.train.inputs import Inputs
-from shadegrad.train.outputs import Outputs
-from shadegrad.train.reading import read
+from shadegrad.train.readers import data_files
+from shadegrad.train.readers.data_folders import files_in
+from shadegrad.train.readers.reading import read
+from shadegrad.train.results import history
+from shadegrad.train.results.outputs import Outputs
 
 PAIRS = [('Say "hi", twice', "hi;\thi\n\nhi"), ("007", "1.50"), ("NA", "null"), ("Grüße\u2028世界", "TRUE")]
 ROWS = [{"prompt": prompt, "completion": completion} for prompt, completion in PAIRS]

@@ -4,10 +4,10 @@ from shadegrad.core.extras import needs
 
 with needs("models", "fine-tuning"):
     from shadegrad.train.batch import Batch
+    from shadegrad.train.dry_run.preview import Preview
     from shadegrad.train.evaluation import Evaluation, evaluate
     from shadegrad.train.figures import StepFigures
     from shadegrad.train.finetuning import Result, finetune
     from shadegrad.train.objectives import Objective
-    from shadegrad.train.preview import Preview
 
 __all__ = ["Batch", "Evaluation", "Objective", "Preview", "Result", "StepFigures", "evaluate", "finetune"]

@@ -10,7 +10,7 @@ from shadegrad.core.view import View
 from shadegrad.models.decoder import Decoder
 from shadegrad.ops import embedding
 from shadegrad.runtime.op import Op
-from shadegrad.train.packing import IGNORED
+from shadegrad.train.rows.packing import IGNORED
 
 
 class _GroupSums(Op):

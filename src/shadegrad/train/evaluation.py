@@ -22,12 +22,12 @@ from shadegrad.models.model import Model, parts_of
 from shadegrad.models.sources.opening import open_model
 from shadegrad.models.turn_end import with_turn_end
 from shadegrad.models.weights import quantized_type, upload_weights
-from shadegrad.train.data import evaluation_rows
 from shadegrad.train.inputs import Data, Inputs, PathLike
 from shadegrad.train.objectives import objective_for
-from shadegrad.train.packing import counted, is_packed, pair_count
-from shadegrad.train.reading import count
+from shadegrad.train.readers.reading import count
 from shadegrad.train.reporting import stderr_console
+from shadegrad.train.rows.data import evaluation_rows
+from shadegrad.train.rows.packing import counted, is_packed, pair_count
 from shadegrad.train.settings import MAX_BATCH, Settings
 from shadegrad.train.steps import MeanLoss
 

@@ -14,23 +14,23 @@ from shadegrad.models.decoder import Decoder
 from shadegrad.models.sources.opening import open_model
 from shadegrad.models.weights import quantized_type, upload_weights
 from shadegrad.ops import checks
-from shadegrad.train import checkpoint
-from shadegrad.train.best import best_name
-from shadegrad.train.budget import step_refusal
-from shadegrad.train.data import Say
+from shadegrad.train.dry_run.budget import step_refusal
+from shadegrad.train.dry_run.preview import Preview
+from shadegrad.train.dry_run.previewing import preview
 from shadegrad.train.figures import OnStep
 from shadegrad.train.identity import Identity
 from shadegrad.train.inputs import Data, Inputs, PathLike
 from shadegrad.train.loop import Loop
-from shadegrad.train.outputs import AdapterPaths, Outputs
-from shadegrad.train.packing import is_packed
-from shadegrad.train.preview import Preview
-from shadegrad.train.previewing import preview
 from shadegrad.train.ranks import Ranks, joined
 from shadegrad.train.reporting import stderr_console
+from shadegrad.train.results import checkpoint
+from shadegrad.train.results.best import best_name
+from shadegrad.train.results.outputs import AdapterPaths, Outputs
+from shadegrad.train.results.writer import Writer
+from shadegrad.train.rows.data import Say
+from shadegrad.train.rows.packing import is_packed
 from shadegrad.train.settling import check_same_run, checked_settings, find_checkpoint, say_overruled, settle
 from shadegrad.train.steps import Steps
-from shadegrad.train.writer import Writer
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from shadegrad.models.adapters.lora import LoraWeights
 from shadegrad.models.description import Description, settings
 from shadegrad.models.formats.checkpoint_file import VERSION, digest
 from shadegrad.models.sources.opening import Source
-from shadegrad.train.batches import Batches
+from shadegrad.train.rows.batches import Batches
 from shadegrad.train.settings import Settings
 
 _FIRST_OF_MODEL = {"architecture", "vocabulary", "width", "context", "norm_eps", "blocks"}

@@ -12,7 +12,7 @@ from shadegrad.core.files import as_path
 from shadegrad.models.adapters import peft_folder
 from shadegrad.models.adapters.training_record import read_record
 from shadegrad.models.chat import is_template_text
-from shadegrad.train.data_folders import files_in, matches
+from shadegrad.train.readers.data_folders import files_in, matches
 
 PathLike = str | os.PathLike[str]
 Data = PathLike | Iterable[PathLike] | Iterable[Mapping[str, Any]]

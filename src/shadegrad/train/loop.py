@@ -15,16 +15,16 @@ from rich.console import Console
 
 from shadegrad.core.errors import TrainingError
 from shadegrad.models.adapters.lora import LoraWeights
-from shadegrad.train import checkpoint
-from shadegrad.train.best import Best, verdict
 from shadegrad.train.figures import HELD_OUT, OnStep, StepFigures
-from shadegrad.train.history import History
 from shadegrad.train.identity import Identity
-from shadegrad.train.packing import used
 from shadegrad.train.ranks import LostRank, Ranks
 from shadegrad.train.reporting import Report
+from shadegrad.train.results import checkpoint
+from shadegrad.train.results.best import Best, verdict
+from shadegrad.train.results.history import History
+from shadegrad.train.results.writer import Writer
+from shadegrad.train.rows.packing import used
 from shadegrad.train.steps import Steps
-from shadegrad.train.writer import Writer
 
 _DEFERRED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK")
 """No system has them all."""

@@ -15,7 +15,7 @@ from shadegrad.runtime.graph import Call, Graph
 from shadegrad.runtime.passes.offload import offload
 from shadegrad.train.batch import Batch
 from shadegrad.train.objectives import objective_for
-from shadegrad.train.packing import counted, empty_rows, example_bounds, pair_count
+from shadegrad.train.rows.packing import counted, empty_rows, example_bounds, pair_count
 from shadegrad.train.settings import Settings
 
 _STRETCH_TOKENS = 4096

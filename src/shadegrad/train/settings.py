@@ -11,10 +11,10 @@ from typing import Any
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError
 from shadegrad.ops import checks
 from shadegrad.runtime.settings import PRECISIONS
-from shadegrad.train.batches import Order
-from shadegrad.train.columns import Columns, checked_columns
 from shadegrad.train.figures import check_own_names
 from shadegrad.train.objectives import LOSSES, Objective
+from shadegrad.train.readers.columns import Columns, checked_columns
+from shadegrad.train.rows.batches import Order
 
 SCHEDULERS = ("constant", "cosine", "linear")
 RECOMPUTE = ("auto", "on", "off")

@@ -12,13 +12,13 @@ from shadegrad.models.adapters.projections import initial_weights
 from shadegrad.models.sources.opening import Source
 from shadegrad.models.tokenizer import Tokenizer
 from shadegrad.models.turn_end import with_turn_end
-from shadegrad.train import checkpoint
-from shadegrad.train.data import Say, Selection, packed, select
-from shadegrad.train.end_tokens import head_warnings, with_chat_ranks
 from shadegrad.train.identity import Identity, adapter_digest, differences
 from shadegrad.train.inputs import Inputs, files_of
-from shadegrad.train.outputs import is_among
 from shadegrad.train.ranks import Ranks
+from shadegrad.train.results import checkpoint
+from shadegrad.train.results.outputs import is_among
+from shadegrad.train.rows.data import Say, Selection, packed, select
+from shadegrad.train.rows.end_tokens import head_warnings, with_chat_ranks
 from shadegrad.train.settings import Settings
 
 

@@ -12,8 +12,8 @@ from shadegrad.runtime.capture.plan import CapturedPlan
 from shadegrad.runtime.capture.tracing import trace
 from shadegrad.train.loss import Loss
 from shadegrad.train.memory import bind_step, free_memory
-from shadegrad.train.packing import empty_rows
 from shadegrad.train.ranks import ALONE, Ranks
+from shadegrad.train.rows.packing import empty_rows
 from shadegrad.train.settings import Settings
 
 

@@ -21,7 +21,7 @@ from shadegrad.models.sources.opening import open_model
 from shadegrad.models.sources.transformers_config import read_config
 from shadegrad.testing.compare import nmse
 from shadegrad.train.loss import Saving
-from shadegrad.train.packing import Example, pack
+from shadegrad.train.rows.packing import Example, pack
 
 LOCAL, GLOBAL = "sliding_attention", "full_attention"
 COMMON = {"sliding_window": 8, "global_head_dim": 64, "final_logit_softcapping": 5.0}

@@ -12,7 +12,7 @@ from shadegrad.models import write_gguf
 from shadegrad.models.sources.opening import open_model
 from shadegrad.testing.compare import nmse
 from shadegrad.train.loss import Saving
-from shadegrad.train.packing import Example, pack
+from shadegrad.train.rows.packing import Example, pack
 
 ORIGINAL = "original_max_position_embeddings"
 FACTORS = {"short_factor": np.linspace(1, 2, 12).tolist(), "long_factor": np.linspace(1.5, 30, 12).tolist()}

@@ -18,7 +18,7 @@ from shadegrad.models.layers.step import Capacity
 from shadegrad.models.session import state_bytes
 from shadegrad.models.sources.opening import open_model
 from shadegrad.models.weights import upload_weights
-from shadegrad.train.packing import Example, Pair, pack
+from shadegrad.train.rows.packing import Example, Pair, pack
 from shadegrad.train.settings import Settings
 from shadegrad.train.steps import Steps
 

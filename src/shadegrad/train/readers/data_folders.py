@@ -9,8 +9,8 @@ from typing import NamedTuple, NoReturn
 
 from shadegrad.core.errors import DataError
 from shadegrad.models.adapters import peft_config
-from shadegrad.train import history
-from shadegrad.train.data_files import JSON_SUFFIXES, PARQUET_SUFFIXES, TABLE_SUFFIXES
+from shadegrad.train.readers.data_files import JSON_SUFFIXES, PARQUET_SUFFIXES, TABLE_SUFFIXES
+from shadegrad.train.results import history
 
 _RECORDS = PARQUET_SUFFIXES + JSON_SUFFIXES + TABLE_SUFFIXES
 """Of two copies of the same data, the one whose format comes first here is read."""

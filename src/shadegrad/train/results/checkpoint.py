@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 from shadegrad.core.errors import ModelError
 from shadegrad.models.adapters.lora import LoraWeights
 from shadegrad.models.formats import checkpoint_file
-from shadegrad.train.best import Best, best_among
-from shadegrad.train.history import History
 from shadegrad.train.identity import Identity, differences, json_digest
 from shadegrad.train.ranks import Ranks
+from shadegrad.train.results.best import Best, best_among
+from shadegrad.train.results.history import History
 
 _NAME = re.compile(r"(?P<run>[0-9a-f]{8})-step-(?P<step>\d+)\.safetensors")
 _PARTS = ("weights", "exp_avg", "exp_avg_sq")

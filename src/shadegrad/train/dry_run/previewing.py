@@ -9,14 +9,14 @@ import numpy as np
 import shadegrad as sg
 from shadegrad.models.sources.opening import Source
 from shadegrad.models.tokenizer import Tokenizer
-from shadegrad.train.budget import plan_budget, shortfall
-from shadegrad.train.cutting import length
-from shadegrad.train.data import Selection
-from shadegrad.train.excerpts import spans
+from shadegrad.train.dry_run.budget import plan_budget, shortfall
+from shadegrad.train.dry_run.excerpts import spans
+from shadegrad.train.dry_run.preview import Lengths, Preview, Sample
 from shadegrad.train.inputs import Inputs
-from shadegrad.train.packing import counted, used
-from shadegrad.train.preview import Lengths, Preview, Sample
 from shadegrad.train.ranks import Ranks
+from shadegrad.train.rows.cutting import length
+from shadegrad.train.rows.data import Selection
+from shadegrad.train.rows.packing import counted, used
 from shadegrad.train.settings import Settings
 from shadegrad.train.settling import check_same_run, find_checkpoint, say_overruled, settle
 

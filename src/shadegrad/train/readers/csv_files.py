@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from shadegrad.core.errors import DataError
-from shadegrad.train.layouts import Layout
-from shadegrad.train.records import Cells
+from shadegrad.train.readers.layouts import Layout
+from shadegrad.train.readers.records import Cells
 
 _ONE_COLUMN = "\0"
 """A delimiter that no text has."""

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from shadegrad.core.errors import ArgumentError
 from shadegrad.models.adapters.lora import LoraWeights
-from shadegrad.train.history import History
-from shadegrad.train.outputs import AdapterPaths, Outputs
+from shadegrad.train.results.history import History
+from shadegrad.train.results.outputs import AdapterPaths, Outputs
 
 
 class Best(NamedTuple):

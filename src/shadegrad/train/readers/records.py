@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from shadegrad.core.errors import DataError
 from shadegrad.models.conversation import Conversation, Message, checked, checked_options
-from shadegrad.train.columns import FIELDS
-from shadegrad.train.layouts import CONVERSATIONS, Format, layout
-from shadegrad.train.record_values import (
+from shadegrad.train.readers.columns import FIELDS
+from shadegrad.train.readers.layouts import CONVERSATIONS, Format, layout
+from shadegrad.train.readers.record_values import (
     decoded,
     first_part,
     holds_messages,

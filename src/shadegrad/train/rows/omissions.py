@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from shadegrad.core.errors import ModelError
 from shadegrad.models.chat import Template
 from shadegrad.models.conversation import REASONING_FIELDS, Conversation, Message
-from shadegrad.train.restoring import THOUGHT, marked
+from shadegrad.train.rows.restoring import THOUGHT, marked
 
 
 class Omission(NamedTuple):

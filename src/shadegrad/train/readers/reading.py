@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 
 from shadegrad.core.errors import ArgumentTypeError, DataError, Error
 from shadegrad.core.extras import needs
-from shadegrad.train import data_files
-from shadegrad.train.columns import Columns, checked_columns
-from shadegrad.train.csv_files import csv_values, holds_table
-from shadegrad.train.data_folders import files_in, matches, say_held_out
-from shadegrad.train.layouts import Layout, layout, no_column
-from shadegrad.train.records import Completion, Preference, Record, parse, parts_found
+from shadegrad.train.readers import data_files
+from shadegrad.train.readers.columns import Columns, checked_columns
+from shadegrad.train.readers.csv_files import csv_values, holds_table
+from shadegrad.train.readers.data_folders import files_in, matches, say_held_out
+from shadegrad.train.readers.layouts import Layout, layout, no_column
+from shadegrad.train.readers.records import Completion, Preference, Record, parse, parts_found
 
 Say = Callable[[str], object]
 Placed = list[tuple[str, Record | Preference]]
@@ -156,7 +156,7 @@ class _Reader:
         """Its values after their places, or its plain text."""
         if path.suffix.lower() in data_files.PARQUET_SUFFIXES:
             with needs("models", "reading Parquet"):
-                parquet = importlib.import_module("shadegrad.train.parquet_files")
+                parquet = importlib.import_module("shadegrad.train.readers.parquet_files")
             values: Iterator[tuple[str, Any]] = parquet.parquet_values(path, self._layout)
             return values
         text = data_files.read_text(path)

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from rich.cells import cell_len
 
 from shadegrad.models.tokenizer import Tokenizer, codec_of
-from shadegrad.train.packing import Example
+from shadegrad.train.rows.packing import Example
 
 _WIDTH = 84
 """Of a line's text, between its quotes."""

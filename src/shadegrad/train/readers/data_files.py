@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from shadegrad.core.errors import DataError
-from shadegrad.train.record_values import spelled
+from shadegrad.train.readers.record_values import spelled
 
 MAX_BYTES = 1 << 30
 MAX_RECORDS = 10_000_000

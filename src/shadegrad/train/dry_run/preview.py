@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from rich.filesize import decimal
 
-from shadegrad.train.budget import Budget
-from shadegrad.train.cutting import Tally
-from shadegrad.train.excerpts import Span, marked_lines, printable
-from shadegrad.train.reading import count
+from shadegrad.train.dry_run.budget import Budget
+from shadegrad.train.dry_run.excerpts import Span, marked_lines, printable
+from shadegrad.train.readers.reading import count
+from shadegrad.train.rows.cutting import Tally
 
 _WIDTH, _LABEL = 100, 11
 _MOST_FILES = 5

@@ -9,7 +9,7 @@ from shadegrad.core.errors import ArgumentError
 from shadegrad.core.files import check_name, check_writable
 from shadegrad.models.adapters import peft_config, peft_folder
 from shadegrad.models.adapters.files import is_gguf_adapter
-from shadegrad.train import history
+from shadegrad.train.results import history
 
 _Kind = tuple[str, Callable[[Path], bool]]
 """What a file is, and how to tell one."""

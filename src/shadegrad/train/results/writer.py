@@ -14,12 +14,12 @@ from shadegrad.models.adapters.files import read_adapter, write_gguf_adapter, wr
 from shadegrad.models.adapters.lora import LoraWeights
 from shadegrad.models.adapters.training_record import training_metadata
 from shadegrad.models.chat import template_text
-from shadegrad.train import checkpoint
-from shadegrad.train.best import Best
-from shadegrad.train.history import History, is_plot
 from shadegrad.train.identity import Identity, adapter_digest
 from shadegrad.train.inputs import Inputs
-from shadegrad.train.outputs import AdapterPaths, Outputs, is_among, real
+from shadegrad.train.results import checkpoint
+from shadegrad.train.results.best import Best
+from shadegrad.train.results.history import History, is_plot
+from shadegrad.train.results.outputs import AdapterPaths, Outputs, is_among, real
 
 _LABELS = {"sft": "loss (nats a token)", "dpo": "loss (nats a pair)"}
 

@@ -10,11 +10,11 @@ import numpy as np
 from shadegrad.core.dtypes import Array
 from shadegrad.core.errors import DataError
 from shadegrad.models.sandbox import dated
-from shadegrad.train.examples import Encoder
-from shadegrad.train.omissions import CALLS, Omission
-from shadegrad.train.packing import Item, Pair
-from shadegrad.train.reading import Contents, Placed, Say, count, naming
-from shadegrad.train.records import Preference, Record
+from shadegrad.train.readers.reading import Contents, Placed, Say, count, naming
+from shadegrad.train.readers.records import Preference, Record
+from shadegrad.train.rows.examples import Encoder
+from shadegrad.train.rows.omissions import CALLS, Omission
+from shadegrad.train.rows.packing import Item, Pair
 
 _DATE = datetime(2025, 1, 1)
 """For templates that write the date. With today's, no run could resume after midnight."""

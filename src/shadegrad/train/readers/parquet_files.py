@@ -11,9 +11,9 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from shadegrad.core.errors import DataError
-from shadegrad.train import data_files
-from shadegrad.train.layouts import Layout
-from shadegrad.train.record_values import is_absent, spelled, text_of
+from shadegrad.train.readers import data_files
+from shadegrad.train.readers.layouts import Layout
+from shadegrad.train.readers.record_values import is_absent, spelled, text_of
 
 _BATCH = 1024
 _VALUE_BYTES = 16

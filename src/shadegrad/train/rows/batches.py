@@ -7,7 +7,7 @@ import numpy as np
 
 from shadegrad.core.dtypes import Array
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError
-from shadegrad.train.packing import shuffled
+from shadegrad.train.rows.packing import shuffled
 
 Order = Callable[[Array, int, int, int], Iterable[Sequence[int] | Array]]
 """From the rows, the batch's size, the seed and the epoch to the row numbers of each step of that epoch."""

@@ -12,15 +12,15 @@ from shadegrad.core.integers import round_up
 from shadegrad.models.chat import template_text
 from shadegrad.models.conversation import checked_options
 from shadegrad.models.tokenizer import Tokenizer
-from shadegrad.train.cutting import Tally, fitted, length
-from shadegrad.train.encoding import Part, encode
-from shadegrad.train.examples import Encoder
 from shadegrad.train.identity import data_digest
 from shadegrad.train.inputs import Data, PathLike
 from shadegrad.train.objectives import objective_for
-from shadegrad.train.packing import Example, Item, counted, empty_rows, pack, places, split, used
-from shadegrad.train.reading import Say as Say
-from shadegrad.train.reading import count, read
+from shadegrad.train.readers.reading import Say as Say
+from shadegrad.train.readers.reading import count, read
+from shadegrad.train.rows.cutting import Tally, fitted, length
+from shadegrad.train.rows.encoding import Part, encode
+from shadegrad.train.rows.examples import Encoder
+from shadegrad.train.rows.packing import Example, Item, counted, empty_rows, pack, places, split, used
 from shadegrad.train.settings import Settings
 
 USUAL_CONTEXT = 512

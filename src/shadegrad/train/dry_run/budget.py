@@ -19,7 +19,7 @@ from shadegrad.runtime.inspection import Inspector
 from shadegrad.train.identity import Identity
 from shadegrad.train.loss import Loss
 from shadegrad.train.memory import MEANS, Bytes, StepTooLarge, fitting, free_memory
-from shadegrad.train.packing import is_packed
+from shadegrad.train.rows.packing import is_packed
 from shadegrad.train.settings import Settings
 from shadegrad.train.steps import Learner
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from shadegrad.core.dtypes import Array
 from shadegrad.core.errors import DataError
-from shadegrad.train.packing import Example, Item, Pair
-from shadegrad.train.reading import Say, count
+from shadegrad.train.readers.reading import Say, count
+from shadegrad.train.rows.packing import Example, Item, Pair
 
 
 class Tally(NamedTuple):

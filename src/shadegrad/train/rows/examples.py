@@ -14,17 +14,17 @@ from shadegrad.models.chat import Template
 from shadegrad.models.conversation import REASONING_FIELDS, Conversation
 from shadegrad.models.long_text import shared_start
 from shadegrad.models.tokenizer import Tokenizer, codec_of
-from shadegrad.train.omissions import REASONING, SYSTEM, TOOLS, Omission, omissions
-from shadegrad.train.packing import Example
-from shadegrad.train.records import Chat, Completion, Instruction, Record
-from shadegrad.train.restoring import (
+from shadegrad.train.readers.records import Chat, Completion, Instruction, Record
+from shadegrad.train.rows.omissions import REASONING, SYSTEM, TOOLS, Omission, omissions
+from shadegrad.train.rows.packing import Example
+from shadegrad.train.rows.restoring import (
     PROMPT_END,
     THOUGHT,
     RestoringTemplate,
     with_last_prompt,
     with_last_reasoning,
 )
-from shadegrad.train.turns import Encoded, Turns
+from shadegrad.train.rows.turns import Encoded, Turns
 
 _NO_ASSISTANT = (
     "plain text has no assistant to learn from; give conversations, or turn assistant_loss_only off"

@@ -17,7 +17,7 @@ from shadegrad.models.chat import PROBE, Template
 from shadegrad.models.conversation import Conversation, Message
 from shadegrad.models.long_text import shared_start
 from shadegrad.models.tokenizer import Tokenizer, codec_of
-from shadegrad.train.restoring import marked, without_restoring
+from shadegrad.train.rows.restoring import marked, without_restoring
 
 Span = tuple[int, int]
 _QUESTION, _ANSWER = {"role": "user", "content": "Question"}, {"role": "assistant", "content": "Answer"}

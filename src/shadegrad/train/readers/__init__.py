@@ -1,0 +1,1 @@
+"""Files, folders and lists become checked records."""

@@ -1,0 +1,1 @@
+"""What a run writes: adapters, checkpoints and its log."""
