@@ -105,6 +105,12 @@ def test_a_system_message_is_never_dropped_or_doubled(model, prompt):
         model.generate(prompt, system="no")
 
 
+def test_a_template_that_leaves_out_the_system_message_is_reported(model):
+    deaf = TEMPLATE.replace("in messages", "in messages if m.role != 'system'")
+    with pytest.warns(UserWarning, match="leaves out the system message"):
+        Dialogue(model, "no", {"chat_template": deaf})
+
+
 def test_an_unknown_flag_shows_the_usage_of_its_command(capfd):
     with pytest.raises(SystemExit, match="2"):
         main(["chat", "model", "--heat", "0"])

@@ -35,7 +35,7 @@ def with_windows(plain_model, monkeypatch):
         source = open_model(plain_model, progress=False)
         sizes = tuple(size or 0 for size, _ in zip(cycle(windows), source.hparams.windows))
         source = replace(source, hparams=replace(source.hparams, windows=sizes))
-        monkeypatch.setattr("shadegrad.models.model.open_model", lambda *_, **__: source)
+        monkeypatch.setattr("shadegrad.models.loading.open_model", lambda *_, **__: source)
         return load(plain_model, **options)
 
     return reload

@@ -25,7 +25,7 @@ class Dialogue:
         self._turns: list[list[Message]] = []
         """Each is a question and its answer."""
         # This computes nothing, and reports a bad option before the user has typed a question.
-        model.generate(self._messages("Hi"), **options)
+        model.generate("Hi", system=system, **options)
 
     def clear(self) -> None:
         self._turns = []

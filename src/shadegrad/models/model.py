@@ -2,9 +2,7 @@
 
 import os
 import time
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, Self
 
@@ -13,89 +11,24 @@ import numpy as np
 import shadegrad as sg
 from shadegrad.core.dtypes import Array
 from shadegrad.core.errors import ArgumentError, ArgumentTypeError, ModelError
-from shadegrad.core.files import as_path
-from shadegrad.models.adapters.files import read_adapter
-from shadegrad.models.adapters.lora import Lora
-from shadegrad.models.adapters.training_record import read_record
 from shadegrad.models.batching import Batcher
 from shadegrad.models.conversation import Tools
 from shadegrad.models.decoder import Decoder
 from shadegrad.models.decoding import TimedToken, continued
 from shadegrad.models.generation import Generation
-from shadegrad.models.layers.step import Capacity
 from shadegrad.models.plans import InferencePlans
 from shadegrad.models.prompt_cache import PromptCache
 from shadegrad.models.prompts import BYTES, EncodedPrompt, checked_tokens
-from shadegrad.models.request import Request
-from shadegrad.models.session import CACHE_TYPES, MAX_CONTEXT, state_bytes, state_specs
-from shadegrad.models.sources.opening import Source, open_model
+from shadegrad.models.request import Request, called
+from shadegrad.models.sources.opening import Source
 from shadegrad.models.tokenizer import Tokenizer, use_template
 from shadegrad.models.trainable import Trainable
-from shadegrad.models.weights import quantized_type, upload_weights
 from shadegrad.ops import checks
 from shadegrad.runtime.capture.plan import CapturedPlan
 
-DEFAULT_CONTEXT = 4096
-DEFAULT_CHUNKS = (16, 64, 256, 512)
-_MAX_CHUNK = 1 << 14
 _MAX_BATCH = 1024
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
-
-
-@contextmanager
-def _called(name: str, *others: type[Exception]) -> Iterator[None]:
-    """Puts `name` before the message of an error in the arguments, or of the `others`."""
-    kinds: tuple[type[Exception], ...] = (ArgumentError, ArgumentTypeError, *others)
-    try:
-        yield
-    except kinds as error:
-        raise type(error)(f"{name}: {error}") from None
-
-
-def load(
-    model: str | os.PathLike[str],
-    *,
-    device: sg.Device | str | None = None,
-    quantize: str | None = None,
-    lora: str | os.PathLike[str] | None = None,
-    context: int | None = None,
-    chunks: Sequence[int] = DEFAULT_CHUNKS,
-    cache_type: str = "f16",
-    progress: bool = True,
-) -> "Model":
-    """A GGUF file, a Hugging Face id or a local safetensors folder, on a device.
-
-    `context` is how many tokens the KV cache holds, and `chunks` are the lengths of prefill steps.
-    """
-    with _called("load"):
-        cache_type = checks.one_of("cache_type", str(cache_type).lower(), CACHE_TYPES)
-        # Before a download, which may take an hour.
-        quantized = quantized_type(quantize)
-        if not isinstance(chunks, Sequence):
-            raise ArgumentTypeError(f"chunks is {chunks!r}; give a list of lengths")
-        lengths = [checks.whole("a chunk length", each, 1, _MAX_CHUNK) for each in chunks]
-        if context is not None:
-            context = checks.whole("context", context, 1, MAX_CONTEXT)
-    target, source = sg.device(device), open_model(model, progress=progress)
-    described = source.description
-    if context and context > described.context:
-        warnings.warn(
-            f"{source.name} was trained for {described.context} tokens, not {context}", stacklevel=2
-        )
-    context = context or min(described.context, DEFAULT_CONTEXT)
-    lengths = [min(each, context) for each in lengths]
-    capacity = Capacity(context, max(lengths, default=1), cache_type)
-    for spec in state_specs(described, capacity).values():
-        if spec.dtype == "q8_0" and spec.shape[-1] % 32:
-            raise ArgumentError(f"load: a q8_0 cache needs heads of a multiple of 32, not {spec.shape[-1]}")
-    reserved = state_bytes(described, capacity)
-    adapter = None if lora is None else read_adapter(lora, source)
-    template = None if lora is None else read_record(as_path("the adapter", lora)).chat_template
-    weights = upload_weights(source, target, quantize=quantize, reserved_bytes=reserved, progress=progress)
-    decoder = Decoder(described, weights)
-    decoder.adapter = adapter and Lora(adapter, target)
-    return Model(source, decoder, context, lengths, cache_type, quantized, template)
 
 
 def parts_of(model: "Model") -> tuple[Source, Decoder]:
@@ -153,7 +86,7 @@ class Model(Trainable):
 
     def logits(self, text: str | Sequence[int]) -> Array:
         """[tokens, vocabulary] for plain text or token ids, under the precision in force."""
-        with _called("logits"):
+        with called("logits"):
             given = self.tokenizer.encode(text) if isinstance(text, str) else text
             tokens = checked_tokens(given, self._description, self.context)
             logits, done = np.empty((len(tokens), self._description.vocabulary), np.float32), 0
@@ -201,7 +134,7 @@ class Model(Trainable):
 
         Of a prompt that continues the last one, such as a grown list of messages, only the new part is read.
         """
-        with _called("generate"):
+        with called("generate"):
             request = Request(
                 self.tokenizer,
                 self._decoder,
@@ -237,7 +170,7 @@ class Model(Trainable):
 
         By default that is 32 on a GPU and 8 on a CPU. It is fewer if the device lacks the memory.
         """
-        with _called("generate_batch"):
+        with called("generate_batch"):
             if not isinstance(prompts, Iterable) or isinstance(prompts, str | BYTES | Mapping):
                 raise ArgumentTypeError(
                     f"prompts is {type(prompts).__name__}; give a list of prompts, or call generate for one"
@@ -250,7 +183,7 @@ class Model(Trainable):
             request = Request(self.tokenizer, self._decoder, self.context, max_tokens, **defaults | options)
         answers = []
         for index, prompt in enumerate(prompts):
-            with _called(f"generate_batch: prompts[{index}]", ModelError):
+            with called(f"generate_batch: prompts[{index}]", ModelError):
                 answers.append(request.answer(request.encode(prompt)))
         if answers:
             self._owner = None

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -119,6 +119,9 @@ class PromptEncoder:
             if conversation.messages[0]["role"] == "system":
                 raise ArgumentError("the messages start with a system message already; leave out system")
             conversation = checked([*self._opening, *messages], self._tools, self._options)
+            marked = [{"role": "system", "content": PROBE}, *conversation.messages[1:]]
+            if PROBE not in renderer.render(replace(conversation, messages=marked), True):
+                warnings.warn("the chat template leaves out the system message", stacklevel=4)
         if self._tools and not renderer.writes_tools(conversation):
             raise ModelError(
                 f"{renderer.name}: the chat template leaves out the tools; give a chat_template that writes "

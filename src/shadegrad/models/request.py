@@ -1,11 +1,12 @@
 """The options of a call that generates, checked before any work."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
-from shadegrad.core.errors import ArgumentError
+from shadegrad.core.errors import ArgumentError, ArgumentTypeError
 from shadegrad.models.decoder import Decoder
 from shadegrad.models.generation import Answer
 from shadegrad.models.prompts import BYTES, EncodedPrompt, PromptEncoder, checked_token
@@ -13,6 +14,16 @@ from shadegrad.models.sampling import Sampling
 from shadegrad.models.tokenizer import Tokenizer
 from shadegrad.ops import checks
 from shadegrad.runtime.settings import PRECISIONS
+
+
+@contextmanager
+def called(name: str, *others: type[Exception]) -> Iterator[None]:
+    """Puts `name` before the message of an error in the arguments, or of the `others`."""
+    kinds: tuple[type[Exception], ...] = (ArgumentError, ArgumentTypeError, *others)
+    try:
+        yield
+    except kinds as error:
+        raise type(error)(f"{name}: {error}") from None
 
 
 class Request:
