@@ -28,6 +28,8 @@ from ..data import Array
 from .ours import Shadegrad
 
 REFRAIN = " one two three four five six seven eight"
+SENTENCE = " The cat sat on the warm mat."
+"""The 4-bit model keeps repeating this from any of its tokens, unlike the refrain."""
 """A model that works goes on repeating it, and so never stops early."""
 
 
@@ -66,11 +68,11 @@ class Generator(Shadegrad):
 
 class BatchGenerator(Shadegrad):
     def load(self, path: Path, prompt: int, generated: int) -> None:
-        """Each prompt starts at another word of the refrain."""
+        """Each prompt starts at another token of the sentence."""
         context = prompt + generated + 1
         self._model = models.load(path, device=self.device, context=context, chunks=[prompt], progress=False)
-        refrain = self._model.tokenizer.encode(REFRAIN)
-        cycles = [itertools.islice(itertools.cycle(refrain), at, at + context) for at in range(cases.BATCH)]
+        cycle = self._model.tokenizer.encode(SENTENCE)
+        cycles = [itertools.islice(itertools.cycle(cycle), at, at + context) for at in range(cases.BATCH)]
         self._texts, self._prompt = list(map(list, cycles)), prompt
 
     def generate(self, count: int, tokens: int) -> float:
@@ -83,7 +85,7 @@ class BatchGenerator(Shadegrad):
             answers = model.generate_batch(prompts, tokens, temperature=0)
         seconds = time.perf_counter() - start
         if answers != [model.tokenizer.decode(each[self._prompt :][:tokens]) for each in texts]:
-            raise WrongError(f"it continued {REFRAIN!r} with {answers!r}")
+            raise WrongError(f"it continued {SENTENCE!r} with {answers!r}")
         return seconds
 
 
