@@ -1,10 +1,15 @@
 """The audit's rewrite keeps the meaning of every form of loop, and sees every form of store."""
 
+from contextlib import nullcontext
+from dataclasses import replace
+
 import pytest
 
 import shadegrad as sg
+from shadegrad.core.limits import UNLIMITED
 from shadegrad.custom import Case, Input, Kernel, Op, Reduction, Tiling, read, write
 from shadegrad.runtime.execution import connection
+from shadegrad.runtime.inspection import Inspector
 from shadegrad.testing.arguments import Arguments, plan_case
 from shadegrad.testing.fuzz.audited import audit
 from shadegrad.testing.guarded import Fault
@@ -40,6 +45,23 @@ def test_loops_with_parts_left_out_are_counted():
 def test_a_race_is_seen_in_any_assignment(store):
     with pytest.raises(Fault, match="lanes race on the shared array pairs"):
         audited(f"pairs[lane] = vec2<u32>(lane); workgroupBarrier(); {store}")
+
+
+@pytest.mark.parametrize("loop_steps", [UNLIMITED, 65535])
+@pytest.mark.parametrize(
+    ("then", "problem"),
+    [
+        ("workgroupBarrier(); let a: u32 = pairs[3u - lane].x;", None),
+        ("let a: u32 = pairs[3u - lane].x;", "lanes race"),
+        ("workgroupBarrier(); let a: u32 = pairs[0].x; if (lane == 0u) { pairs[0].x = a; }", "lanes race"),
+        ("workgroupBarrier(); let a: u32 = pairs[0].x; if (lane == 3u) { pairs[0].x = a; }", "lanes race"),
+    ],
+)
+def test_shared_memory_is_judged_alike_where_loops_are_limited(monkeypatch, loop_steps, then, problem):
+    limits = replace(sg.device("vulkan").limits, loop_steps=loop_steps)
+    monkeypatch.setattr(Inspector, "real_limits", limits)
+    with pytest.raises(Fault, match=problem) if problem else nullcontext():
+        audited(f"pairs[lane] = vec2<u32>(lane); {then}")
 
 
 def test_a_long_campaign_keeps_few_kernels_and_compiles_a_freed_one_again(device, monkeypatch):

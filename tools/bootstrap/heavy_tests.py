@@ -4,6 +4,7 @@ import os
 import sysconfig
 import tomllib
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from . import mesa
@@ -20,6 +21,14 @@ _NEWEST = ("--upgrade", "--upgrade-strategy=eager")
 
 
 def provide(venv: Virtualenv) -> None:
+    # Building Kompute takes as long as all the rest.
+    with ThreadPoolExecutor() as pool:
+        kompute = pool.submit(_kompute_environment)
+        _fetch(venv)
+        os.environ["SHADEGRAD_TEST_KOMPUTE_PYTHON"] = str(kompute.result().python)
+
+
+def _fetch(venv: Virtualenv) -> None:
     venv.install("torch==2.13.0", "onnx", "onnxruntime", "transformers>=5", "peft")
     # Debian's lavapipe and glslang are too old for cooperative matrices, which the tests must reach.
     LAVAPIPE.fetch_from_conda()
@@ -34,7 +43,6 @@ def provide(venv: Virtualenv) -> None:
         SHADEGRAD_TEST_OLD_LAVAPIPE=_driver_manifest("/usr/share/vulkan/icd.d", "lvp_icd*.json"),
         SHADEGRAD_TEST_MESA=str(mesa.provide()),
         SHADEGRAD_TEST_SWIFTSHADER=_driver_manifest("/usr/lib/chromium", "vk_swiftshader_icd.json"),
-        SHADEGRAD_TEST_KOMPUTE_PYTHON=str(_kompute_environment().python),
         SHADEGRAD_TEST_LOWEST_PYTHON=str(_environment("lowest", lowest_versions()).python),
         SHADEGRAD_TEST_NEWEST_PYTHON=str(_environment("newest", _NEWEST).python),
     )

@@ -44,7 +44,9 @@ def instrument(source: Source, arrays: Sequence[str]) -> Source:
     """Sends each index into a shared array through `audit_shared`; counts barriers and loop iterations."""
     tokens = Tokens(source)
     for at, word in enumerate(tokens.words):
-        if word == "workgroupBarrier" and not tokens.origin(at).startswith("assembly/audit.wgsl.j2:"):
+        if word in ("workgroupBarrier", "while") and tokens.origin(at).startswith("assembly/audit.wgsl.j2:"):
+            continue
+        if word == "workgroupBarrier":
             tokens.output[at] = "audit_barrier"
         elif word == "for":
             start = tokens.words.index(";", at)

@@ -7,6 +7,7 @@ import numpy as np
 
 from shadegrad.core.dtypes import I32, Array
 from shadegrad.core.launch import Binding, Launch, Stage, Window
+from shadegrad.core.limits import UNLIMITED
 from shadegrad.core.planner import OpPlan, Slot
 from shadegrad.core.view import View, buffer_sizes
 from shadegrad.runtime.device import Device
@@ -62,6 +63,8 @@ def audit(device: Device, plan: OpPlan, arguments: Arguments) -> None:
     storages = [value_of(tensor).storage for tensor in arguments.tensors(device).values()]
     inputs, slots, stages = len(storages), list(plan.slots), []
     records: dict[int, tuple[Stage, Launch]] = {}
+    # Where a driver ends loops after so many iterations, the audit must not use up the kernel's.
+    may_loop = "audit_may_loop", inspector.real_limits.loop_steps == UNLIMITED
     for stage in plan.stages:
         if stage.shader.module:
             stages.append(stage)
@@ -74,7 +77,8 @@ def audit(device: Device, plan: OpPlan, arguments: Arguments) -> None:
             launches.append(
                 launch._replace(windows=(*launch.windows, Window(view.slot, 0, 0, 4 * view.size)))
             )
-        stages.append(stage._replace(shader=stage.shader._replace(audit=True), launches=tuple(launches)))
+        shader = stage.shader._replace(audit=True, constants=(*stage.shader.constants, may_loop))
+        stages.append(stage._replace(shader=shader, launches=tuple(launches)))
 
     def allocate(slot: Slot) -> Storage:
         view = slot.view
