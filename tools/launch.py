@@ -5,7 +5,7 @@ import sys
 
 from bootstrap import features, heavy_tests, peers, vulkan
 from bootstrap.components import GLSLANG
-from bootstrap.process import ROOT, SetupError, say
+from bootstrap.process import ROOT, SetupError, output_of, say
 from bootstrap.virtualenv import Virtualenv
 
 VENV = Virtualenv(ROOT / ".venv")
@@ -33,6 +33,8 @@ def test(args: list[str]) -> list[str]:
     lacking = features.provide(VENV)
     args = with_absolute_paths(args)
     os.chdir(ROOT)
+    # Under PYTHONDONTWRITEBYTECODE, each of the tests' hundreds of processes would compile the source again.
+    output_of(VENV.python, "-Pm", "compileall", "-q", "src")
     # -P: otherwise the top-level links `ops`, `runtime` and `shaders` would be importable.
     command = [str(VENV.python), "-P", "-m", "pytest", "--dist", "worksteal", "-n", "2", *selection, *args]
     if lacking:
