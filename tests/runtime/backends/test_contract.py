@@ -258,7 +258,7 @@ def test_the_process_exits_cleanly(name, scenario):
 
 
 def find_no_driver(name):
-    with pytest.raises(NoDeviceError, match=r"(?s)Linux.*Windows.*macOS.*Android"):
+    with pytest.raises(NoDeviceError, match="apt install libvulkan1 mesa-vulkan-drivers"):
         adapters(name)
 
 
