@@ -4,7 +4,7 @@ import os
 import sys
 
 from bootstrap import features, heavy_tests, peers, vulkan
-from bootstrap.components import GLSLANG
+from bootstrap.components import GLSLANG, fetch_validation_layer
 from bootstrap.process import ROOT, SetupError, output_of, say
 from bootstrap.virtualenv import Virtualenv
 
@@ -30,6 +30,8 @@ def test(args: list[str]) -> list[str]:
         args = [arg for arg in args if arg != "--all"]
         selection = []
         heavy_tests.provide(VENV)
+    elif os.environ.get("SHADEGRAD_VALIDATE", "") not in ("", "0"):
+        fetch_validation_layer()
     lacking = features.provide(VENV)
     args = with_absolute_paths(args)
     os.chdir(ROOT)

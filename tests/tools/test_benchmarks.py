@@ -19,7 +19,7 @@ import pytest
 from shadegrad.models.sources.opening import open_model
 
 ROOT = Path(__file__).resolve().parents[2]
-NEED_LIBRARIES = {"chart", "onnx_graphs", "onnx_runtime", "peft_lora", "pytorch"}
+NEED_LIBRARIES = {"chart", "merge_types", "onnx_graphs", "onnx_runtime", "peft_lora", "pytorch"}
 
 
 @pytest.fixture(scope="module")
