@@ -125,8 +125,9 @@ def test_chat_needs_a_template(changed_model, capfd):
     assert "has no chat template" in capfd.readouterr().err
 
 
-def test_a_prompt_from_a_file_or_a_pipe(run, tmp_path):
-    (file := tmp_path / "prompt.txt").write_bytes(saved := "\ufeffhé\r\nso \r\n\r\n".encode())
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le"])
+def test_a_prompt_from_a_file_or_a_pipe(run, tmp_path, encoding):
+    (file := tmp_path / "prompt.txt").write_bytes(saved := "\ufeffhé\r\nso \r\n\r\n".encode(encoding))
     for flags in (["-f", str(file)], ["-p", "-"], ["-f", "-"], ["-p", "hé\nso \n"]):
         assert run("generate", *flags, piped=saved)[3] == ["u:hé\nso \n|a:"]
     with pytest.raises(SystemExit):
@@ -138,7 +139,7 @@ def test_a_prompt_from_a_file_or_a_pipe(run, tmp_path):
     [
         (b"\xef\xbb\xbf\r\n", "is empty"),
         (b"GGUF\0\0", "is binary"),
-        ("hé".encode("utf-16"), "is UTF-16"),
+        ("hé".encode("utf-32"), "is binary"),
         ("hé!".encode("latin-1"), "is not UTF-8: it has the byte 0xe9"),
         (b"a" * 101, "is larger than the limit"),
         (None, "cannot be read"),

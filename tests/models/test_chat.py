@@ -301,6 +301,8 @@ def test_a_template_file(tmp_path):
     path.write_text(CHATML, "utf-8-sig", newline="\r\n")
     assert template_text(path) == template_text(str(path)) == template_text(CHATML) == CHATML
     path.write_text(CHATML, "utf-16")
+    assert template_text(path) == CHATML
+    path.write_text(CHATML + "é!", "cp1252")
     with pytest.raises(ModelError, match=r"chat\.jinja is not UTF-8"):
         template_text(path)
 

@@ -78,6 +78,13 @@ def test_tables_as_they_are_saved(name, delimiter, save):
         assert records(save(text, name)) == PAIRS, text
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("name", ["a.txt", "a.tsv", "a.csv"])
+def test_excels_unicode_text(name, encoding, save):
+    text = "\ufeff" + table([["prompt", "completion"], *PAIRS], delimiter="\t")
+    assert records(save(text.encode(encoding), name)) == PAIRS
+
+
 def test_spaces_in_cells(save):
     assert records(save("prompt,completion\nQ: , A\n", "a.csv")) == [("Q: ", " A")]
     assert records(save('prompt, completion\nQ, "A, B"\n', "a.csv")) == [("Q", "A, B")]

@@ -1,6 +1,5 @@
-"""Reads prompts from files and pipes, as UTF-8 whatever the locale."""
+"""Reads prompts from files and pipes, whatever the locale."""
 
-import codecs
 import sys
 from collections.abc import Iterator
 from contextlib import nullcontext
@@ -8,6 +7,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from shadegrad.core.errors import ArgumentError
+from shadegrad.core.text import decoded, is_binary
 
 MOST_BYTES = 8 << 20
 """About two million tokens."""
@@ -46,12 +46,10 @@ def _decoded(data: bytes, name: str) -> str:
         raise ArgumentError(
             f"{name} is larger than the limit of {MOST_BYTES >> 20} MiB for a prompt; shorten it"
         )
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        raise ArgumentError(f"{name} is UTF-16, not UTF-8; save it as UTF-8")
-    if b"\0" in data:
+    if is_binary(data):
         raise ArgumentError(f"{name} is binary, not text; give text in UTF-8")
     try:
-        return data.decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
+        return decoded(data)
     except UnicodeDecodeError as error:
         byte = error.object[error.start]
         raise ArgumentError(f"{name} is not UTF-8: it has the byte {byte:#x}; save it as UTF-8") from None

@@ -1,6 +1,5 @@
 """Reading and writing files, with errors that name the file and the cause."""
 
-import io
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from shadegrad.core.errors import ModelError
+from shadegrad.core.text import decoded
 
 _MAX_TEXT_BYTES = 128 << 20
 _LFS_POINTER = b"version https://git-lfs"
@@ -42,7 +42,7 @@ def first_bytes(path: Path, count: int = 64) -> bytes:
 def read_text(path: Path) -> str:
     """Without a byte-order mark, and with every line ending in a line feed."""
     try:
-        return io.TextIOWrapper(io.BytesIO(_whole(path)), "utf-8-sig").read()
+        return decoded(_whole(path))
     except UnicodeDecodeError:
         raise ModelError(f"{path} is not UTF-8; save it as UTF-8") from None
 

@@ -1,11 +1,11 @@
 """A user's shader as text: its encoding, its comments and its includes."""
 
-import codecs
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from shadegrad.core.errors import ShaderError
+from shadegrad.core.text import decoded
 from shadegrad.shaders.source import Source, join
 
 _INCLUDE = re.compile(r'\s*#\s*include\s*["<]([^">]+)[">]\s*')
@@ -22,8 +22,7 @@ def read_bytes(path: Path) -> bytes:
 
 def decode(data: bytes) -> str:
     """Bytes that are not UTF-8 can only be in comments, where they do no harm."""
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return data.decode("utf-16" if wide else "utf-8", errors="replace")
+    return decoded(data, "replace")
 
 
 def blank(text: str) -> str:
@@ -72,7 +71,7 @@ def expand(text: str, name: str, beside: Path | None, folders: Sequence[Path], w
                 raise ShaderError(f"{origin}: with its includes the shader has over {_MOST_LINES:,} lines")
             else:
                 included = decode(read_bytes(path))
-                once = bool(_ONCE.search(included.removeprefix("\ufeff")))
+                once = bool(_ONCE.search(included))
                 guard = guards.setdefault(path, f"SHADEGRAD_ONCE_{len(guards)}")
                 lines.extend([(f"#ifndef {guard}", origin), (f"#define {guard}", origin)] * once)
                 add(included, wanted[1], path.parent, (*within, path))

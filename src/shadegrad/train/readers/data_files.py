@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from shadegrad.core.errors import DataError
+from shadegrad.core.text import decoded, is_binary
 from shadegrad.train.readers.record_values import spelled
 
 MAX_BYTES = 1 << 30
@@ -43,15 +44,15 @@ def read_text(path: Path) -> str:
         raise DataError(f"{path} is larger than the limit of {MAX_BYTES >> 20} MiB; train on a part of it")
     if data.startswith(b"PAR1") and data.endswith(b"\0PAR1"):
         raise DataError(f"{path} holds Parquet; give it as a file whose name ends in .parquet")
-    if b"\0" in data:
-        raise DataError(f"{path} holds zero bytes, so it is binary or UTF-16; give text saved as UTF-8")
+    if is_binary(data):
+        raise DataError(f"{path} holds zero bytes, so it is binary; give text saved as UTF-8")
     refuse_pointer(path, data)
-    data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     try:
-        return data.decode("utf-8-sig")
+        return decoded(data)
     except UnicodeDecodeError as error:
-        line, byte = error.object.count(b"\n", 0, error.start) + 1, error.object[error.start]
-        raise DataError(f"{path}, line {line}: byte {byte:#x} is not UTF-8; save the file as UTF-8") from None
+        line, byte = len(error.object[: error.start + 1].splitlines()), error.object[error.start]
+        cure = 'UTF-8, which in Excel is "CSV UTF-8"' if path.suffix.lower() in TABLE_SUFFIXES else "UTF-8"
+        raise DataError(f"{path}, line {line}: byte {byte:#x} is not UTF-8; save it as {cure}") from None
 
 
 def too_many() -> DataError:
