@@ -3,6 +3,7 @@
 import ast
 import errno
 import io
+import os
 import re
 import shutil
 import subprocess
@@ -64,6 +65,14 @@ def test_a_name_that_windows_reserves_is_refused(windows, tmp_path, name):
 )
 def test_other_names_are_taken(windows, name):
     assert files.check_name(PureWindowsPath(name)) is None
+
+
+def test_files_differ_on_a_drive_that_does_not_number_them(tmp_path, monkeypatch):
+    one, other, stat = tmp_path / "one", tmp_path / "other", Path.stat
+    one.touch()
+    other.touch()
+    monkeypatch.setattr(Path, "stat", lambda x, **how: os.stat_result((stat(x, **how)[0], *[0] * 9)))
+    assert files.those_among([one, other], [tmp_path / ".." / tmp_path.name / "one"]) == [one]
 
 
 def test_a_path_on_another_drive_has_no_relative_name():

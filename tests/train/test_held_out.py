@@ -189,7 +189,20 @@ def test_holding_out_the_training_data_is_said(tmp_path, plain_model, capfd):
     (tmp_path / "b.jsonl").symlink_to(data)
     with pytest.raises(sg.DataError):
         finetune(plain_model, data, tmp_path / "a.gguf", val_file=[tmp_path / "b.jsonl"], **OPTIONS)
-    assert "b.jsonl is also trained on" in capfd.readouterr().err
+    assert "a.jsonl is also trained on" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("data", [["."], ["*/*.jsonl"], ["a", "b"], ["a/1.jsonl", "b/2.jsonl"]], ids=str)
+@pytest.mark.parametrize("val_file", ["b", "b/2.jsonl", "a/../b/*"])
+def test_a_held_out_file_is_not_trained_on(tmp_path, plain_model, data, val_file):
+    for name, records in (("a/1.jsonl", FEW), ("b/2.jsonl", UNLIKE)):
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).write_text("\n".join(map(json.dumps, records)))
+    paths = [tmp_path / each for each in data]
+    found = finetune(plain_model, paths, val_file=tmp_path / val_file, dry_run=True, **OPTIONS)
+    assert (found.examples, found.held_out) == (len(FEW), len(UNLIKE))
+    assert any(x.startswith("not training on") and "2.jsonl" in x for x in found.notes)
+    assert not any("reading" in x and "1.jsonl, b/2.jsonl" in x for x in found.notes)
 
 
 @pytest.mark.parametrize(

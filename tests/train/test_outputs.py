@@ -277,3 +277,18 @@ def test_a_log_that_is_open_on_windows_does_not_end_a_run(
         contents(tmp_path / "adapter-earlier-1") == earlier and not (tmp_path / "adapter-earlier-2").exists()
     )
     assert log.read_bytes() != earlier[log.name] and len(log.read_bytes().splitlines()) > len(result.losses)
+
+
+def test_an_old_checkpoint_that_is_open_on_windows_goes_at_a_later_save(run, at_step, tmp_path, monkeypatch):
+    folder, locked, unlink = tmp_path / "adapter-checkpoints", set(), Path.unlink
+
+    def refusing(path, **options):
+        if path in locked:
+            locked.remove(path)
+            raise PermissionError(13, "used by another process")
+        unlink(path, **options)
+
+    monkeypatch.setattr(Path, "unlink", refusing)
+    at_step(2, lambda _: locked.update(folder.iterdir()))
+    run(checkpoint_save_steps=1, max_steps=4)
+    assert not locked and [each.step for each in checkpoint.listed(folder)] == [4, 3]

@@ -11,11 +11,12 @@ class MissingExtra(Error, ModuleNotFoundError):
 
 
 @contextmanager
-def needs(extra: str, user: str) -> Iterator[None]:
+def needs(extra: str, user: str, caveat: str = "") -> Iterator[None]:
     try:
         yield
     except MissingExtra:
         raise
     except ModuleNotFoundError as error:
         advice = f'which the `{extra}` extra has; in a checkout, run pip install ".[{extra}]"'
+        advice += f". {caveat}" * bool(caveat)
         raise MissingExtra(f"{user} needs {error.name}, {advice}", name=error.name) from None

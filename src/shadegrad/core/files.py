@@ -4,14 +4,18 @@ import errno
 import os
 import re
 import secrets
+import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from shadegrad.core import systems
 from shadegrad.core.errors import ArgumentTypeError
+
+if sys.platform == "darwin":
+    import fcntl
 
 _NOT_ON_WINDOWS = re.compile(
     r'[<>:"|?*\x00-\x1f]|[. ]$|^(con|prn|aux|nul|com[1-9]|lpt[1-9]) *(?=\.|$)', re.IGNORECASE
@@ -24,6 +28,22 @@ def as_path(name: str, value: Any) -> Path:
     if not isinstance(value, str | os.PathLike) or value == "":
         raise ArgumentTypeError(f"{name} is {value!r}; give a path")
     return Path(os.path.expanduser(value))
+
+
+def those_among(paths: Iterable[Path], others: Iterable[Path]) -> list[Path]:
+    """The paths that are the same file or folder as one of the others, by any name."""
+    known = {_identity(each) for each in others if os.path.exists(each)}
+    return [each for each in paths if each.exists() and _identity(each) in known]
+
+
+def is_among(path: Path, others: Iterable[Path]) -> bool:
+    return bool(those_among([path], others))
+
+
+def _identity(path: Path) -> Hashable:
+    """Some of Windows's network drives give every file the number 0, so `samefile` finds them all alike."""
+    status = path.stat()
+    return (status.st_dev, status.st_ino) if status.st_ino else os.path.normcase(os.path.realpath(path))
 
 
 def check_name(path: Path) -> None:
@@ -90,5 +110,9 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         folder = os.open(path.parent, os.O_RDONLY)
         try:
             os.fsync(folder)
+            if sys.platform == "darwin":
+                # There fsync stops at the drive's cache, which not every file system can flush.
+                with suppress(OSError):
+                    fcntl.fcntl(folder, fcntl.F_FULLFSYNC)
         finally:
             os.close(folder)

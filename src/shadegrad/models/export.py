@@ -9,7 +9,7 @@ from gguf import GGML_QUANT_VERSION, LlamaFileType
 
 from shadegrad.core.dtypes import FLOATS, WRITABLE, DType, as_dtype
 from shadegrad.core.errors import ArgumentError, ModelError
-from shadegrad.core.files import as_path
+from shadegrad.core.files import as_path, is_among
 from shadegrad.models.adapters.files import is_gguf_adapter
 from shadegrad.models.description import settings
 from shadegrad.models.families.family import UnwritableError
@@ -77,7 +77,7 @@ def check_output(output: Path) -> None:
 def protect_inputs(output: Path, source: Source) -> None:
     """A folder's other files belong to the model too, though they are not read here."""
     beside = [each for each in source.folder.iterdir() if each.suffix != ".gguf"] if source.folder else []
-    if output.exists() and any(each.exists() and output.samefile(each) for each in (*source.files, *beside)):
+    if is_among(output, (*source.files, *beside)):
         raise ArgumentError(f"the output {output} is part of the model that is read; give another name")
 
 

@@ -13,7 +13,7 @@ from gguf import Keys
 
 from shadegrad.core.dtypes import F16, F32, DType
 from shadegrad.core.errors import ArgumentError, ModelError
-from shadegrad.core.files import as_path
+from shadegrad.core.files import as_path, is_among
 from shadegrad.core.streams import lossy_stderr
 from shadegrad.models import export
 from shadegrad.models.adapters import peft_folder
@@ -182,7 +182,7 @@ def _check_replaceable(path: Path, inputs: list[Path]) -> list[str]:
     """Only an earlier merge gives way, as it can be made again. Gives the note that says so."""
     if not path.exists() or not path.stat().st_size:
         return []
-    if any(each.exists() and path.samefile(each) for each in inputs):
+    if is_among(path, inputs):
         raise ArgumentError(f"the output {path} is an input of this merge; give another name")
     if not _is_merge(path):
         raise ArgumentError(

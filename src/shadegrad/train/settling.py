@@ -13,10 +13,9 @@ from shadegrad.models.sources.opening import Source
 from shadegrad.models.tokenizer import Tokenizer
 from shadegrad.models.turn_end import with_turn_end
 from shadegrad.train.identity import Identity, adapter_digest, differences
-from shadegrad.train.inputs import Inputs, files_of
+from shadegrad.train.inputs import Inputs
 from shadegrad.train.ranks import Ranks
 from shadegrad.train.results import checkpoint
-from shadegrad.train.results.outputs import is_among
 from shadegrad.train.rows.data import Say, Selection, packed, select
 from shadegrad.train.rows.end_tokens import head_warnings, with_chat_ranks
 from shadegrad.train.settings import Settings
@@ -37,9 +36,6 @@ def say_overruled(options: Mapping[str, Any], inputs: Inputs, say: Say) -> None:
         say("num_epochs: max_steps sets the run's length instead")
     if options.get("val_split") and inputs.val_file is not None:
         say("val_split: val_file is held out instead")
-    trained_on = files_of(inputs.data)
-    if both := [each for each in files_of(inputs.val_file, held_out=True) if is_among(each, trained_on)]:
-        say(f"val_file: {both[0]} is also trained on, so the held-out loss will not show overfitting")
     if "dpo_beta" in options and options.get("loss") != "dpo":
         say("dpo_beta: only the loss dpo uses it")
 

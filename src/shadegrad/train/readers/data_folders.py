@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
@@ -53,7 +53,9 @@ def say_held_out(paths: list[Path], say: Callable[[str], object]) -> None:
         say(f"warning: training on {_named(held_out)} too; give the folder to read only the training split")
 
 
-def files_in(folder: Path, held_out: bool = False, say: Callable[[str], object] = str) -> list[Path]:
+def files_in(
+    folder: Path, held_out: bool = False, say: Callable[[str], object] = str, without: Collection[Path] = ()
+) -> list[Path]:
     """In the order of their names. With `held_out`, the validation split or else the test split is chosen."""
     try:
         found = [_File(path) for path in _walk(folder, Path(), set())]
@@ -65,11 +67,12 @@ def files_in(folder: Path, held_out: bool = False, say: Callable[[str], object] 
     wanted = _of_split(known, held_out)
     if not wanted:
         _refuse(folder, known, "only test or validation data")
-    taken = _without_copies(wanted)
-    say(f"{folder}: reading {_named(taken)}")
+    distinct = _without_copies(wanted)
+    if taken := [each for each in distinct if folder / each.path not in without]:
+        say(f"{folder}: reading {_named(taken)}")
     for before, after, why in (
         (known, wanted, f"not in the {wanted[0].split if held_out else 'training'} split"),
-        (wanted, taken, "the same data in another format"),
+        (wanted, distinct, "the same data in another format"),
         (found, known, "not a known kind of data file"),
     ):
         if left := sorted(set(before) - set(after)):

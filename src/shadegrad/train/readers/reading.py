@@ -3,7 +3,7 @@
 import importlib
 import os
 import reprlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain, groupby
 from pathlib import Path
@@ -38,21 +38,24 @@ def read(
     pairs: bool = False,
     held_out: bool = False,
     name: str = "data",
+    without: Collection[Path] = (),
 ) -> Iterator[Contents]:
     """The contents of each file in turn, or of the list of records.
 
     With `pairs` every record is a `Preference` and there is no plain text; without, none is.
     `held_out` says that the data is for evaluation, which decides the split that a folder gives.
-    `name` stands for a list of records in messages.
+    `name` stands for a list of records in messages. The files in `without` are passed over.
     """
     reader = _Reader(checked_columns(columns), pairs, say)
     given = [data] if isinstance(data, str | os.PathLike) else data
     if isinstance(given, list | tuple) and given and all(isinstance(x, str | os.PathLike) for x in given):
         paths = [path for each in given for path in matches(Path(os.path.expanduser(each)))]
+        paths = [path for path in paths if path not in without]
         if not held_out:
             say_held_out(paths, say)
         for path in paths:
-            yield from reader.files(path, files_in(path, held_out, say) if os.path.isdir(path) else [path])
+            files = files_in(path, held_out, say, without) if os.path.isdir(path) else [path]
+            yield from reader.files(path, files)
     elif isinstance(data, Iterable) and not isinstance(data, Mapping | bytes):
         yield reader.parsed(((f"{name}[{index}]", each) for index, each in enumerate(data)), name)
     else:
@@ -155,7 +158,7 @@ class _Reader:
     def _open(self, path: Path) -> Iterator[tuple[str, Any]] | str:
         """Its values after their places, or its plain text."""
         if path.suffix.lower() in data_files.PARQUET_SUFFIXES:
-            with needs("models", "reading Parquet"):
+            with needs("models", "reading Parquet", "Windows on ARM has no pyarrow; give CSV or JSON there"):
                 parquet = importlib.import_module("shadegrad.train.readers.parquet_files")
             values: Iterator[tuple[str, Any]] = parquet.parquet_values(path, self._layout)
             return values

@@ -1,12 +1,12 @@
 """Where a run writes, checked before it starts."""
 
 import os
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import NamedTuple
 
 from shadegrad.core.errors import ArgumentError
-from shadegrad.core.files import check_name, check_writable
+from shadegrad.core.files import check_name, check_writable, is_among
 from shadegrad.models.adapters import peft_config, peft_folder
 from shadegrad.models.adapters.files import is_gguf_adapter
 from shadegrad.train.results import history
@@ -18,11 +18,6 @@ _Kind = tuple[str, Callable[[Path], bool]]
 def real(path: Path) -> Path:
     """Without links and `..`. Unlike `Path.resolve`, it accepts a loop of links."""
     return Path(os.path.realpath(path))
-
-
-def is_among(path: Path, others: Iterable[Path]) -> bool:
-    """Whether it is the same file or folder as one of them, by any name."""
-    return path.exists() and any(os.path.exists(each) and path.samefile(each) for each in others)
 
 
 def _direct(path: Path) -> Path:

@@ -9,7 +9,7 @@ from itertools import count
 from pathlib import Path
 
 from shadegrad.core.errors import ModelError, TrainingError
-from shadegrad.core.files import relative_name
+from shadegrad.core.files import is_among, relative_name
 from shadegrad.models.adapters.files import read_adapter, write_gguf_adapter, write_peft_adapter
 from shadegrad.models.adapters.lora import LoraWeights
 from shadegrad.models.adapters.training_record import training_metadata
@@ -19,7 +19,7 @@ from shadegrad.train.inputs import Inputs
 from shadegrad.train.results import checkpoint
 from shadegrad.train.results.best import Best
 from shadegrad.train.results.history import History, is_plot
-from shadegrad.train.results.outputs import AdapterPaths, Outputs, is_among, real
+from shadegrad.train.results.outputs import AdapterPaths, Outputs, real
 
 _LABELS = {"sft": "loss (nats a token)", "dpo": "loss (nats a pair)"}
 
@@ -94,7 +94,9 @@ class Writer:
         kept = [each for each in older if each.run_id == checkpoint.run_id(facts)][:1]
         for each in older:
             if each not in kept and not is_among(each.path, self._inputs):
-                each.path.unlink()
+                # Windows refuses while a program has it open, and the next save tries again.
+                with suppress(PermissionError):
+                    each.path.unlink()
         return path
 
     def offer_log(self, history: History) -> None:

@@ -2,18 +2,20 @@
 
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from shadegrad.core.dtypes import Array
 from shadegrad.core.errors import DataError
+from shadegrad.core.files import those_among
 from shadegrad.core.integers import round_up
 from shadegrad.models.chat import template_text
 from shadegrad.models.conversation import checked_options
 from shadegrad.models.tokenizer import Tokenizer
 from shadegrad.train.identity import data_digest
-from shadegrad.train.inputs import Data, PathLike
+from shadegrad.train.inputs import Data, PathLike, files_of
 from shadegrad.train.objectives import objective_for
 from shadegrad.train.readers.reading import Say as Say
 from shadegrad.train.readers.reading import count, read
@@ -74,8 +76,11 @@ class _Reader:
         answers_only = settings.assistant_loss_only or self.pairs
         self.encoder = Encoder(tokenizer, template, options, answers_only, vocabulary)
 
-    def parts(self, data: Data, say: Say, held_out: bool = False, name: str = "data") -> list[Part]:
-        contents = read(data, say, self._settings.columns, pairs=self.pairs, held_out=held_out, name=name)
+    def parts(
+        self, data: Data, say: Say, held_out: bool = False, name: str = "data", without: Collection[Path] = ()
+    ) -> list[Part]:
+        columns = self._settings.columns
+        contents = read(data, say, columns, pairs=self.pairs, held_out=held_out, name=name, without=without)
         return encode(contents, self.encoder, say)
 
     def context(self, parts: Sequence[Part], longest: int) -> int:
@@ -123,6 +128,19 @@ def _warn_of_context(context: int, longest: int, say: Say) -> None:
         say(f"the context is longer than the {longest} tokens that the model was trained for")
 
 
+def _also_held_out(data: Data, held_out: Data | None, say: Say) -> set[Path]:
+    """The files to leave out of training. A folder or a pattern easily takes them in with the rest."""
+    given = files_of(data)
+    both = those_among(given, files_of(held_out, held_out=True))
+    if both and len(both) == len(given):
+        say(f"val_file: {both[0]} is also trained on, so the held-out loss will not show overfitting")
+        return set()
+    if both:
+        others = f" and {count(len(both) - 1, 'more file')}" * (len(both) > 1)
+        say(f"not training on {both[0]}{others}, which val_file holds out")
+    return set(both)
+
+
 def select(
     data: Data,
     tokenizer: Tokenizer,
@@ -140,10 +158,10 @@ def select(
 
     `vocabulary` is the embedding's rows, and `longest` the context that the model was trained for.
     `resumable` has the context and the data's digest of each checkpoint that the run might go on from.
-    `held_out` takes the place of the settings' share of the data, and changes nothing in what is trained on.
+    `held_out` takes the place of the settings' share of the data. Its files are not trained on.
     """
     reader = _Reader(tokenizer, settings, chat_template, vocabulary)
-    parts = reader.parts(data, say)
+    parts = reader.parts(data, say, without=_also_held_out(data, held_out, say))
     others = [] if held_out is None else reader.parts(held_out, say, held_out=True, name="val_file")
 
     def selected(context: int, say: Say, report: Say) -> Selection:
