@@ -30,6 +30,8 @@ _ADVICE = (
     "The webgpu backend needs no compiler, but takes longer to launch kernels and uses no matrix units"
 )
 _worker = Worker(Path(__file__).with_name("glslang_worker.py"))
+_unusable_libraries: set[str] = set()
+"""The programs whose libraries have failed in the worker."""
 
 
 def find() -> tuple[str, str]:
@@ -99,12 +101,12 @@ def with_library(path: str, text: str) -> bytes | None:
     """The program's result, in a tenth of the time. None leaves the work, or the message, to the program."""
     libraries = _libraries(path)
     # A C string would end at a zero byte.
-    if len(libraries) != 2 or "\0" in text:
+    if len(libraries) != 2 or path in _unusable_libraries or "\0" in text:
         return None
     try:
         spirv: bytes | None = _worker.ask(pickle.dumps((*libraries, text.encode(errors="replace"))))
     except (WorkerError, OSError):
-        libraries.clear()
+        _unusable_libraries.add(path)
         return None
     return spirv
 
