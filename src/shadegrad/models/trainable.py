@@ -44,7 +44,7 @@ class Trainable(ABC):
         lora_modules: str | Sequence[str] = "attn_q,attn_k,attn_v,attn_o",
         lora_seed: int = 0,
     ) -> Self:
-        """A model on the same weights whose only adapter starts as `finetune` would start it."""
+        """A model on the same weights whose only adapter is new, and changes nothing until it is trained."""
         names = [lora_modules] if isinstance(lora_modules, str) else lora_modules
         if not (isinstance(names, Sequence) and all(isinstance(each, str) for each in names)):
             raise ArgumentTypeError(f"lora_modules is {reprlib.repr(lora_modules)}; give names")
