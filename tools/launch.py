@@ -4,7 +4,7 @@ import os
 import sys
 
 from bootstrap import features, heavy_tests, peers, vulkan
-from bootstrap.components import GLSLANG, fetch_validation_layer
+from bootstrap.components import GLSLANG
 from bootstrap.process import ROOT, SetupError, output_of, say
 from bootstrap.virtualenv import Virtualenv
 
@@ -31,7 +31,7 @@ def test(args: list[str]) -> list[str]:
         selection = []
         heavy_tests.provide(VENV)
     elif os.environ.get("SHADEGRAD_VALIDATE", "") not in ("", "0"):
-        fetch_validation_layer()
+        vulkan.provide_validation_layer()
     lacking = features.provide(VENV)
     args = with_absolute_paths(args)
     os.chdir(ROOT)

@@ -10,6 +10,7 @@ from .components import (
     LOADER,
     Component,
     expose_published,
+    fetch_validation_layer,
     install_advice,
     load_published_drivers_first,
 )
@@ -27,6 +28,11 @@ def provide_missing() -> None:
     if not has_glslang or not (devices or driver_override()):
         say(install_advice())
     order_drivers(devices)
+
+
+def provide_validation_layer() -> None:
+    fetch_validation_layer()
+    order_drivers(probe().devices)
 
 
 def order_drivers(devices: list[Device]) -> None:
