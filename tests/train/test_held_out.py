@@ -206,6 +206,27 @@ def test_a_held_out_file_is_not_trained_on(tmp_path, plain_model, data, val_file
 
 
 @pytest.mark.parametrize(
+    ("others", "val_file", "copy"),
+    [
+        ("a.jsonl", "b.csv", "b.jsonl"),
+        ("a.jsonl", "b.jsonl", "b.csv"),
+        ("a.jsonl", "b.csv", "data/B-00000-of-00001.jsonl"),
+        ("b-00000-of-00002.jsonl", "b-00001-of-00002.jsonl", "b.csv"),
+    ],
+)
+def test_a_copy_of_a_held_out_file_is_not_trained_on(tmp_path, plain_model, others, val_file, copy):
+    (tmp_path / "data").mkdir()
+    for name, records in ((others, FEW), (val_file, UNLIKE), (copy, UNLIKE)):
+        with (tmp_path / name).open("w", newline="") as file:
+            if name.endswith(".csv"):
+                csv.writer(file).writerows([records[0], *(each.values() for each in records)])
+            else:
+                file.write("\n".join(map(json.dumps, records)))
+    found = finetune(plain_model, tmp_path, val_file=tmp_path / val_file, dry_run=True, **OPTIONS)
+    assert (found.examples, found.held_out) == (len(FEW), len(UNLIKE))
+
+
+@pytest.mark.parametrize(
     ("first", "second", "refusal"),
     [
         ({}, {"max_steps": 5, "eval_steps": 2, "dpo_beta": 1}, ""),

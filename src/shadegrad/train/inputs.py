@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shadegrad.core.errors import ArgumentTypeError, ModelError
-from shadegrad.core.files import as_path
+from shadegrad.core.files import as_path, those_among
 from shadegrad.models.adapters import peft_folder
 from shadegrad.models.adapters.training_record import read_record
 from shadegrad.models.chat import is_template_text
-from shadegrad.train.readers.data_folders import files_in, matches
+from shadegrad.train.readers.data_folders import copies_in, files_in, matches
 
 PathLike = str | os.PathLike[str]
 Data = PathLike | Iterable[PathLike] | Iterable[Mapping[str, Any]]
@@ -69,9 +69,20 @@ class Inputs(NamedTuple):
 
 def files_of(data: Any, held_out: bool = False) -> list[Path]:
     """Those that are read for `Inputs.data` or, with `held_out`, for `Inputs.val_file`."""
-    given = (each for each in (data if isinstance(data, list) else [data]) if isinstance(each, Path))
-    paths = chain.from_iterable(map(matches, given))
+    paths = _paths_of(data)
     return [file for each in paths for file in (files_in(each, held_out) if os.path.isdir(each) else [each])]
+
+
+def held_out_files_of(data: Any, val_file: Any) -> list[Path]:
+    """The files of `data` that `val_file` has too, or that a folder reads in place of one of those."""
+    held_out = files_of(val_file, held_out=True)
+    copies = [copy for each in _paths_of(data) if os.path.isdir(each) for copy in copies_in(each, held_out)]
+    return those_among(files_of(data), held_out + copies)
+
+
+def _paths_of(data: Any) -> list[Path]:
+    given = (each for each in (data if isinstance(data, list) else [data]) if isinstance(each, Path))
+    return list(chain.from_iterable(map(matches, given)))
 
 
 def _expanded(data: Data, name: str) -> Any:

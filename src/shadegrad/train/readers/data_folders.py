@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from shadegrad.core.errors import DataError
+from shadegrad.core.files import those_among
 from shadegrad.models.adapters import peft_config
 from shadegrad.train.readers.data_files import JSON_SUFFIXES, PARQUET_SUFFIXES, TABLE_SUFFIXES
 from shadegrad.train.results import history
@@ -57,10 +58,7 @@ def files_in(
     folder: Path, held_out: bool = False, say: Callable[[str], object] = str, without: Collection[Path] = ()
 ) -> list[Path]:
     """In the order of their names. With `held_out`, the validation split or else the test split is chosen."""
-    try:
-        found = [_File(path) for path in _walk(folder, Path(), set())]
-    except OSError as error:
-        raise DataError(f"{error.filename} cannot be read: {error.strerror}") from None
+    found = _found(folder)
     known = [each for each in found if each.suffix in _RECORDS + _TEXT]
     if not known:
         _refuse(folder, found, "no Parquet, JSON, CSV, TSV or text file")
@@ -78,6 +76,13 @@ def files_in(
         if left := sorted(set(before) - set(after)):
             say(f"{folder}: leaving out {_named(left)} ({why})")
     return [folder / each.path for each in taken]
+
+
+def copies_in(folder: Path, files: Collection[Path]) -> list[Path]:
+    """What the folder takes for the same data as some of the files, in another format."""
+    tables = {folder / each.path: each for each in _found(folder) if each.suffix in _RECORDS}
+    formats = {tables[path].part: tables[path].suffix for path in those_among(tables, files)}
+    return [path for path, each in tables.items() if formats.get(each.part, each.suffix) != each.suffix]
 
 
 class _File(NamedTuple):
@@ -101,6 +106,13 @@ class _File(NamedTuple):
         """What the shards of one split, and its copies in other formats, have in common."""
         folders = (each for each in self.path.parent.parts if each.lower() not in _PLAIN_FOLDERS)
         return *folders, _SHARD.sub("", self.path.stem.lower())
+
+
+def _found(folder: Path) -> list[_File]:
+    try:
+        return [_File(path) for path in _walk(folder, Path(), set())]
+    except OSError as error:
+        raise DataError(f"{error.filename} cannot be read: {error.strerror}") from None
 
 
 def _walk(root: Path, below: Path, seen: set[str]) -> Iterator[Path]:

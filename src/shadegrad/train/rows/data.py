@@ -9,13 +9,12 @@ import numpy as np
 
 from shadegrad.core.dtypes import Array
 from shadegrad.core.errors import DataError
-from shadegrad.core.files import those_among
 from shadegrad.core.integers import round_up
 from shadegrad.models.chat import template_text
 from shadegrad.models.conversation import checked_options
 from shadegrad.models.tokenizer import Tokenizer
 from shadegrad.train.identity import data_digest
-from shadegrad.train.inputs import Data, PathLike, files_of
+from shadegrad.train.inputs import Data, PathLike, files_of, held_out_files_of
 from shadegrad.train.objectives import objective_for
 from shadegrad.train.readers.reading import Say as Say
 from shadegrad.train.readers.reading import count, read
@@ -130,9 +129,8 @@ def _warn_of_context(context: int, longest: int, say: Say) -> None:
 
 def _also_held_out(data: Data, held_out: Data | None, say: Say) -> set[Path]:
     """The files to leave out of training. A folder or a pattern easily takes them in with the rest."""
-    given = files_of(data)
-    both = those_among(given, files_of(held_out, held_out=True))
-    if both and len(both) == len(given):
+    both = held_out_files_of(data, held_out)
+    if both and len(both) == len(files_of(data)):
         say(f"val_file: {both[0]} is also trained on, so the held-out loss will not show overfitting")
         return set()
     if both:
