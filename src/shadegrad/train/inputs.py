@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shadegrad.core.errors import ArgumentTypeError, ModelError
-from shadegrad.core.files import as_path, those_among
+from shadegrad.core.files import as_path
 from shadegrad.models.adapters import peft_folder
 from shadegrad.models.adapters.training_record import read_record
 from shadegrad.models.chat import is_template_text
@@ -74,10 +74,10 @@ def files_of(data: Any, held_out: bool = False) -> list[Path]:
 
 
 def held_out_files_of(data: Any, val_file: Any) -> list[Path]:
-    """The files of `data` that `val_file` has too, or that a folder reads in place of one of those."""
+    """The files of `val_file`, and their copies in other formats in the folders of `data`."""
     held_out = files_of(val_file, held_out=True)
     copies = [copy for each in _paths_of(data) if os.path.isdir(each) for copy in copies_in(each, held_out)]
-    return those_among(files_of(data), held_out + copies)
+    return held_out + copies
 
 
 def _paths_of(data: Any) -> list[Path]:

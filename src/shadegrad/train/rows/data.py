@@ -9,6 +9,7 @@ import numpy as np
 
 from shadegrad.core.dtypes import Array
 from shadegrad.core.errors import DataError
+from shadegrad.core.files import those_among
 from shadegrad.core.integers import round_up
 from shadegrad.models.chat import template_text
 from shadegrad.models.conversation import checked_options
@@ -129,8 +130,11 @@ def _warn_of_context(context: int, longest: int, say: Say) -> None:
 
 def _also_held_out(data: Data, held_out: Data | None, say: Say) -> set[Path]:
     """The files to leave out of training. A folder or a pattern easily takes them in with the rest."""
-    both = held_out_files_of(data, held_out)
-    if both and len(both) == len(files_of(data)):
+    if held_out is None:
+        return set()
+    files = files_of(data)
+    both = those_among(files, held_out_files_of(data, held_out))
+    if both and len(both) == len(files):
         say(f"val_file: {both[0]} is also trained on, so the held-out loss will not show overfitting")
         return set()
     if both:
