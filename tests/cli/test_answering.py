@@ -44,8 +44,9 @@ def run(model, monkeypatch, capfd, tmp_path):
     return command
 
 
-def test_a_line_from_a_pipe_is_a_turn(run, model):
-    piped = "\ufeffhé\r\n\r\n  \r\nand\\\r\n/clear\r\nso\r\n/exit\r\nnever".encode()
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_a_line_from_a_pipe_is_a_turn(run, model, encoding):
+    piped = "\ufeffhé\r\n\r\n  \r\nand\\\r\n/clear\r\nso\r\n/exit\r\nnever".encode(encoding)
     status, out, err, prompts = run("chat", "--system", "no", piped=piped)
     first, second, third = (model.generate(each, 3, temperature=0, raw=True).text() for each in prompts)
     assert (status, out) == (0, f"{first}\n{second}\n{third}\n")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from shadegrad.core.errors import ArgumentError
-from shadegrad.core.text import decoded, is_binary
+from shadegrad.core.text import decoded, is_binary, is_utf16
 
 MOST_BYTES = 8 << 20
 """About two million tokens."""
@@ -32,7 +32,12 @@ def piped_lines() -> Iterator[str]:
     """Each line of standard input as soon as it has come."""
     stream = _stdin()
     for number, data in enumerate(iter(lambda: stream.readline(MOST_BYTES + 1), b""), 1):
-        yield from _decoded(data, f"line {number} of {_STDIN}").removesuffix("\n").split("\n")
+        if number == 1 and is_utf16(data):
+            # Its bytes cannot be split into lines, so it is read to its end.
+            text = _decoded(data + stream.read(MOST_BYTES), _STDIN)
+        else:
+            text = _decoded(data, f"line {number} of {_STDIN}")
+        yield from text.removesuffix("\n").split("\n")
 
 
 def _stdin() -> BinaryIO:

@@ -6,9 +6,12 @@ import io
 
 def decoded(data: bytes, errors: str = "strict") -> str:
     """From UTF-8, or the marked UTF-16 of Excel and PowerShell. Every line then ends in a line feed."""
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    encoding = "utf-16" if wide else "utf-8-sig"
+    encoding = "utf-16" if is_utf16(data) else "utf-8-sig"
     return io.TextIOWrapper(io.BytesIO(data), encoding=encoding, errors=errors).read()
+
+
+def is_utf16(data: bytes) -> bool:
+    return data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
 
 
 def is_binary(data: bytes) -> bool:

@@ -50,7 +50,7 @@ def read_text(path: Path) -> str:
     try:
         return decoded(data)
     except UnicodeDecodeError as error:
-        line, byte = len(error.object[: error.start + 1].splitlines()), error.object[error.start]
+        line, byte = decoded(error.object[: error.start]).count("\n") + 1, error.object[error.start]
         cure = 'UTF-8, which in Excel is "CSV UTF-8"' if path.suffix.lower() in TABLE_SUFFIXES else "UTF-8"
         raise DataError(f"{path}, line {line}: byte {byte:#x} is not UTF-8; save it as {cure}") from None
 
